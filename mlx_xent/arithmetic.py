@@ -1,0 +1,39 @@
+"""Arithmetic that MLX's own ops get wrong at the edges."""
+
+import math
+
+import mlx.core as mx
+
+_BLOCK = 256
+
+
+def accurate_sum(x: mx.array) -> mx.array:
+    """Sum the last axis. On the CPU a long running sum stalls, so it goes by blocks."""
+    if mx.default_device() == mx.cpu:
+        while x.shape[-1] > _BLOCK:
+            if short := -x.shape[-1] % _BLOCK:
+                x = mx.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, short)])
+            x = mx.unflatten(x, -1, (x.shape[-1] // _BLOCK, _BLOCK)).sum(-1)
+    return x.sum(-1)
+
+
+def weigh(weight: mx.array, x: mx.array) -> mx.array:
+    """`weight * x`, in which `0 * inf` is 0 and NaN stays NaN."""
+    return weight * mx.where((weight == 0) & mx.isinf(x), 0, x)
+
+
+def nan_where(condition: mx.array, dtype: mx.Dtype) -> mx.array:
+    """NaN or 0. Computed, because `mx.compile` pastes constants into GPU source."""
+    return 0 / (~condition).astype(dtype)
+
+
+def exp(x: mx.array) -> mx.array:
+    # MLX 0.32.2 takes a float64 exp in float32.
+    return mx.power(math.e, x) if x.dtype == mx.float64 else mx.exp(x)
+
+
+def softplus(x: mx.array) -> mx.array:
+    """`log(1 + exp(x))`."""
+    if x.dtype != mx.float64:
+        return mx.logaddexp(x, 0)
+    return mx.where(x > 0, x, 0) + mx.log1p(exp(mx.where(x > 0, -x, x)))

@@ -1,0 +1,77 @@
+"""What a back end is given and what it returns.
+
+A back end reduces rows of logits to `Statistics`, and writes their gradient.
+`composed.py` is the definition that the others are held to.
+"""
+
+from typing import NamedTuple, Protocol
+
+import mlx.core as mx
+
+# A label is the index of the row's target, or one of these.
+ABSENT = -1  # the row counts, but none of these classes is its target
+IGNORED = -2  # not read; loss 0 and gradient 0
+INVALID = -3  # not read; loss NaN and gradient NaN
+
+
+class Rows(NamedTuple):
+    """Rows of logits, and how to read them.
+
+    The loss is taken of `z = scale * logits`, then of
+    `softcap * tanh(z / softcap)` if there is a cap.
+
+    With `mix = [keep, uniform]`, each class but the target also has the weight
+    `q = class_weights * (keep * probabilities + uniform)`, in which missing class
+    weights are 1 and missing probabilities 0. Without `mix` both are None.
+    """
+
+    logits: mx.array  # any strides; at least one row and one class
+    labels: mx.array  # int32, shaped like the logits without `axis`
+    axis: int  # not negative
+    scale: float = 1.0
+    softcap: float | None = None
+    mix: mx.array | None = None  # (2,), in `accumulator(logits.dtype)`
+    probabilities: mx.array | None = None  # shaped like the logits; float
+    class_weights: mx.array | None = None  # (classes,), in the accumulator's dtype
+
+
+class Statistics(NamedTuple):
+    """Per row, in the accumulator's dtype. Sums are over all classes but the target.
+
+    A row that is not read has the statistics of no classes, but for its score.
+    """
+
+    max: mx.array  # of z; at least the lowest finite number, so -inf merges as empty
+    log_sum: mx.array  # log(sum(exp(z - max))); NaN if any z is NaN or +inf
+    score: mx.array  # the target's z; ABSENT -inf, IGNORED 0, INVALID or +inf NaN
+    gap: mx.array | None = None  # sum(q * (max - z)), in which 0 * inf is 0
+    mass: mx.array | None = None  # sum(q)
+
+
+class Terms(NamedTuple):
+    """The per-row quantities in which the loss is linear, or their coefficients.
+
+    With `lse = logsumexp(z)`. A term that the loss does not use is None.
+    """
+
+    nll: mx.array | None  # lse - score
+    spread: mx.array | None  # sum(q * (lse - z))
+    lse_squared: mx.array | None
+
+
+class Backend(Protocol):
+    name: str
+
+    def statistics(self, rows: Rows) -> Statistics:
+        """Read each row once."""
+
+    def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
+        """The gradient of `sum(coefficients * terms)`, with the logits' shape and dtype.
+
+        The statistics are those of whole rows, of which `rows` may be a shard.
+        """
+
+
+def accumulator(dtype: mx.Dtype) -> mx.Dtype:
+    """The dtype in which logits of `dtype` are reduced."""
+    return mx.float64 if dtype == mx.float64 else mx.float32
