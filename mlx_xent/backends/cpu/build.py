@@ -1,0 +1,158 @@
+"""Compiles the extension against the installed MLX, and tries it.
+
+A failed or interrupted build keeps its object files. The next process tries again, and
+pays only for what is missing.
+"""
+
+import hashlib
+import importlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import mlx.core as mx
+
+from . import probe
+
+SOURCE = Path(__file__).parent
+MLX_ROOT = Path(mx.__file__).parent
+MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
+
+_TIMEOUT = 900  # seconds, for one step
+
+
+def build(target: Path, lock: int) -> None:
+    """Put a working binary at `target`, or nothing. The caller holds the file lock `lock`."""
+    compiler = _compiler()
+    _check_python_headers()
+    cmake = _program("cmake", "CMAKE_BIN_DIR")
+    configure = [cmake, "-S", str(SOURCE), *_cmake_options()]
+    # CMake remembers its tools, so other tools get another folder.
+    tools = digest(configure, stamp(compiler), [os.environ.get(v) for v in ("CXX", "LDFLAGS")])
+    folder, log = target.parent / f"objects-{tools}", target.parent / "build.log"
+    print(f"mlx_xent: compiling the CPU kernels into {target.parent}", file=sys.stderr)
+
+    log.write_text("")
+    configured = folder / "configured"
+    if not configured.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        if _run([*configure, "-B", str(folder)], log, lock):
+            raise RuntimeError(f"CMake could not configure the CPU kernels; see {log}")
+        configured.touch()
+    if _run([cmake, "--build", str(folder)], log, lock):
+        raise RuntimeError(f"the CPU kernels did not compile (they need C++20); see {log}")
+    _try(folder / target.name, log, lock)
+    _publish(folder / target.name, target)
+    for objects in target.parent.glob("objects-*"):
+        shutil.rmtree(objects, ignore_errors=True)
+
+
+def require(package: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise RuntimeError(f"{package} is missing; run `pip install {package}`") from error
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def stamp(path: Path) -> tuple[str, int, int]:
+    """Changes when the file is replaced."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+
+def _compiler() -> Path:
+    setting = os.environ.get("CXX", "").strip()
+    names = [setting, *shlex.split(setting)[:1]] if setting else ["c++", "g++", "clang++"]
+    for name in names:
+        if path := shutil.which(name):
+            return Path(path)
+    if setting:
+        raise RuntimeError(f"no C++ compiler at CXX={setting}; correct or unset it")
+    remedy = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
+    raise RuntimeError(f"no C++ compiler was found; {remedy}, or set CXX")
+
+
+def _check_python_headers() -> None:
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise RuntimeError("Python.h was not found; install Python's headers (python3-dev)")
+
+
+def _program(name: str, attribute: str) -> str:
+    """A program from its pip package, which need not be on PATH, or else from PATH."""
+    try:
+        folder = getattr(importlib.import_module(name), attribute)
+    except (ImportError, AttributeError):
+        folder = None
+    if path := shutil.which(name, path=folder) or shutil.which(name):
+        return path
+    raise RuntimeError(f"{name} is missing; run `pip install {name}`")
+
+
+def _cmake_options() -> list[str]:
+    return [
+        "-GNinja",
+        f"-DCMAKE_MAKE_PROGRAM={_program('ninja', 'BIN_DIR')}",
+        f"-DCMAKE_PREFIX_PATH={MLX_ROOT};{sys.prefix}",
+        f"-DPython_EXECUTABLE={sys.executable}",
+        f"-Dnanobind_DIR={require('nanobind').cmake_dir()}",
+    ]
+
+
+def _run(command: Sequence[str], log: Path, lock: int, **variables: str) -> int:
+    # The child inherits the lock: if this process is killed, the next waits for the orphan.
+    with log.open("a") as output:
+        print(f"$ {shlex.join(command)}", file=output, flush=True)
+        try:
+            status = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock],
+                env=os.environ | variables,
+                timeout=_TIMEOUT,
+            ).returncode
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise RuntimeError(f"could not run {command[0]}: {error}") from error
+        print(f"exit status {status}", file=output)
+    return status
+
+
+def _try(binary: Path, log: Path, lock: int) -> None:
+    command = [sys.executable, probe.__file__, str(binary)]
+    status = _run(command, log, lock, PYTHONPATH=os.pathsep.join(map(str, sys.path)))
+    if status == probe.WRONG_NANOBIND:
+        installed = require("nanobind").__version__
+        raise RuntimeError(
+            f"nanobind {installed} does not match MLX {MLX_VERSION}; {_nanobind_remedy()}"
+        )
+    if status:
+        binary.unlink(missing_ok=True)  # so that it is linked again
+        raise RuntimeError(f"the CPU kernels do not run with MLX {MLX_VERSION}; see {log}")
+
+
+def _nanobind_remedy() -> str:
+    release = tuple(int(part) for part in re.findall(r"\d+", MLX_VERSION)[:3])
+    if release <= (0, 32, 2):
+        return "run `pip install 'nanobind==2.15.*'`"
+    if release <= (0, 32, 5):
+        return "run `pip install 'nanobind==3.1.*'`"
+    return "run `pip install -U nanobind`, or install the one in that MLX's CMakeLists.txt"
+
+
+def _publish(binary: Path, target: Path) -> None:
+    # On disk before it has its name: importing a truncated library kills the process.
+    with binary.open("rb") as file:
+        os.fsync(file.fileno())
+    binary.replace(target)

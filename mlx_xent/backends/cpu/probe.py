@@ -1,0 +1,39 @@
+"""Imports a binary. As a script, tries one, so that a bad one takes down no other process."""
+
+import importlib.util
+import math
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import mlx.core as mx
+
+MODULE = "_xent_cpu"
+WRONG_NANOBIND = 42  # an exit status
+
+
+def import_binary(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(MODULE, path)
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def main(path: Path) -> None:
+    mx.set_default_device(mx.Device(mx.cpu))
+    extension = import_binary(path)
+    rows = [mx.array([0.0, math.log(3)]), mx.array(0), None, None, None]
+    options = (0, 1.0, None, 1)
+    try:
+        statistics = extension.statistics(rows, *options)
+    except TypeError:
+        # A nanobind with other internals does not recognise MLX's arrays.
+        sys.exit(WRONG_NANOBIND)
+    (gradient,) = extension.gradient([*rows, *statistics, None, mx.array(1.0)], *options)
+    if not mx.allclose(gradient, mx.array([-0.75, 0.75])):
+        sys.exit(f"wrong gradient: {gradient}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,145 @@
+// Vectors of the machine's own width, and the arithmetic that they lack.
+
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <numbers>
+#include <type_traits>
+
+#define XENT_INLINE inline __attribute__((always_inline))
+
+namespace xent {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kVectorBytes)));
+};
+
+template <typename T>
+using Vector = typename VectorOf<T>::type;
+
+template <typename T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <typename T>
+constexpr T kInf = std::numeric_limits<T>::infinity();
+
+template <typename T>
+constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+
+template <typename T>
+XENT_INLINE Vector<T> splat(T x) {
+  return x - Vector<T>{};
+}
+
+template <typename T>
+XENT_INLINE Vector<T> load(const T* from) {
+  Vector<T> x;
+  std::memcpy(&x, from, sizeof(x));
+  return x;
+}
+
+template <typename T>
+XENT_INLINE void store(T* to, Vector<T> x) {
+  std::memcpy(to, &x, sizeof(x));
+}
+
+// `b` if either is NaN.
+template <typename V>
+XENT_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+// Combines the lanes of `x` in a tree.
+template <typename T, int N = kLanes<T>, typename F>
+XENT_INLINE T fold_lanes(Vector<T> x, F combine, int first = 0) {
+  if constexpr (N == 1) {
+    return x[first];
+  } else {
+    return combine(
+        fold_lanes<T, N / 2>(x, combine, first),
+        fold_lanes<T, N / 2>(x, combine, first + N / 2));
+  }
+}
+
+// `weight * x` for x >= 0, in which 0 * inf is 0.
+template <typename T>
+XENT_INLINE Vector<T> weigh(Vector<T> weight, Vector<T> x) {
+  return weight * (((weight == 0) & (x == kInf<T>)) ? Vector<T>{} : x);
+}
+
+// exp(x) as power * (1 + fraction), for NaN and any x that does not overflow.
+// Results below the normal range are 0.
+template <typename T>
+struct Exponential {
+  Vector<T> power, fraction;
+
+  XENT_INLINE explicit Exponential(Vector<T> x) {
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+    constexpr int mantissa = std::numeric_limits<T>::digits - 1;
+    constexpr int bias = std::numeric_limits<T>::max_exponent - 1;
+    // Adding this rounds to an integer, left biased in the lowest bits.
+    constexpr T rounder = T(Bits(3) << (mantissa - 1)) + bias;
+    // ln(2) in two parts, the first so short that its multiples are exact.
+    constexpr T ln2_high = 0.693359375;
+    constexpr T ln2_low = -2.1219444005469058e-4;
+
+    x = larger(splat(-bias * std::numbers::ln2_v<T>), x);
+    Vector<T> rounded = x * std::numbers::log2e_v<T> + rounder;
+    Vector<T> n = rounded - rounder;
+    Vector<T> r = (x - n * ln2_high) - n * ln2_low;
+    power = Vector<T>(Vector<Bits>(rounded) << mantissa);
+    fraction = r * series<1, sizeof(T) == 4 ? 7 : 13>(r);
+  }
+
+  XENT_INLINE Vector<T> value() const {
+    return power * fraction + power;
+  }
+
+  XENT_INLINE Vector<T> minus_one() const {
+    return power * fraction + (power - 1);
+  }
+
+ private:
+  // The sum of r^(k - K) / k! for k from K to Last.
+  template <int K, int Last, int64_t Factorial = 1>
+  static XENT_INLINE Vector<T> series(Vector<T> r) {
+    constexpr T coefficient = 1.0 / Factorial;
+    if constexpr (K == Last) {
+      return splat(coefficient);
+    } else {
+      return series<K + 1, Last, Factorial*(K + 1)>(r) * r + coefficient;
+    }
+  }
+};
+
+template <typename T>
+XENT_INLINE Vector<T> exp(Vector<T> x) {
+  return Exponential<T>(x).value();
+}
+
+template <typename T>
+struct Tanh {
+  Vector<T> value, slope;
+
+  XENT_INLINE explicit Tanh(Vector<T> x) {
+    Exponential<T> e(-2 * larger(x, -x));
+    Vector<T> sum = 1 + e.value();
+    Vector<T> magnitude = -e.minus_one() / sum;
+    value = x < 0 ? -magnitude : magnitude;
+    // 1 - tanh^2, without the cancellation.
+    slope = e.value() * (1 + magnitude) * (1 + magnitude);
+  }
+};
+
+} // namespace xent
