@@ -1,5 +1,6 @@
-"""Arithmetic that MLX's own ops get wrong at the edges."""
+"""Small array helpers, most for cases that MLX's own ops get wrong."""
 
+import functools
 import math
 
 import mlx.core as mx
@@ -32,8 +33,14 @@ def exp(x: mx.array) -> mx.array:
     return mx.power(math.e, x) if x.dtype == mx.float64 else mx.exp(x)
 
 
-def softplus(x: mx.array) -> mx.array:
-    """`log(1 + exp(x))`."""
-    if x.dtype != mx.float64:
-        return mx.logaddexp(x, 0)
-    return mx.where(x > 0, x, 0) + mx.log1p(exp(mx.where(x > 0, -x, x)))
+def logaddexp(a: mx.array, b: mx.array | float) -> mx.array:
+    if a.dtype != mx.float64:
+        return mx.logaddexp(a, b)
+    high, low = mx.where(a > b, a, b), mx.where(a > b, b, a)
+    return high + mx.log1p(exp(low - high))
+
+
+@functools.lru_cache(maxsize=1024)
+def constant(values: tuple[float, ...], dtype: mx.Dtype) -> mx.array:
+    """A small array that is not uploaded again on every call. Never assign to it."""
+    return mx.array(values, dtype)

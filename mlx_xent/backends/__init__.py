@@ -1,0 +1,43 @@
+"""Choosing the back end."""
+
+import functools
+import os
+import warnings
+
+import mlx.core as mx
+
+from . import composed, cpu, gpu
+from .interface import Backend, Rows, Statistics, Terms
+
+
+def current() -> Backend:
+    """The back end for the default device."""
+    forced = os.environ.get("MLX_XENT_BACKEND")
+    if not forced:
+        return _tuned(on_gpu=mx.default_device() == mx.gpu)
+    if forced != "composed":
+        raise ValueError(f"MLX_XENT_BACKEND is {forced!r}; it needs to be 'composed' or unset.")
+    return composed
+
+
+def select(rows: Rows) -> Backend:
+    # There is nothing to launch a kernel on in an empty array.
+    return current() if rows.logits.size else composed
+
+
+def statistics_and_gradient(rows: Rows, coefficients: Terms) -> tuple[Statistics, mx.array]:
+    backend = select(rows)
+    if isinstance(backend, gpu.GPU):
+        return backend.statistics_and_gradient(rows, coefficients)
+    statistics = backend.statistics(rows)
+    return statistics, backend.gradient(rows, statistics, coefficients)
+
+
+@functools.cache
+def _tuned(on_gpu: bool) -> Backend:
+    try:
+        return gpu.load() if on_gpu else cpu.load()
+    except RuntimeError as error:
+        message = f"mlx_xent is using plain MLX ops, which take more time and memory: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return composed

@@ -12,8 +12,9 @@ def statistics(rows: Rows) -> Statistics:
     labels, z, _, is_target = _read(rows)
     left_out = is_target | (labels < ABSENT)
     others = mx.where(left_out, -mx.inf, z)
-    top = mx.maximum(others.max(-1, keepdims=True), mx.finfo(z.dtype).min)
-    top = mx.stop_gradient(top)
+    top = mx.full(labels.shape, mx.finfo(z.dtype).min, z.dtype)
+    if z.size:
+        top = mx.stop_gradient(mx.maximum(top, others.max(-1, keepdims=True)))
     total = accurate_sum(exp(others - top))
     # The inner where keeps the derivative finite.
     log_sum = mx.where(total == 0, -mx.inf, mx.log(mx.where(total == 0, 1, total)))

@@ -1,0 +1,1 @@
+../../../src/mlx/backend/metal/kernels/cross_entropy.h

@@ -1,0 +1,59 @@
+// What the kernels use of the Metal Shading Language, in CUDA.
+
+#define device
+#define thread
+#define constant const
+#define threadgroup_barrier(flags) __syncthreads()
+
+#define threadgroup_position_in_grid blockIdx
+#define threadgroups_per_grid gridDim
+#define thread_index_in_simdgroup (threadIdx.x % 32)
+#define simdgroup_index_in_threadgroup (threadIdx.x / 32)
+#define simdgroups_per_threadgroup (blockDim.x / 32)
+
+#undef INFINITY
+#undef NAN
+#undef FLT_MAX
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+#define FLT_MAX __int_as_float(0x7f7fffff)
+
+using ushort = unsigned short;
+using uint = unsigned int;
+using ulong = unsigned long;
+
+template <typename To, typename From>
+inline To as_type(From from) {
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+inline float simd_max(float val) {
+  for (int mask = 16; mask > 0; mask /= 2) {
+    val = fmaxf(val, __shfl_xor_sync(~0u, val, mask));
+  }
+  return val;
+}
+
+inline float simd_sum(float val) {
+  for (int mask = 16; mask > 0; mask /= 2) {
+    val += __shfl_xor_sync(~0u, val, mask);
+  }
+  return val;
+}
+
+namespace fast {
+// As on Metal, denormal results are flushed.
+inline float exp(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f));
+  return y;
+}
+} // namespace fast
+
+namespace precise {
+using ::exp;
+using ::log;
+using ::tanh;
+} // namespace precise

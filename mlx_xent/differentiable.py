@@ -1,0 +1,84 @@
+"""A back end's two steps as one differentiable op, from logits to the loss's terms."""
+
+import mlx.core as mx
+
+from . import backends
+from .backends import composed
+from .backends.interface import Rows, Statistics, Terms
+from .objective import Objective, spread_term
+from .ranks import Shard
+from .transforms import Arrays, arrays_of, fused, unsupported, with_arrays
+
+_ACROSS_RANKS = unsupported("With a group, the loss supports first derivatives only, and no vmap.")
+
+
+def terms(objective: Objective, shard: Shard, logits: mx.array) -> Terms:
+    rows = shard.rows(objective, logits)
+    backend = backends.select(rows)
+    layout: tuple[Terms, Statistics]  # which fields the op's outputs are
+
+    def forward(statistics: Statistics) -> Arrays:
+        nonlocal layout
+        layout = objective.terms(statistics), statistics
+        return arrays_of(layout[0]) + arrays_of(statistics)
+
+    def fast(*arrays: mx.array) -> Arrays:
+        local = backend.statistics(with_arrays(rows, arrays))
+        return forward(shard.merge(local, objective.labels))
+
+    def reference(*arrays: mx.array) -> Arrays:
+        return forward(composed.statistics(with_arrays(rows, arrays)))
+
+    def vjp(primals: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
+        given = with_arrays(rows, primals)
+        coefficients = with_arrays(layout[0], cotangents)
+        statistics = with_arrays(layout[1], outputs[len(arrays_of(coefficients)) :])
+        grads = _gradients(backend, given, statistics, coefficients, shard.is_whole)
+        named = zip(given._fields, given, strict=True)
+        return [
+            grads[name] if name in grads else mx.zeros_like(x)
+            for name, x in named
+            if isinstance(x, mx.array)
+        ]
+
+    outputs = fused(fast, reference if shard.is_whole else _ACROSS_RANKS, arrays_of(rows), vjp)
+    return with_arrays(layout[0], outputs)  # noqa: F821
+
+
+def _gradients(
+    backend: backends.Backend, rows: Rows, saved: Statistics, coefficients: Terms, is_whole: bool
+) -> dict[str, mx.array]:
+    n_rows, n_coefficients = len(arrays_of(rows)), len(arrays_of(coefficients))
+
+    def fast(*arrays: mx.array) -> Arrays:
+        statistics = with_arrays(saved, arrays[n_rows + n_coefficients :])
+        given = with_arrays(coefficients, arrays[n_rows:])
+        return [backend.gradient(with_arrays(rows, arrays), statistics, given)]
+
+    # The statistics are taken afresh, so that a second derivative sees them move.
+    def reference(*arrays: mx.array) -> Arrays:
+        part, given = with_arrays(rows, arrays), with_arrays(coefficients, arrays[n_rows:])
+        return [composed.gradient(part, composed.statistics(part), given)]
+
+    args = arrays_of(rows) + arrays_of(coefficients) + arrays_of(saved)
+    (grad,) = fused(fast, reference if is_whole else _ACROSS_RANKS, args)
+    return {"logits": grad} | spread_gradients(rows, None if is_whole else saved, coefficients)
+
+
+def spread_gradients(
+    rows: Rows, whole: Statistics | None, coefficients: Terms
+) -> dict[str, mx.array]:
+    """The gradients of the probabilities and class weights. Lazy, so free if unused.
+
+    `whole` holds the statistics of the whole rows if `rows` is a shard.
+    """
+    names = [name for name in ("probabilities", "class_weights") if getattr(rows, name) is not None]
+    if not names or coefficients.spread is None:
+        return {}
+
+    def spread(*arrays: mx.array) -> mx.array:
+        part = composed.statistics(rows._replace(**dict(zip(names, arrays, strict=True))))  # type: ignore[arg-type]
+        return spread_term(part, whole or part)
+
+    grads = mx.vjp(spread, [getattr(rows, name) for name in names], [coefficients.spread])[1]
+    return dict(zip(names, grads, strict=True))

@@ -1,0 +1,157 @@
+"""The options, and the step between statistics and gradient: the loss formula."""
+
+from typing import Any, Literal, get_args
+
+import mlx.core as mx
+
+from . import arguments
+from .arithmetic import accurate_sum, constant, logaddexp, weigh
+from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Statistics, Terms, accumulator
+
+Reduction = Literal["none", "mean", "sum"]
+OnInvalid = Literal["nan", "ignore"]
+
+
+class Objective:
+    """Checked targets and options for logits of a given shape and dtype.
+
+    `classes` is the size of the whole class axis, of which `shape[axis]` may be a
+    shard. Across a group it is an array, known only once it is evaluated.
+    """
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: mx.Dtype,
+        axis: int,
+        classes: int | mx.array,
+        targets: mx.array,
+        weights: mx.array | None = None,
+        *,
+        label_smoothing: float = 0.0,
+        reduction: Reduction = "none",
+        ignore_index: int | None = -100,
+        class_weights: mx.array | None = None,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        z_loss: float = 0.0,
+        on_invalid: OnInvalid = "nan",
+    ) -> None:
+        self.dtype, self.axis, self.classes = accumulator(dtype), axis, classes
+        self.smoothing = arguments.number("label_smoothing", label_smoothing, 0, 1)
+        self.reduction = arguments.choice("reduction", reduction, get_args(Reduction))
+        self.scale = arguments.number("logit_scale", logit_scale)
+        self.z_loss = arguments.number("z_loss", z_loss, 0)
+        self.softcap = None if softcap is None else arguments.number("softcap", softcap)
+        if self.softcap is not None and self.softcap <= 0:
+            arguments.reject("softcap", f"is {softcap}", "positive, or None for no cap")
+        if ignore_index is not None:
+            ignore_index = arguments.integer("ignore_index", ignore_index)
+        arguments.choice("on_invalid", on_invalid, get_args(OnInvalid))
+
+        rows = shape[:axis] + shape[axis + 1 :]
+        self.probabilities = None
+        if arguments.array("targets", targets).shape == shape:
+            is_float = mx.issubdtype(targets.dtype, mx.floating)
+            self.probabilities = targets if is_float else targets.astype(dtype)
+            self.labels = mx.broadcast_to(mx.array(ABSENT), rows)
+        else:
+            arguments.array("targets", targets, rows, f"or {shape} for probabilities")
+            self.labels = _labels(targets, classes, ignore_index, on_invalid)
+
+        self.weights = self._factors("weights", weights, rows, "one for each row")
+        length = (classes if isinstance(classes, int) else getattr(class_weights, "size", 0),)
+        self.class_weights = self._factors("class_weights", class_weights, length, "one per class")
+
+    def _factors(self, name: str, x: Any, shape: tuple[int, ...], why: str) -> mx.array | None:
+        return None if x is None else arguments.array(name, x, shape, why).astype(self.dtype)
+
+    def rows(self, logits: mx.array) -> Rows:
+        """What a back end needs to know to read `logits`."""
+        rows = Rows(logits, self.labels, self.axis, self.scale, self.softcap)
+        if self.probabilities is None and not self.smoothing:
+            return rows
+        if isinstance(self.classes, int):
+            mix = constant((1 - self.smoothing, self._uniform()), self.dtype)
+        else:
+            mix = mx.stack([mx.array(1 - self.smoothing, self.dtype), self._uniform()])
+        return rows._replace(
+            mix=mix, probabilities=self.probabilities, class_weights=self.class_weights
+        )
+
+    def _uniform(self) -> Any:
+        """What smoothing gives each class."""
+        if isinstance(self.classes, int):
+            return self.smoothing / max(self.classes, 1)
+        return self.smoothing / self.classes.astype(self.dtype)
+
+    def terms(self, s: Statistics) -> Terms:
+        nll = spread = lse_squared = None
+        if self.probabilities is None:
+            # Subtract first: added to a large maximum, log_sum would be rounded away.
+            nll = logaddexp((s.max - s.score) + s.log_sum, 0)
+        if s.gap is not None:
+            spread = spread_term(s, s)
+        if self.z_loss:
+            lse_squared = mx.square(logaddexp(s.max + s.log_sum, s.score))
+        return Terms(nll, spread, lse_squared)
+
+    def loss(self, terms: Terms) -> mx.array:
+        """The reduced loss. It is linear in the terms."""
+        target_weights = self._target_weights()
+        summands = []
+        if (nll := terms.nll) is not None:
+            if self.smoothing:
+                nll = nll * (1 - self.smoothing + self._uniform())
+            summands.append(nll if target_weights is None else weigh(target_weights, nll))
+        if terms.spread is not None:
+            summands.append(terms.spread)
+        if terms.lse_squared is not None:
+            summands.append(self.z_loss * terms.lse_squared)
+        loss = sum(summands[1:], summands[0])
+        if self.weights is not None:
+            loss = weigh(mx.where(self.labels == IGNORED, 0, self.weights), loss)
+
+        if self.reduction == "none":
+            return loss
+        total = accurate_sum(loss.flatten())
+        if self.reduction == "sum":
+            return total
+        if self.probabilities is not None:
+            return total / max(loss.size, 1)
+        if target_weights is None:
+            return total / mx.maximum((self.labels >= 0).sum(), 1)
+        count = accurate_sum(target_weights.flatten())
+        return weigh(count != 0, total) / mx.where(count == 0, 1, count)
+
+    def _target_weights(self) -> mx.array | None:
+        """The class weight of each row's target; 0 where there is none."""
+        weights = self.class_weights
+        if weights is None or self.probabilities is not None or weights.size == 0:
+            return None
+        return mx.where(self.labels >= 0, weights[mx.clip(self.labels, 0, weights.size - 1)], 0)
+
+
+def spread_term(part: Statistics, whole: Statistics) -> mx.array:
+    """`sum(q * (lse - z))` over a part of the row."""
+    assert part.gap is not None and part.mass is not None
+    above_max = logaddexp(whole.log_sum, whole.score - whole.max)
+    if part is not whole:
+        above_max = above_max + (whole.max - part.max)
+    return part.gap + weigh(part.mass, above_max)
+
+
+def _labels(
+    targets: mx.array, classes: int | mx.array, ignore_index: int | None, on_invalid: str
+) -> mx.array:
+    """Compare targets in their own range, and only then narrow them to 32 bits."""
+    if not mx.issubdtype(targets.dtype, mx.integer):
+        arguments.reject("targets", f"has dtype {targets.dtype}", "integer to hold class indices")
+    if targets.itemsize < 4:
+        targets = targets.astype(mx.int32)
+    valid = (targets >= 0) & (targets < mx.array(classes, targets.dtype))
+    labels = mx.where(valid, targets.astype(mx.int32), INVALID if on_invalid == "nan" else IGNORED)
+    limits = mx.iinfo(targets.dtype)
+    if ignore_index is None or not limits.min <= ignore_index <= limits.max:
+        return labels
+    return mx.where(targets == mx.array(ignore_index, targets.dtype), IGNORED, labels)

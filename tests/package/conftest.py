@@ -1,0 +1,58 @@
+import functools
+
+import mlx.core as mx
+import pytest
+
+import mlx_xent
+from mlx_xent import backends
+from mlx_xent.backends.gpu import GPU
+
+HAS_GPU = mx.is_available(mx.gpu)
+REAL = ["composed", "cpu", *(["gpu"] if HAS_GPU else [])]
+# Where there is a GPU, it runs the kernels itself.
+EVERY = [*REAL, *([] if HAS_GPU else ["simulator"])]
+
+
+@functools.cache
+def simulated_metal():
+    from tests.simulator import metal_kernel
+
+    return GPU("metal", metal_kernel)
+
+
+def use(name, monkeypatch):
+    monkeypatch.delenv("MLX_XENT_BACKEND", raising=False)
+    expected = name
+    if name == "composed":
+        monkeypatch.setenv("MLX_XENT_BACKEND", "composed")
+    elif name == "simulator":
+        monkeypatch.setattr(backends, "_tuned", lambda on_gpu: simulated_metal())
+        expected = "metal"
+    elif name == "gpu":
+        expected = "metal" if mx.metal.is_available() else "cuda"
+    with mx.stream(mx.gpu if name == "gpu" else mx.cpu):
+        assert mlx_xent.backend() == expected
+        yield name
+
+
+@pytest.fixture(params=EVERY)
+def backend(request, monkeypatch):
+    """Each back end in turn, with the Metal source in the simulator if there is no GPU."""
+    yield from use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=REAL)
+def lazy_backend(request, monkeypatch):
+    """The back ends that can be traced. The simulator evaluates as it goes."""
+    yield from use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=REAL[1:])
+def tuned(request, monkeypatch):
+    yield from use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=EVERY[2:])
+def kernels(request, monkeypatch):
+    """The GPU kernels, on the GPU or in the simulator."""
+    yield from use(request.param, monkeypatch)
