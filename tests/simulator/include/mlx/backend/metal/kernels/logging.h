@@ -1,0 +1,1 @@
+// Stands in for MLX's header, which overloads members on their address space.
