@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Usage: scripts/demo.sh [--simulator]
+#
+# Installs the package into a virtual environment of its own, checks it on this
+# machine and times it.
+#
+#   --simulator  instead, run the Metal kernels in the simulator on the logits
+#                of a small language model, which is downloaded
+
+. "$(dirname "$0")/common.sh"
+
+case $#:$1 in
+  0:)
+    enter_package_venv demo "$(extras)"
+    cd "$root"
+    python -m mlx_xent check
+    python -m mlx_xent bench
+    ;;
+  1:--simulator)
+    enter_package_venv simulator "$(extras lm)" "$zig"
+    cd "$root"
+    python -m tests.simulator.real_logits
+    ;;
+  1:-h | 1:--help) usage 0 ;;
+  *) usage 2 ;;
+esac

@@ -1,0 +1,65 @@
+#!/usr/bin/env bash
+# Usage: scripts/report.sh [MLX_DIR]
+#
+# On a Mac: builds MLX with JIT off and on, runs the tests and benchmarks in
+# both, and writes build/report.md to paste into a pull request. A step that
+# fails is reported and makes the exit status 1. MLX_DIR is as for apply.sh.
+
+. "$(dirname "$0")/common.sh"
+
+case $#:$1 in
+  1:-h | 1:--help) usage 0 ;;
+  0: | 1:[!-]*) ;;
+  *) usage 2 ;;
+esac
+
+require_metal
+"$root/scripts/apply.sh" "$@"
+dir=$(cd "${1:-$root/mlx}" && pwd)
+report=$root/build/report.md
+log=$root/build/report.log
+status=0
+
+# Runs a command and adds its outcome to the report under the title $1.
+step() {
+  local title=$1 outcome=passed output
+  shift
+  echo "== $title"
+  "$@" 2>&1 | tee "$log" || outcome=FAILED
+  # The report is for the public, so it leaves out the user's folders.
+  output=$(tail -n 100 "$log")
+  output=${output//"$dir"/mlx}
+  output=${output//"$root"/.}
+  [ "${#HOME}" -le 1 ] || output=${output//"$HOME"/HOME}
+  printf '\n### %s: %s\n\n%s\n%s\n%s\n' "$title" "$outcome" '```' "$output" '```' >>"$report"
+  [ $outcome = passed ] || status=1
+  [ $outcome = passed ]
+}
+
+read -r base <"$root/patches/base"
+cat >"$report" <<END
+# Fused cross entropy on Metal
+
+- Chip: $(sysctl -n machdep.cpu.brand_string), $(($(sysctl -n hw.memsize) >> 30)) GB
+- macOS: $(sw_vers -productVersion)
+- Compiler: $(xcrun -sdk macosx metal --version 2>&1 | sed -n 1p)
+- MLX: $base, patched to $(git -C "$dir" rev-parse --short HEAD)
+END
+
+for mode in off on; do
+  work=$root/build/jit-$mode
+  python=$work/venv/bin/python
+  printf '\n## JIT %s\n' $mode >>"$report"
+  step "Build and tests" "$root/scripts/build.sh" --jit $mode "$dir" || continue
+
+  # From here Python imports the installed package and not the checkout's.
+  cd "$work"
+  step "Benchmark" "$python" source/benchmarks/python/fast_cross_entropy_bench.py || true
+  step "Installing mlx_xent" "$python" -m pip install --quiet "$root" "$base_nanobind" || continue
+  step "mlx_xent check" "$python" -m mlx_xent check || true
+  step "mlx_xent bench" "$python" -m mlx_xent bench || true
+done
+
+rm -f "$log"
+echo "Wrote $report"
+exit $status

@@ -1,0 +1,149 @@
+"""apply.sh and export.sh, on the stand-in tree."""
+
+import pytest
+
+from tests.series.patch_text import PATCHES
+from tests.series.stand_in import commit_file, git, snapshot
+
+APPLY = "scripts/apply.sh"
+EXPORT = "scripts/export.sh"
+NEW_FILE = "mlx/backend/metal/cross_entropy.cpp"
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+
+
+def refusal(project, repo, *args):
+    """What apply.sh says when it fails, having changed nothing."""
+    before = snapshot(repo)
+    output = project.run(APPLY, *args, repo, status=1)
+    assert snapshot(repo) == before
+    return output
+
+
+def test_each_patch_becomes_a_commit(applied):
+    assert git(applied.mlx, "rev-parse", f"HEAD~{len(PATCHES)}") == applied.base
+    assert git(applied.mlx, "status", "--porcelain") == ""
+    for back, patch in enumerate(reversed(PATCHES)):
+        lines = patch.read_text().removeprefix("Subject: [PATCH] ").split("\n---\n")[0].split("\n")
+        message = "\n".join(line for line in lines if not line.startswith("Remove-Lines:"))
+        assert git(applied.mlx, "log", "-1", "--format=%B", f"HEAD~{back}") == message.strip()
+
+
+def test_second_run_and_undo(project, applied):
+    repo = project.clone()
+    (repo / "notes.txt").write_text("mine")
+    files, index, _, branches = snapshot(repo)
+
+    project.run(APPLY, repo.name)
+    assert git(repo, "rev-parse", "HEAD") == git(applied.mlx, "rev-parse", "HEAD")
+    before = snapshot(repo)
+    assert "already applied" in project.run(APPLY, repo)
+    assert snapshot(repo) == before
+
+    for _ in range(2):
+        project.run(APPLY, "--undo", repo)
+        assert snapshot(repo) == (files, index, f"{project.base}\n", branches)
+
+
+def test_changed_patches_replace_the_applied_ones(project):
+    project.run(APPLY)
+    (project.root / "src" / NEW_FILE).write_text("changed\n")
+    project.run("scripts/refresh.py")
+    project.run(APPLY)
+    assert (project.mlx / NEW_FILE).read_text() == "changed\n"
+    assert git(project.mlx, "rev-parse", f"HEAD~{len(PATCHES)}") == project.base
+
+
+def test_a_users_commits_are_kept(project):
+    project.run(APPLY)
+    commit_file(project.mlx, NEW_FILE, "tuned\n")
+    assert "already applied" in project.run(APPLY)
+    assert "not the series'" in refusal(project, project.mlx, "--undo")
+    edit(project.root / "patches" / PATCHES[0].name, "Fix", "Mend")
+    assert "not the series'" in refusal(project, project.mlx)
+
+
+def test_wrong_base(project):
+    repo = project.clone()
+    git(repo, "checkout", "--quiet", "origin/HEAD")
+    assert f"git checkout --detach {project.base}" in refusal(project, repo)
+    git(repo, "checkout", "--quiet", "--orphan", "unrelated")
+    git(repo, "commit", "--quiet", "-m", "Unrelated")
+    assert "not at the series' base" in refusal(project, repo)
+
+
+def test_wrong_blob(project):
+    blob = git(project.remote, "rev-parse", "HEAD:mlx/fast.cpp")
+    edit(project.root / "patches/base", blob, "0" * 40)
+    assert "mlx/fast.cpp is not the file" in refusal(project, project.clone())
+
+
+def test_local_edits(project):
+    repo = project.clone()
+    (repo / "mlx/export.cpp").write_text("mine\n")
+    assert "local edits" in refusal(project, repo)
+    git(repo, "add", ".")
+    assert "local edits" in refusal(project, repo)
+    assert "local edits" in refusal(project, repo, "--undo")
+
+
+@pytest.mark.parametrize("ignored", ["", NEW_FILE])
+def test_untracked_file_in_the_way(project, ignored):
+    repo = project.clone()
+    (repo / NEW_FILE).write_text("mine\n")
+    (repo / ".git/info").mkdir(exist_ok=True)
+    (repo / ".git/info/exclude").write_text(ignored)
+    assert NEW_FILE in refusal(project, repo)
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("-        mx.cuda.is_available()", "-        something_else()"),
+        ("fast.cpp 192-193", "fast.cpp 192-9999"),
+        ("python/src/fast.cpp 192", "missing.cpp 192"),
+    ],
+)
+def test_failing_patch(project, old, new):
+    edit(project.root / "patches/0007-nn-losses.patch", old, new)
+    assert "0007-nn-losses.patch does not apply" in refusal(project, project.clone())
+    project.run(APPLY, status=1)
+    assert list(project.mlx.iterdir()) == []
+
+
+def test_failing_fetch(project):
+    project.set_url((project.root / "gone").as_uri())
+    assert "Could not fetch" in project.run(APPLY, status=1)
+    assert list(project.mlx.iterdir()) == list((project.root / "build").iterdir()) == []
+
+
+def test_not_a_checkout(project):
+    (project.mlx / "notes.txt").write_text("mine")
+    for args in [[], ["--undo"], ["missing"]]:
+        assert "not a git checkout" in project.run(APPLY, *args, status=1)
+    assert [path.name for path in project.mlx.iterdir()] == ["notes.txt"]
+
+
+def test_exported_patches_give_the_same_tree_with_git_am(project, applied):
+    applied.run(EXPORT, project.root / "out")
+    exported = sorted((project.root / "out").iterdir())
+    assert len(exported) == len(PATCHES)
+    assert "\n line 259\n-line 260\n" in exported[0].read_text()
+
+    repo = project.clone()
+    git(repo, "am", "--quiet", *exported)
+    assert git(repo, "rev-parse", "HEAD^{tree}") == git(applied.mlx, "rev-parse", "HEAD^{tree}")
+
+
+def test_export_refusals(project):
+    assert "not applied" in project.run(EXPORT, "out", status=1)
+    assert "not applied" in project.run(EXPORT, "out", project.clone(), status=1)
+    project.run(APPLY)
+    assert "not empty" in project.run(EXPORT, project.root, status=1)
+    (project.mlx / NEW_FILE).write_text("mine\n")
+    assert "local edits" in project.run(EXPORT, "out", status=1)
+    assert not (project.root.parent / "out").exists()

@@ -1,0 +1,149 @@
+"""The scripts that install and run things, with fakes for Python and a Mac's tools."""
+
+import os
+import shlex
+
+import pytest
+
+from tests.series.patch_text import PATCHES
+
+# Logs its call, copies itself for `-m venv`, and fails if the call matches $FAIL.
+FAKE = r"""#!/usr/bin/env bash
+call="$0 | $PWD | $CMAKE_ARGS$DEVICE | $*"
+echo "$call" >>"$CALLS"
+case $call in $FAIL) echo "failed in $PWD"; exit 1 ;; esac
+case "${0##*/} $*" in
+  "python3 -m venv"*) mkdir -p "${!#}/bin" && cp "$0" "${!#}/bin/python" ;;
+  "sysctl -n hw.memsize") echo 17179869184 ;;
+  "uname -s") echo "$SYSTEM" ;;
+  *) echo "output of ${0##*/} $*" ;;
+esac
+"""
+
+
+@pytest.fixture(autouse=True)
+def fakes(project):
+    folder = project.root.parent / "bin"
+    folder.mkdir()
+    for name in ["python3", "c++", "xcrun", "sysctl", "sw_vers", "uname"]:
+        (folder / name).write_text(FAKE)
+        (folder / name).chmod(0o755)
+    project.env["PATH"] = f"{folder}{os.pathsep}{project.env['PATH']}"
+    project.env.update(PYTHON="python3", CXX="c++", SYSTEM="Darwin", FAIL="")
+    project.env.update(CMAKE_ARGS="", DEVICE="", CALLS=str(folder / "calls"))
+
+
+def calls(project, word):
+    """The (program, folder, settings, arguments) of the calls that mention a word."""
+    text = (project.root.parent / "bin/calls").read_text().replace(str(project.root), ".")
+    return [tuple(line.split(" | ")) for line in text.splitlines() if word in line]
+
+
+def test_build_keeps_the_modes_apart(project):
+    project.run("scripts/build.sh", "--jit", "both")
+    installs, tests = calls(project, "pip install"), calls(project, "unittest")
+    assert len(installs) == 2
+    for mode, (program, _, settings, args) in zip(["off", "on"], installs, strict=True):
+        work = f"./build/jit-{mode}"
+        assert (program, settings) == (f"{work}/venv/bin/python", f"-DMLX_METAL_JIT={mode.upper()}")
+        assert f"{work}/source" in args.split()
+        for device in ["gpu", "cpu"]:
+            assert (program, f"{work}/source/python/tests", device) in [call[:3] for call in tests]
+        assert (project.root / work / "source/python/tests/test_fast_cross_entropy.py").exists()
+
+
+def test_a_second_build_takes_the_new_patches(project):
+    project.run("scripts/build.sh")
+    (project.root / "patches" / PATCHES[-1].name).unlink()
+    benchmarks = project.root / "build/jit-off/source/benchmarks"
+    assert benchmarks.exists()
+    project.run("scripts/build.sh")
+    assert not benchmarks.exists()
+
+
+@pytest.mark.parametrize(
+    "script, failing, message",
+    [
+        ("build.sh", "*xcrun*", "Metal compiler is needed"),
+        ("build.sh", "*pip install*", "pip could not install"),
+        ("build.sh", "*metal.is_available*", "no Metal device"),
+        ("build.sh", "*| gpu |*", "failed on the GPU"),
+        ("build.sh", "*| cpu |*", "failed on the CPU"),
+        ("report.sh", "*xcrun*", "Metal compiler is needed"),
+        ("test.sh", "*version_info*", "Python 3.10 or newer is needed"),
+        ("test.sh", "*/c++ *", "C++ compiler is needed"),
+        ("test.sh", "*-m venv*", "python3-venv"),
+        ("test.sh", "*-m pytest*", "failed in"),
+        ("demo.sh", "*mlx_xent check*", "failed in"),
+    ],
+)
+def test_failures(project, script, failing, message):
+    project.env["FAIL"] = failing
+    assert message in project.run(f"scripts/{script}", status=1)
+
+
+@pytest.mark.parametrize("script", ["apply.sh", "build.sh", "demo.sh", "export.sh", "report.sh"])
+def test_usage(project, script):
+    usage = project.run(f"scripts/{script}", "--help")
+    assert usage.startswith(f"Usage: scripts/{script} ")
+    assert project.run(f"scripts/{script}", "--unknown", status=2) == usage
+
+
+def test_report(project):
+    project.run("scripts/report.sh")
+    head, *modes = (project.root / "build/report.md").read_text().split("\n## JIT ")
+    assert "16 GB" in head and project.base in head
+    assert [text.split()[0] for text in modes] == ["off", "on"]
+    for text in modes:
+        assert "FAILED" not in text and str(project.root) not in text
+        for command in ["-m unittest", "_bench.py", "-m mlx_xent check", "-m mlx_xent bench"]:
+            assert command in text
+
+
+def test_report_goes_on_after_a_failure(project):
+    project.env["FAIL"] = "*jit-off*unittest*"
+    project.run("scripts/report.sh", status=1)
+    _, off, on = (project.root / "build/report.md").read_text().split("\n## JIT ")
+    assert "Build and tests: FAILED" in off and "Benchmark" not in off
+    assert "mlx_xent bench: passed" in on
+
+
+def test_macos_job(project):
+    project.run("ci/macos.sh", "on")
+    assert len(list((project.root / "build/exported").iterdir())) == len(PATCHES)
+    assert [call[2] for call in calls(project, "pip install")] == ["-DMLX_METAL_JIT=ON"]
+
+
+@pytest.mark.parametrize(
+    "system, command, package",
+    [
+        ("Linux", "test.sh", ".[cpu,lm]"),
+        ("Darwin", "test.sh", ".[lm]"),
+        ("Linux", "demo.sh", ".[cpu]"),
+        ("Darwin", "demo.sh", "."),
+        ("Linux", "demo.sh --simulator", ".[cpu,lm]"),
+    ],
+)
+def test_the_package_is_installed_once(project, system, command, package):
+    project.env["SYSTEM"] = system
+    for _ in range(2):
+        project.run(*f"scripts/{command}".split())
+    ((*_, args),) = calls(project, "pip install")
+    assert package in args.split()
+
+
+def test_a_failed_install_is_tried_again(project):
+    project.env["FAIL"] = "*pip install*"
+    project.run("scripts/demo.sh", status=1)
+    project.env["FAIL"] = ""
+    project.run("scripts/demo.sh")
+    assert len(calls(project, "pip install")) == 2
+
+
+@pytest.mark.parametrize("cases", ["--cases x.json", "--cases=x.json", "--cases '{cwd}/x.json'"])
+def test_cases_are_found_from_the_callers_folder(project, cases):
+    cwd = project.root.parent
+    project.run("scripts/test.sh", *shlex.split(cases.format(cwd=cwd)), "-k", "cases")
+    ((_, folder, _, args),) = calls(project, "-m pytest")
+    assert folder == "."
+    assert args.endswith(f" --cases={cwd}/x.json -k cases")
