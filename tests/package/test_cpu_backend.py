@@ -248,6 +248,7 @@ def test_values_that_are_not_finite(backend, shape, axis, dtype):
     np.testing.assert_array_equal(np.moveaxis(to_numpy(gradient), axis, 1), expected)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # signalling NaNs
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_half_is_read_exactly_and_written_rounded_to_even(backend, dtype):
     bits = np.arange(1 << 16, dtype=np.uint16)

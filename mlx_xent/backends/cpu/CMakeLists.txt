@@ -31,3 +31,9 @@ nanobind_add_module(_xent_cpu NB_STATIC STABLE_ABI FREE_THREADED NOMINSIZE
 set_target_properties(_xent_cpu PROPERTIES SUFFIX ".so")
 target_include_directories(_xent_cpu SYSTEM PRIVATE ${MLX_INCLUDE_DIR})
 target_link_libraries(_xent_cpu PRIVATE kernels ${MLX_LIBRARY} Threads::Threads)
+
+# As one source file, nanobind's library compiles several times faster.
+get_directory_property(targets BUILDSYSTEM_TARGETS)
+list(FILTER targets INCLUDE REGEX "^nanobind")
+set_target_properties(${targets} PROPERTIES UNITY_BUILD ON
+                                            UNITY_BUILD_BATCH_SIZE 0)

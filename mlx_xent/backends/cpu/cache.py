@@ -45,8 +45,12 @@ def _build_once(path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path.parent / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not path.exists():  # otherwise another process was first
-            build.build(path, lock.fileno())
+        try:
+            if not path.exists():  # otherwise another process was first
+                build.build(path, lock.fileno())
+        finally:
+            # Closing is not enough if a compiler's daemon has inherited the lock.
+            fcntl.flock(lock, fcntl.LOCK_UN)
 
 
 def _root() -> Path:

@@ -76,6 +76,8 @@ void copy_loop(
     run(1, 1);
   } else if (!std::is_const_v<T> && loop.stride == 0 && loop.pitch == 1) {
     run(0, 1);
+  } else if (loop.pitch == 1) {
+    run(loop.stride, 1);
   } else {
     run(loop.stride, loop.pitch);
   }

@@ -1,7 +1,5 @@
 // The gradient: a few factors per row, then one read and one write per logit.
 
-#include <cmath>
-
 #include "plan.h"
 
 namespace xent {
@@ -66,11 +64,7 @@ class Factors {
     V total = rest + own;
     V pull = spread_.from(i) * mass_.from(i);
     if (has_lse_squared) {
-      V lse = top;
-      for (int lane = 0; lane < kLanes<T>; ++lane) {
-        lse[lane] += std::log(total[lane]);
-      }
-      pull += 2 * lse_squared_.from(i) * lse;
+      pull += 2 * lse_squared_.from(i) * (top + log<T>(total));
     }
     V nll = nll_.from(i);
     store(shift.values + i, top);
@@ -133,7 +127,9 @@ class Writer {
     V spread = lanes(factors_.spread, column);
     auto ignored = lanes(factors_.ignored, column) != 0;
     bool mixed = bool(problem_.rows.mix), capped = bool(problem_.rows.softcap);
+    Prefetcher prefetch = tile_.prefetcher(column);
     for (int level = 0, n = tile_.depth(); level < n; ++level) {
+      prefetch(level);
       int i = tile_.at(column, level);
       V g = softmax * exp<T>(load(tile_.z + i) - shift);
       if (mixed) {

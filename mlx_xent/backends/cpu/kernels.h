@@ -15,6 +15,10 @@ constexpr int32_t kInvalid = -3;
 
 enum class Type { float16, bfloat16, float32, float64 };
 
+inline int size_of(Type type) {
+  return type == Type::float64 ? 8 : type == Type::float32 ? 4 : 2;
+}
+
 struct Dim {
   int64_t size;
   int64_t stride;

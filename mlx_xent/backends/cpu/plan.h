@@ -13,7 +13,7 @@
 namespace xent {
 
 inline Lanes choose_lanes(const Rows& rows) {
-  if (rows.classes < 48) {
+  if (rows.classes < 64) {
     return rows.count < rows.classes ? Lanes::classes : Lanes::rows;
   }
   Dim inner = rows.logits.row_dims.back();

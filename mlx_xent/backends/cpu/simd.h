@@ -78,6 +78,18 @@ XENT_INLINE Vector<T> weigh(Vector<T> weight, Vector<T> x) {
   return weight * (((weight == 0) & (x == kInf<T>)) ? Vector<T>{} : x);
 }
 
+template <typename T>
+struct Binary {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  static constexpr int mantissa = std::numeric_limits<T>::digits - 1;
+  static constexpr int bias = std::numeric_limits<T>::max_exponent - 1;
+  // Adding this rounds to an integer, left biased in the lowest bits.
+  static constexpr T rounder = T(Bits(3) << (mantissa - 1)) + bias;
+  // ln(2) in two parts, the first so short that its multiples are exact.
+  static constexpr T ln2_high = 0.693359375;
+  static constexpr T ln2_low = -2.1219444005469058e-4;
+};
+
 // exp(x) as power * (1 + fraction), for NaN and any x that does not overflow.
 // Results below the normal range are 0.
 template <typename T>
@@ -85,20 +97,12 @@ struct Exponential {
   Vector<T> power, fraction;
 
   XENT_INLINE explicit Exponential(Vector<T> x) {
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-    constexpr int mantissa = std::numeric_limits<T>::digits - 1;
-    constexpr int bias = std::numeric_limits<T>::max_exponent - 1;
-    // Adding this rounds to an integer, left biased in the lowest bits.
-    constexpr T rounder = T(Bits(3) << (mantissa - 1)) + bias;
-    // ln(2) in two parts, the first so short that its multiples are exact.
-    constexpr T ln2_high = 0.693359375;
-    constexpr T ln2_low = -2.1219444005469058e-4;
-
-    x = larger(splat(-bias * std::numbers::ln2_v<T>), x);
-    Vector<T> rounded = x * std::numbers::log2e_v<T> + rounder;
-    Vector<T> n = rounded - rounder;
-    Vector<T> r = (x - n * ln2_high) - n * ln2_low;
-    power = Vector<T>(Vector<Bits>(rounded) << mantissa);
+    using B = Binary<T>;
+    x = larger(splat(-B::bias * std::numbers::ln2_v<T>), x);
+    Vector<T> rounded = x * std::numbers::log2e_v<T> + B::rounder;
+    Vector<T> n = rounded - B::rounder;
+    Vector<T> r = (x - n * B::ln2_high) - n * B::ln2_low;
+    power = Vector<T>(Vector<typename B::Bits>(rounded) << B::mantissa);
     fraction = r * series<1, sizeof(T) == 4 ? 7 : 13>(r);
   }
 
@@ -126,6 +130,26 @@ struct Exponential {
 template <typename T>
 XENT_INLINE Vector<T> exp(Vector<T> x) {
   return Exponential<T>(x).value();
+}
+
+// For 0, NaN and positive normal numbers.
+template <typename T>
+XENT_INLINE Vector<T> log(Vector<T> x) {
+  using V = Vector<T>;
+  using B = Binary<T>;
+  using Bits = Vector<typename B::Bits>;
+  // x = 2^n * m, with m between sqrt(1/2) and sqrt(2).
+  Bits to_one = Bits(splat<T>(1)) - Bits(splat(std::numbers::sqrt2_v<T> / 2));
+  Bits biased = (Bits(x) + to_one) >> B::mantissa;
+  V m = V(Bits(x) - ((biased - B::bias) << B::mantissa));
+  V n = V(Bits(splat(B::rounder)) + biased - B::bias) - B::rounder;
+  // log(m) = 2 * atanh(s), by its series.
+  V s = (m - 1) / (m + 1), series = {};
+  for (int k = sizeof(T) == 4 ? 9 : 21; k > 0; k -= 2) {
+    series = series * (s * s) + T(2) / k;
+  }
+  V y = n * B::ln2_high + (n * B::ln2_low + s * series);
+  return x > 0 ? y : x == 0 ? splat(-kInf<T>) : x;
 }
 
 template <typename T>

@@ -2,7 +2,6 @@
 // that rounding errors grow with the logarithm of the row's length.
 
 #include <array>
-#include <cmath>
 
 #include "plan.h"
 
@@ -141,7 +140,11 @@ class Reducer {
 
     Partial<T> p;
     V top = p.max = fold(n, p.max, [](V a, V b) { return larger(a, b); }, z);
-    p.sum = sum([&](int i) { return exp<T>(z(i) - top); });
+    Prefetcher prefetch = tile_.prefetcher(column);
+    p.sum = sum([&](int i) {
+      prefetch(i);
+      return exp<T>(z(i) - top);
+    });
     if (rows_.mix) {
       p.gap = sum([&](int i) { return weigh<T>(q(i), top - z(i)); });
       p.mass = sum(q);
@@ -155,12 +158,19 @@ class Reducer {
   int32_t labels_[kBand<T>];
 };
 
+// `score` holds a number only where the row's target was met.
 template <typename T>
-T final_score(int32_t label, int64_t classes, const T* stored) {
-  if (label >= 0 && label < classes) {
-    return *stored == kInf<T> ? kNaN<T> : *stored;
+void finish_scores(
+    const int32_t* labels,
+    int count,
+    int32_t classes,
+    T* score) {
+  for (int i = 0; i < count; ++i) {
+    int32_t label = labels[i];
+    T met = score[i] == kInf<T> ? kNaN<T> : score[i];
+    T unmet = label == kAbsent ? -kInf<T> : label == kIgnored ? 0 : kNaN<T>;
+    score[i] = label >= 0 && label < classes ? met : unmet;
   }
-  return label == kAbsent ? -kInf<T> : label == kIgnored ? 0 : kNaN<T>;
 }
 
 template <typename T>
@@ -169,22 +179,27 @@ void finish(
     Range range,
     const Band<T>& band,
     const Statistics& out) {
-  auto at = [&](const View& v) {
-    return static_cast<T*>(v.data) + range.begin;
-  };
-  int32_t labels[kBand<T>];
+  int32_t labels[kBand<T>] = {};
   read_labels(rows.labels, range, labels);
-  const Partial<T> empty;
-  for (int i = 0; i < range.size(); ++i) {
-    const Partial<T>& p = labels[i] >= kAbsent ? band[i / kLanes<T>] : empty;
-    int lane = i % kLanes<T>;
-    at(out.max)[i] = p.max[lane];
-    at(out.log_sum)[i] = std::log(p.sum[lane]);
-    at(out.score)[i] = final_score(labels[i], rows.classes, at(out.score) + i);
-    if (rows.mix) {
-      at(out.gap)[i] = p.gap[lane];
-      at(out.mass)[i] = p.mass[lane];
+  T* score = static_cast<T*>(out.score.data) + range.begin;
+  finish_scores(labels, range.size(), rows.classes, score);
+
+  T kinds[kBand<T>];
+  std::copy_n(labels, kBand<T>, kinds);
+  auto put = [&](const View& view, auto field) {
+    T values[kBand<T>];
+    Vector<T> unread = field(Partial<T>{});
+    for (int i = 0; i < range.size(); i += kLanes<T>) {
+      Vector<T> value = field(band[i / kLanes<T>]);
+      store(values + i, load(kinds + i) < T(kAbsent) ? unread : value);
     }
+    std::copy_n(values, range.size(), static_cast<T*>(view.data) + range.begin);
+  };
+  put(out.max, [](const Partial<T>& p) { return p.max; });
+  put(out.log_sum, [](const Partial<T>& p) { return log<T>(p.sum); });
+  if (rows.mix) {
+    put(out.gap, [](const Partial<T>& p) { return p.gap; });
+    put(out.mass, [](const Partial<T>& p) { return p.mass; });
   }
 }
 

@@ -18,6 +18,18 @@ enum class Lanes {
 template <typename T>
 constexpr int kBand = 1024 / sizeof(T);
 
+// Where a later tile's logits are likely to lie. Asking for them during the
+// arithmetic keeps the memory busy; a wrong guess is harmless.
+struct Prefetcher {
+  uintptr_t address;
+  int64_t step;
+
+  XENT_INLINE void operator()(int level) const {
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(address + level * step), 0, 2);
+  }
+};
+
 // The tile is `columns()` columns of `depth()` vectors. Down a column, each
 // lane stays in one row.
 template <typename T, Lanes L>
@@ -55,6 +67,23 @@ class Tile {
 
   static int at(int column, int level) {
     return column * kLanes<T> + level * kStep;
+  }
+
+  Prefetcher prefetcher(int column) const {
+    const View& logits = rows_.logits;
+    int64_t row_stride = logits.row_dims.back().stride;
+    int64_t offset = run_from(logits, block_.rows.begin).offset;
+    int64_t step = logits.class_stride * (kByRow ? 1 : kLanes<T>);
+    if (!kByRow) {
+      offset += (block_.classes.begin + 2 * kClasses) * logits.class_stride;
+    } else if (block_.classes.end < rows_.classes) {
+      offset += block_.classes.end * step + column * kLanes<T> * row_stride;
+    } else {
+      offset += (kRows + column * kLanes<T>)*row_stride;
+    }
+    int size = size_of(logits.type);
+    return {
+        reinterpret_cast<uintptr_t>(logits.data) + offset * size, step * size};
   }
 
   void read() {
