@@ -21,5 +21,6 @@ pip_install "$(echo dist/*.whl)$(extras)"
 check wheel
 
 enter_venv "$scratch/git"
-pip_install "mlx-xent$(extras) @ git+file://${root// /%20}"
+# Older pips take no extras with a file URL, so MLX's back end is named beside it.
+pip_install "git+file://${root// /%20}" "mlx$(extras)"
 check git
