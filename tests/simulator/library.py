@@ -16,6 +16,7 @@ MAX_THREADS = 1024
 FLAGS = [
     *("-c", "-w", "-O1", "-fPIC", "-fno-stack-protector", "-fno-strict-aliasing"),
     *("-ffp-contract=off", "-fno-math-errno", "-fexcess-precision=16"),
+    "-fvisibility=hidden",  # or macOS would merge the templates of different libraries
     "-fsanitize=thread,alignment,array-bounds",
     "-fno-sanitize-thread-func-entry-exit",
     *("-mllvm", "-tsan-instrument-read-before-write"),

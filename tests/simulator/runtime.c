@@ -461,16 +461,24 @@ const char* sim_launch(const Launch* request, char** pointers) {
 // What the compiler calls
 ///////////////////////////////////////////////////////////////////////////////
 
-#define HOOK(name, size, write)             \
+static _Noreturn void misaligned(const void* address) {
+  fault("misaligned access at %zu past 16 bytes", (size_t)address % 16);
+}
+
+// -fsanitize=alignment misses a vector that is loaded for one of its lanes.
+#define HOOK(name, size, write, alignment)  \
   void __tsan_##name##size(void* address) { \
+    if ((size_t)address % alignment != 0) { \
+      misaligned(address);                  \
+    }                                       \
     check(address, size, write);            \
   }
 
-#define HOOKS(size)                 \
-  HOOK(read, size, false)           \
-  HOOK(write, size, true)           \
-  HOOK(unaligned_read, size, false) \
-  HOOK(unaligned_write, size, true)
+#define HOOKS(size)                    \
+  HOOK(read, size, false, size)        \
+  HOOK(write, size, true, size)        \
+  HOOK(unaligned_read, size, false, 1) \
+  HOOK(unaligned_write, size, true, 1)
 
 HOOKS(1)
 HOOKS(2)
@@ -501,7 +509,7 @@ void* __tsan_memcpy(void* to, const void* from, size_t size) {
 
 void __ubsan_handle_type_mismatch_v1(void* site, void* address) {
   (void)site;
-  fault("misaligned access at %d past 16 bytes", (int)((size_t)address % 16));
+  misaligned(address);
 }
 
 void __ubsan_handle_out_of_bounds(void* site, long index) {

@@ -64,17 +64,20 @@ def mlx_headers(version=wheels.BASE_VERSION):
     return wheels.unpacked("mlx-metal", version) / "include"
 
 
-def jit_source(header, version=wheels.BASE_VERSION):
-    """A header as `make_jit_source` embeds it: with its quoted includes written out."""
+def jit_source(header, version=wheels.BASE_VERSION, ours=True):
+    """A header as `make_jit_source` embeds it: with its quoted includes written out.
+
+    With `ours`, files in src/ come before those of MLX `version`.
+    """
+    roots = [wheels.ROOT / "src", mlx_headers(version)] if ours else [mlx_headers(version)]
     seen = set()
 
     def expand(name):
         if name in seen:
             return ""
         seen.add(name)
-        ours = wheels.ROOT / "src" / name
-        text = (ours if ours.exists() else mlx_headers(version) / name).read_text("utf-8")
-        text = text.replace("#pragma once", "")
+        path = next((root / name for root in roots if (root / name).exists()), roots[-1] / name)
+        text = path.read_text("utf-8").replace("#pragma once", "")
         return re.sub(r'^#include "(.*)"', lambda match: expand(match[1]), text, flags=re.M)
 
     return expand(f"{KERNELS}/{header}")
@@ -158,7 +161,7 @@ def entry_point(index, signature):
             values = ", ".join(f"{type_.rstrip('23')}(ids[{first + i}])" for i in range(width))
             arguments.append(f"{type_}{{{values}}}")
     return (
-        f'extern "C" __attribute__((no_sanitize("thread")))\n'
+        f'extern "C" __attribute__((no_sanitize("thread"), visibility("default")))\n'
         f"void sim_kernel_{index}(char** buffers, const unsigned* ids) {{\n"
         f"  {signature.function}({', '.join(arguments)});\n}}\n"
     )

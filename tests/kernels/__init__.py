@@ -1,0 +1,1 @@
+"""The series' kernels, run in the simulator."""

@@ -1,0 +1,141 @@
+import tempfile
+
+import numpy as np
+import pytest
+
+from tests.kernels.launch import N_READS, Kernels
+from tests.kernels.reference import DTYPES, assert_matches, decode, encode, random_case
+
+pytestmark = [
+    pytest.mark.parametrize("dtype", DTYPES),
+    pytest.mark.parametrize("jit", [False, True], ids=["metal", "jit"]),
+]
+both_variants = pytest.mark.parametrize("size", [37, 4099], ids=["block", "looped"])
+
+
+def check(kernels, *case, **options):
+    loss, gradient = kernels(*case, **options)
+    assert_matches(loss, gradient, *case)
+    return loss, decode(gradient)
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 8, 9, 249, 250, 256, 1000, 4095, 4096, 4097, 50257])
+def test_sizes(jit, dtype, size):
+    # Eight rows of an odd size begin at every possible alignment.
+    logits, targets, cotangent = random_case((8, size), dtype)
+    targets[:4] = [0, size - 1, 0, size - 1]
+    check(Kernels(jit), logits, targets, cotangent)
+
+
+@pytest.mark.parametrize("threads", [32, 64, 448, 896, 1024])
+def test_thread_limits(jit, dtype, threads):
+    for size in [5, threads * N_READS - 1, 9001]:
+        check(Kernels(jit, threads), *random_case((3, size), dtype), donate=True)
+
+
+@both_variants
+def test_every_alignment_of_logits_and_gradient(jit, dtype, size):
+    case = random_case((1, size), dtype)
+    for offset in range(8):
+        check(Kernels(jit), *case, offsets=(offset, 0))
+        check(Kernels(jit), *case, offsets=(3, offset))
+
+
+def test_every_target(jit, dtype):
+    logits, _, cotangent = random_case((74, 37), dtype)
+    check(Kernels(jit), logits, np.arange(-37, 37, dtype=np.int32), cotangent)
+
+
+@pytest.mark.parametrize("size", [37, 4096, 50257])
+def test_donation_gives_the_same_bits(jit, dtype, size):
+    case = random_case((3, size), dtype)
+    _, separate = check(Kernels(jit), *case)
+    _, donated = check(Kernels(jit), *case, donate=True)
+    np.testing.assert_array_equal(donated, separate)
+
+
+def test_rows_along_two_grid_axes_with_a_scalar_cotangent(jit, dtype):
+    logits, targets, _ = random_case((3, 5, 37), dtype)
+    check(Kernels(jit), logits, targets, np.array(0.25, np.float32))
+
+
+@both_variants
+def test_target_out_of_range_spoils_only_its_row(jit, dtype, size):
+    logits, _, cotangent = random_case((7, size), dtype)
+    targets = np.array([-size - 1, -size, 2**31 - 1, -1, -(2**31), size - 1, size], np.int32)
+    loss, gradient = check(Kernels(jit), logits, targets, cotangent, donate=True)
+    assert np.isnan(loss[::2]).all() and np.isnan(gradient[::2]).all()
+    assert np.isfinite(loss[1::2]).all() and np.isfinite(gradient[1::2]).all()
+
+
+@both_variants
+@pytest.mark.parametrize(
+    "columns, value",
+    [(5, np.inf), (-1, np.inf), (5, np.nan), (0, np.nan), (-1, np.nan), (slice(None), -np.inf)],
+    ids=["inf target", "inf other", "nan target", "nan first", "nan last", "all masked"],
+)
+def test_row_without_a_softmax_spoils_only_itself(jit, dtype, size, columns, value):
+    logits, targets, cotangent = random_case((3, size), dtype)
+    targets[1] = 5
+    logits[1, columns] = encode(value, dtype)
+    loss, gradient = check(Kernels(jit), logits, targets, cotangent, donate=True)
+    assert np.isnan(loss[1]) and np.isnan(gradient[1]).all()
+    assert np.isfinite(loss[::2]).all() and np.isfinite(gradient[::2]).all()
+
+
+@both_variants
+def test_nan_among_masked_logits(jit, dtype, size):
+    logits = np.full((1, size), -np.inf)
+    logits[0, [0, -1]] = [1, np.nan]
+    loss, _ = check(Kernels(jit), encode(logits, dtype), np.int32([0]), np.float32([1]))
+    assert np.isnan(loss).all()
+
+
+@both_variants
+def test_masked_target_has_infinite_loss_and_finite_gradient(jit, dtype, size):
+    logits, targets, cotangent = random_case((3, size), dtype)
+    logits[np.arange(3), targets] = encode(-np.inf, dtype)
+    loss, gradient = check(Kernels(jit), logits, targets, cotangent, donate=True)
+    assert np.isposinf(loss).all() and np.isfinite(gradient).all()
+
+
+@both_variants
+def test_masked_runs_merge_as_empty(jit, dtype, size):
+    logits, _, cotangent = random_case((3, size), dtype)
+    logits[0, :-3] = logits[1, 3:] = logits[2, 1:] = encode(-np.inf, dtype)
+    loss, gradient = check(Kernels(jit), logits, np.int32([-1, 0, 0]), cotangent)
+    assert loss[2] == 0 and not gradient[2].any()
+
+
+@both_variants
+def test_losses_from_tiny_to_huge(jit, dtype, size):
+    scores = [60, 40, 30, 20, 0, -15, -20, -25, -30, -100, -6e4]
+    scores += [] if dtype == "float16" else [-1e10, -1e30, 1e30]
+    logits, targets, cotangent = random_case((len(scores), size), dtype)
+    logits[np.arange(len(scores)), targets] = encode(scores, dtype)
+    loss, _ = check(Kernels(jit), logits, targets, cotangent, donate=True)
+    assert 0 < loss[0] < 1e-18 and loss[10] > 5e4
+
+
+@both_variants
+def test_equal_logits_give_log_n(jit, dtype, size):
+    levels = 10.0 ** np.arange(5 if dtype == "float16" else 21)
+    levels = np.concatenate([levels, -levels])
+    _, targets, cotangent = random_case((len(levels), size), dtype)
+    logits = encode(np.repeat(levels[:, None], size, axis=1), dtype)
+    loss, _ = check(Kernels(jit), logits, targets, cotangent)
+    np.testing.assert_allclose(loss, np.log(size), rtol=3e-7)
+
+
+@pytest.mark.parametrize("size", [4093, 262145], ids=["block", "looped"])
+def test_rows_past_32_bit_offsets(jit, dtype, size):
+    row, target, cotangent = random_case((1, size), dtype)
+    rows = 2**32 // size + 2
+    targets, last = np.full(rows, target[0]), [(0, rows - 1, 0)]
+    # The file is sparse: only the last row, whose threadgroup alone runs, takes space.
+    with tempfile.TemporaryFile() as file:
+        logits = np.memmap(file, row.dtype, "w+", shape=(rows, size))
+        logits[-1] = row
+        loss = Kernels(jit).forward(logits, targets, only=last)
+        Kernels(jit).backward(logits, targets, loss, cotangent, logits, only=last)
+        assert_matches(loss[-1:], np.array(logits[-1:]), row, target, cotangent)

@@ -1,0 +1,55 @@
+"""Runs the series' kernels in the simulator on a language model's logits, against float64."""
+
+import sys
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm import load
+
+from tests.kernels.launch import Kernels
+from tests.kernels.reference import DTYPES, assert_matches, decode, reference
+from tests.simulator.custom_kernel import to_numpy
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = (
+    "The capital of France is Paris, and the capital of Italy is Rome. "
+    "One, two, three, four, five, six, seven, eight, nine, pelican."
+)
+
+
+def model_logits():
+    """The float32 logits at each token of TEXT, and the tokens that follow."""
+    model, tokenizer = load(MODEL)
+    model.set_dtype(mx.float32)
+    tokens = tokenizer.encode(TEXT)
+    return model(mx.array([tokens[:-1]]))[0], np.array(tokens[1:], np.int32)
+
+
+def report(dtype, logits, targets):
+    """Prints one line of the table, and returns whether every element is within tolerance."""
+    case = logits, targets, np.ones(len(targets), np.float32)
+    loss, gradient = Kernels()(*case, donate=True)
+    expected_loss, expected_gradient = reference(*case)
+    loss_error = np.abs(loss / expected_loss - 1).max()
+    gradient_error = np.abs(decode(gradient) - expected_gradient).max()
+    print(f"{dtype:10}{loss.mean():10.6f}{loss_error:22.1e}{gradient_error:26.1e}")
+    try:
+        assert_matches(loss, gradient, *case)
+    except AssertionError as error:
+        print(f"{dtype} does not match float64:{error}", file=sys.stderr)
+        return False
+    return True
+
+
+def main():
+    logits, targets = model_logits()
+    print(f"{MODEL}: {len(targets)} tokens, {logits.shape[1]} classes, Metal kernels simulated")
+    print(
+        f"{'dtype':10}{'mean loss':>10}{'loss error (max rel)':>22}{'gradient error (max abs)':>26}"
+    )
+    passed = [report(d, to_numpy(logits.astype(getattr(mx, d))), targets) for d in DTYPES]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
