@@ -307,7 +307,7 @@ def test_streams_run_at_once(backend):
         assert_identical(output, results(backend, *case))
 
 
-def test_a_forked_child_has_threads():
+def test_a_forked_child_can_use_the_kernels():
     script = """
 import os, signal, mlx.core as mx
 from mlx_xent.backends import cpu

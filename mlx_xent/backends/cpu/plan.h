@@ -5,9 +5,8 @@
 
 #include <atomic>
 #include <functional>
-#include <system_error>
-#include <thread>
 
+#include "pool.h"
 #include "tile.h"
 
 namespace xent {
@@ -43,8 +42,7 @@ class Plan {
         all_.classes.piece(index % chunks, chunk_)};
   }
 
-  // Calls `work` on ranges of tasks. Threads live for one call, so there is no
-  // pool for streams to contend for or for a fork to break.
+  // Calls `work` on ranges of tasks, from up to `threads` threads.
   void run(int threads, const std::function<void(Range)>& work) const {
     Range tasks{0, bands * chunks};
     int64_t worthwhile = all_.rows.size() * all_.classes.size() / kThreadSize;
@@ -55,23 +53,11 @@ class Plan {
     // Long ranges keep threads from faulting on the same page.
     int64_t grain = tasks.pieces(8 * threads);
     std::atomic<int64_t> next = 0;
-    auto drain = [&] {
+    Pool::of_this_thread().run(threads - 1, [&] {
       for (int64_t i; (i = next++) < tasks.pieces(grain);) {
         work(tasks.piece(i, grain));
       }
-    };
-    std::vector<std::thread> others;
-    try {
-      while (int(others.size()) < threads - 1) {
-        others.emplace_back(drain);
-      }
-    } catch (const std::system_error&) {
-      // Out of threads: those that did start take all the work.
-    }
-    drain();
-    for (auto& thread : others) {
-      thread.join();
-    }
+    });
   }
 
   int64_t band, bands, chunks;
