@@ -67,6 +67,11 @@ void CrossEntropy::eval_gpu(
   auto& compute_encoder = metal::get_command_encoder(s);
   auto& loss = outputs[0];
 
+  if (loss.size() == 0) {
+    loss.set_data(allocator::malloc(0));
+    return;
+  }
+
   // With no classes every target is out of range.
   if (inputs[0].size() == 0) {
     array nan(std::numeric_limits<float>::quiet_NaN());
