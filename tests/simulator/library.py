@@ -15,7 +15,8 @@ MAX_THREADS = 1024
 
 FLAGS = [
     *("-c", "-w", "-O1", "-fPIC", "-fno-stack-protector", "-fno-strict-aliasing"),
-    *("-ffp-contract=off", "-fno-math-errno", "-fexcess-precision=16"),
+    *("-ffp-contract=off", "-fno-math-errno"),
+    *("-Xclang", "-ffloat16-excess-precision=none", "-Xclang", "-fbfloat16-excess-precision=none"),
     "-fvisibility=hidden",  # or macOS would merge the templates of different libraries
     "-fsanitize=thread,alignment,array-bounds",
     "-fno-sanitize-thread-func-entry-exit",
