@@ -1,0 +1,7 @@
+// What metal-cpp needs of a framework that zig does not ship.
+
+#pragma once
+
+#include <dispatch/dispatch.h>
+
+typedef double CFTimeInterval;
