@@ -20,7 +20,8 @@ def accurate_sum(x: mx.array) -> mx.array:
 
 def weigh(weight: mx.array, x: mx.array) -> mx.array:
     """`weight * x`, in which `0 * inf` is 0 and NaN stays NaN."""
-    return weight * mx.where((weight == 0) & mx.isinf(x), 0, x)
+    # Not `&`, which under vmap does not broadcast an unmapped operand.
+    return weight * mx.where(mx.logical_and(weight == 0, mx.isinf(x)), 0, x)
 
 
 def nan_where(condition: mx.array, dtype: mx.Dtype) -> mx.array:

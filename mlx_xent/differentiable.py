@@ -12,7 +12,10 @@ from .transforms import Arrays, arrays_of, fused, unsupported, with_arrays
 _ACROSS_RANKS = unsupported("With a group, the loss supports first derivatives only, and no vmap.")
 
 
-def terms(objective: Objective, shard: Shard, logits: mx.array) -> Terms:
+def terms(
+    objective: Objective, shard: Shard, logits: mx.array, whole: Statistics | None = None
+) -> Terms:
+    """`whole` are the statistics merged over all shards, if the caller has them."""
     rows = shard.rows(objective, logits)
     backend = backends.select(rows)
     layout: tuple[Terms, Statistics]  # which fields the op's outputs are
@@ -23,6 +26,8 @@ def terms(objective: Objective, shard: Shard, logits: mx.array) -> Terms:
         return arrays_of(layout[0]) + arrays_of(statistics)
 
     def fast(*arrays: mx.array) -> Arrays:
+        if whole is not None:
+            return forward(whole)
         local = backend.statistics(with_arrays(rows, arrays))
         return forward(shard.merge(local, objective.labels))
 

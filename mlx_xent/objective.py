@@ -3,6 +3,7 @@
 from typing import Any, Literal, get_args
 
 import mlx.core as mx
+import numpy as np
 
 from . import arguments
 from .arithmetic import accurate_sum, constant, logaddexp, weigh
@@ -66,10 +67,15 @@ class Objective:
     def _factors(self, name: str, x: Any, shape: tuple[int, ...], why: str) -> mx.array | None:
         return None if x is None else arguments.array(name, x, shape, why).astype(self.dtype)
 
+    @property
+    def has_spread(self) -> bool:
+        """Whether classes other than the target carry weight."""
+        return self.probabilities is not None or self.smoothing > 0
+
     def rows(self, logits: mx.array) -> Rows:
         """What a back end needs to know to read `logits`."""
         rows = Rows(logits, self.labels, self.axis, self.scale, self.softcap)
-        if self.probabilities is None and not self.smoothing:
+        if not self.has_spread:
             return rows
         if isinstance(self.classes, int):
             mix = constant((1 - self.smoothing, self._uniform()), self.dtype)
@@ -149,9 +155,10 @@ def _labels(
         arguments.reject("targets", f"has dtype {targets.dtype}", "integer to hold class indices")
     if targets.itemsize < 4:
         targets = targets.astype(mx.int32)
-    valid = (targets >= 0) & (targets < mx.array(classes, targets.dtype))
+    valid = mx.logical_and(targets >= 0, targets < mx.array(classes, targets.dtype))
     labels = mx.where(valid, targets.astype(mx.int32), INVALID if on_invalid == "nan" else IGNORED)
     limits = mx.iinfo(targets.dtype)
     if ignore_index is None or not limits.min <= ignore_index <= limits.max:
         return labels
-    return mx.where(targets == mx.array(ignore_index, targets.dtype), IGNORED, labels)
+    # Through NumPy, because MLX takes no Python integer from 2**63 up.
+    return mx.where(targets == mx.array(np.array(ignore_index), targets.dtype), IGNORED, labels)

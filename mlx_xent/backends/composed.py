@@ -10,7 +10,7 @@ name = "composed"
 
 def statistics(rows: Rows) -> Statistics:
     labels, z, _, is_target = _read(rows)
-    left_out = is_target | (labels < ABSENT)
+    left_out = mx.logical_or(is_target, labels < ABSENT)
     others = mx.where(left_out, -mx.inf, z)
     top = mx.full(labels.shape, mx.finfo(z.dtype).min, z.dtype)
     if z.size:
@@ -21,7 +21,7 @@ def statistics(rows: Rows) -> Statistics:
 
     score = mx.where(is_target, z, 0).sum(-1)
     score = mx.where(rows.labels == ABSENT, -mx.inf, score)
-    score = score + nan_where((rows.labels == INVALID) | (score == mx.inf), z.dtype)
+    score = score + nan_where(mx.logical_or(rows.labels == INVALID, score == mx.inf), z.dtype)
     if rows.mix is None:
         return Statistics(top.squeeze(-1), log_sum, score)
     q = mx.where(left_out, 0, _spread(rows))

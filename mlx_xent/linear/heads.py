@@ -21,6 +21,7 @@ _QUANTIZED = ("weight", "scales", "biases")
 class Head:
     arrays: Named  # "x", "weight" and any of "scales", "biases", "gain", "down", "up", "bias"
     quantization: dict[str, Any] | None = None  # group_size, bits and mode
+    frozen: Collection[str] = ()
 
     @property
     def classes(self) -> int:

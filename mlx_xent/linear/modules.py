@@ -73,6 +73,7 @@ def take_apart(x: mx.array, head: Any, bias: mx.array | None, max_bytes: int) ->
     else:
         found = {name: base.get(name) for name in ("weight", "scales", "biases", "bias")}
     arrays = {name: array for name, array in found.items() if array is not None}
+    frozen = arrays.keys() - base.trainable_parameters() if isinstance(base, nn.Module) else ()
     quantization = None
     if "scales" in arrays:
         quantization = {name: getattr(base, name) for name in ("group_size", "bits", "mode")}
@@ -86,7 +87,7 @@ def take_apart(x: mx.array, head: Any, bias: mx.array | None, max_bytes: int) ->
             arrays["gain"] = head.m / _norms(Head(arrays, quantization), down, up, max_bytes)
             up = up * arrays["gain"]
         arrays |= {"down": head.dropout(x) @ down, "up": up}
-    return Head(_promote(arrays | {"x": x}), quantization)
+    return Head(_promote(arrays | {"x": x}), quantization, frozen)
 
 
 def _kind(module: Any) -> str | None:

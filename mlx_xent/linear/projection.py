@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .. import arguments
 from ..backends.interface import Statistics, Terms
-from ..graph import is_differentiated
+from ..graph import may_need_gradient
 from ..objective import Objective
 from ..ranks import Shard
 from ..transforms import Arrays, arrays_of, fused, not_differentiable, unsupported, with_arrays
@@ -47,6 +47,7 @@ class Projection:
         n_rows = math.prod(self.shape)
         x = shard.replicated(hidden).reshape(n_rows, hidden.shape[-1])
         head = modules.take_apart(x, head, bias, self.max_bytes)
+        self.arguments = head.arrays["weight"], targets, hidden
         logits_shape = (*self.shape, shard.width)
         self.objective = Objective(
             logits_shape, head.dtype, len(self.shape), shard.classes, targets, **options
@@ -74,7 +75,12 @@ class Projection:
     def loss(self, whole: Statistics | None = None) -> mx.array:
         """The differentiable loss. `whole` are the merged statistics, if the caller has them."""
         floats = [name for name, x in self.inputs.items() if mx.issubdtype(x.dtype, mx.floating)]
-        wanted = [name for name in floats if is_differentiated(self.inputs[name])]
+        likely = self.head.arrays.keys() - self.head.frozen
+        wanted = [
+            name
+            for name in floats
+            if name in likely and may_need_gradient(self.inputs[name], self.arguments)
+        ]
         ready = None
         if wanted and whole is None and self.shard.is_whole and self.objective.reduction != "none":
             # The cotangent is a scalar that can be applied afterwards, so take the
@@ -86,9 +92,12 @@ class Projection:
             whole = self.shard.merge(self.statistics(), self.objective.labels)
 
         loss = self.objective.loss(self.objective.terms(whole))
-        # If anything asks for the others after all, they get a pass of their own.
-        others = [name for name in floats if name not in wanted]
-        return self._attach(self._attach(loss, whole, wanted, ready), whole, others)
+        loss = self._attach(loss, whole, wanted, ready)
+        # If another gradient is asked for after all, it gets a pass of its own.
+        for name in floats:
+            if name not in wanted:
+                loss = self._attach(loss, whole, [name])
+        return loss
 
     def _attach(
         self, loss: mx.array, whole: Statistics, names: list[str], ready: Named | None = None
@@ -114,7 +123,7 @@ class Projection:
     def _coefficients(self, cotangent: mx.array) -> Terms:
         """The loss is linear in its terms, so their cotangents do not depend on the logits."""
         zero = mx.zeros(self.shape, self.objective.dtype)
-        spread = None if self.rows.mix is None else zero
+        spread = zero if self.objective.has_spread else None
         terms = self.objective.terms(Statistics(zero, zero, zero, spread, spread))
 
         def loss(*arrays: mx.array) -> mx.array:

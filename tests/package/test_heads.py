@@ -1,0 +1,130 @@
+"""Modules as heads, against PyTorch in float64 on their dequantized weights."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from mlx.utils import tree_flatten
+
+from mlx_xent import linear_cross_entropy
+
+from .reference import assert_near, problem, to_torch, torch_loss
+
+ROWS, SIZE, CLASSES = 12, 64, 96
+OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0}
+
+
+def make_base(kind, mode):
+    mx.random.seed(0)
+    layer = nn.Linear(SIZE, CLASSES) if kind == "linear" else nn.Embedding(CLASSES, SIZE)
+    return layer.to_quantized(mode=mode) if mode else layer
+
+
+def wrap(base, wrapper, dropout=0.0):
+    module = pytest.importorskip(f"mlx_lm.tuner.{wrapper.lower()}")
+    cls = getattr(module, wrapper + ("Embedding" if hasattr(base, "as_linear") else "Linear"))
+    head = cls.from_base(base.freeze(), r=4, dropout=dropout, scale=2.0)
+    head.lora_b = mx.random.normal(head.lora_b.shape) / 4
+    return head
+
+
+def torch_logits(head, x, parameters, dropped=None):
+    """`parameters` are the trainable ones, as tensors."""
+    prefix = next((f"{name}." for name in ("linear", "embedding") if name in head), "")
+    base = head[prefix[:-1]] if prefix else head
+    weight = base.weight
+    if "scales" in base:
+        sizes = base.group_size, base.bits, base.mode
+        weight = mx.dequantize(weight, base.scales, base.get("biases"), *sizes, dtype=mx.float32)
+    weight = parameters.get(prefix + "weight", to_torch(weight))
+    logits = x @ weight.T
+    if prefix:
+        update = head.scale * parameters["lora_a"] @ parameters["lora_b"]
+        update = update if prefix == "embedding." else update.T
+        logits = logits + (x if dropped is None else dropped) @ update.T
+        if "m" in head:
+            logits = logits * parameters["m"] / (weight + update).norm(dim=1).detach()
+    return logits + parameters.get(prefix + "bias", to_torch(base.get("bias", 0)))
+
+
+def compare(head, reduction, mask=None):
+    model = nn.Module()
+    model.hidden, model.head = mx.random.normal((ROWS, SIZE)), head
+    targets = problem((ROWS, CLASSES))[1]
+    options = OPTIONS | {"reduction": reduction}
+
+    exact = {k: to_torch(v, grad=True) for k, v in tree_flatten(head.trainable_parameters())}
+    x = to_torch(model.hidden, grad=True)
+    logits = torch_logits(head, x, exact, None if mask is None else x * to_torch(mask))
+    if mask is None:
+        assert_near(getattr(head, "as_linear", head)(model.hidden), logits, 1e-5)
+    want = torch_loss(logits, to_torch(targets), **options).square().sum()
+    want.backward()
+
+    def loss():
+        mx.random.seed(7)
+        value = linear_cross_entropy(model.hidden, head, targets, **options, max_logit_bytes=2000)
+        return value.square().sum()
+
+    got, grads = nn.value_and_grad(model, loss)()
+    assert_near(got, want, 1e-5)
+    assert_near(grads["hidden"], x.grad, 1e-5)
+    grads = dict(tree_flatten(grads.get("head", {})))
+    assert grads.keys() == exact.keys()
+    for name, grad in grads.items():
+        assert_near(grad, exact[name].grad, 1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("mode", [None, "affine", "mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("kind", ["linear", "embedding"])
+def test_layers(tuned, kind, mode, reduction):
+    compare(make_base(kind, mode), reduction)
+
+
+WRAPPED = [
+    ("LoRA", "linear", None),
+    ("LoRA", "linear", "affine"),
+    ("LoRA", "embedding", None),
+    ("LoRA", "embedding", "mxfp4"),
+    ("DoRA", "linear", None),
+    ("DoRA", "linear", "affine"),
+    ("DoRA", "embedding", None),
+]
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize(("wrapper", "kind", "mode"), WRAPPED)
+def test_wrappers(tuned, wrapper, kind, mode, reduction):
+    compare(wrap(make_base(kind, mode), wrapper), reduction)
+
+
+@pytest.mark.parametrize("wrapper", ["LoRA", "DoRA"])
+def test_a_wrapper_of_a_trainable_layer(tuned, wrapper):
+    compare(wrap(make_base("linear", None), wrapper).unfreeze(), "mean")
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("wrapper", ["LoRA", "DoRA"])
+def test_dropout_is_the_same_in_forward_and_backward(tuned, wrapper, reduction):
+    head = wrap(make_base("linear", None), wrapper, dropout=0.5)
+    mx.random.seed(7)
+    mask = head.dropout(mx.ones((ROWS, SIZE)))
+    assert 0.3 < (mask == 0).mean() < 0.7
+    compare(head, reduction, mask)
+
+
+def test_trainable_quantization_scales(tuned):
+    head = make_base("linear", "affine")
+    head.unfreeze(keys=["scales", "biases"])
+    x, targets = mx.random.normal((ROWS, SIZE)), problem((ROWS, CLASSES))[1]
+    grads = nn.value_and_grad(
+        head, lambda: linear_cross_entropy(x, head, targets, reduction="sum", max_logit_bytes=2000)
+    )()[1]
+
+    one = mx.ones_like(head.scales)
+    levels = to_torch(mx.dequantize(head.weight, one, 0 * one))
+    scales, biases = to_torch(head.scales, grad=True), to_torch(head.biases, grad=True)
+    logits = to_torch(x) @ (levels * scales + biases).T + to_torch(head.bias)
+    torch_loss(logits, to_torch(targets), reduction="sum").backward()
+    assert_near(grads["scales"], scales.grad, 1e-5)
+    assert_near(grads["biases"], biases.grad, 1e-5)

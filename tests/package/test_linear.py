@@ -1,0 +1,205 @@
+"""linear_cross_entropy against PyTorch in float64."""
+
+import io
+import re
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+import torch
+
+from mlx_xent import linear_cross_entropy
+from mlx_xent.linear import projection
+
+from .reference import (
+    assert_loss,
+    assert_near,
+    every_option,
+    probabilities,
+    problem,
+    to_torch,
+    torch_loss,
+    torch_options,
+)
+
+ROWS, SIZE, CLASSES = (3, 7), 32, 101
+THREE_CHUNKS = 7 * CLASSES * 4
+
+
+def arrays(dtype=mx.float32, rows=ROWS, size=SIZE, classes=CLASSES):
+    keys = mx.random.split(mx.random.key(3), 3)
+    return {
+        "hidden": mx.random.normal((*rows, size), key=keys[0]).astype(dtype),
+        "head": (mx.random.normal((classes, size), key=keys[1]) * 2 / size**0.5).astype(dtype),
+        "bias": mx.random.normal((classes,), key=keys[2]).astype(dtype),
+    }
+
+
+def compare(free, tolerance=1e-5, max_logit_bytes=THREE_CHUNKS, wrap=lambda f: f, **fixed):
+    """Check the loss, and the gradient of each array in `free` under a cotangent."""
+    exact = {name: to_torch(x, grad=True) for name, x in free.items()}
+    given = exact | torch_options(fixed)
+    logits = given.pop("hidden") @ given.pop("head").T + given.pop("bias", 0)
+    want = torch_loss(logits, **given)
+    cotangent = mx.random.uniform(-1, 2, tuple(want.shape), key=mx.random.key(5))
+    want.backward(to_torch(cotangent))
+
+    def function(free):
+        loss = linear_cross_entropy(**free, **fixed, max_logit_bytes=max_logit_bytes)
+        return (loss * cotangent).sum(), loss
+
+    (_, loss), grads = wrap(mx.value_and_grad(function))(free)
+    assert loss.dtype == mx.float32
+    assert_near(loss, want, tolerance)
+    for name, x in free.items():
+        assert grads[name].dtype == x.dtype
+        assert_near(grads[name], exact[name].grad, tolerance)
+
+
+def targets(rows=ROWS, classes=CLASSES):
+    return problem((*rows, classes))[1]
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("soft", [False, True])
+def test_every_option_and_every_gradient(backend, soft, reduction):
+    options = every_option(ROWS, CLASSES) | {"reduction": reduction}
+    free = arrays() | {name: options.pop(name) for name in ("weights", "class_weights")}
+    if soft:
+        compare(free | {"targets": probabilities((*ROWS, CLASSES))}, **options)
+    else:
+        compare(free, targets=targets(), **options)
+
+
+@pytest.mark.parametrize("max_logit_bytes", [1, 2000, None])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_any_chunk_size_compiled(tuned, reduction, max_logit_bytes):
+    compare(arrays(), 1e-5, max_logit_bytes, mx.compile, targets=targets(), reduction=reduction)
+
+
+@pytest.mark.parametrize("name", ["hidden", "head", "bias"])
+def test_one_gradient_at_a_time(tuned, name):
+    fixed = arrays()
+    compare({name: fixed.pop(name)}, **fixed, targets=targets(), reduction="mean")
+
+
+@pytest.mark.parametrize("answer", [False, True])
+def test_results_do_not_depend_on_knowing_what_is_differentiated(tuned, answer, monkeypatch):
+    monkeypatch.setattr(projection, "may_need_gradient", lambda *_: answer)
+    compare(arrays(), targets=targets(), reduction="mean")
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(mx.bfloat16, 2**-6), (mx.float16, 2**-9)])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_half_precision(tuned, dtype, tolerance, reduction):
+    rows = (700,)
+    compare(arrays(dtype, rows), tolerance, 40000, targets=targets(rows), reduction=reduction)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_float16_neither_underflows_nor_overflows(tuned, reduction):
+    """softmax / rows is below the smallest float16, and the sum over rows above the largest."""
+    rows, classes = 20000, 2000
+    hidden, head = mx.full((rows, 1), 8, mx.float16), mx.zeros((classes, 1), mx.float16)
+
+    def mean(head):
+        zeros = mx.zeros(rows, mx.int32)
+        loss = linear_cross_entropy(hidden, head, zeros, reduction=reduction, max_logit_bytes=2**24)
+        return loss.mean()
+
+    want = torch.full((classes, 1), 8 / classes, dtype=torch.float64)
+    want[0] -= 8
+    assert_loss(mx.grad(mean)(head), want, rtol=2**-8, atol=0)
+
+
+def test_mixed_dtypes(tuned):
+    free = arrays()
+    free["head"] = free["head"].astype(mx.bfloat16)
+    compare(free, 2**-8, targets=targets(), reduction="sum")
+
+
+def test_checkpoint(tuned):
+    free = arrays()
+
+    def loss(hidden, head):
+        return linear_cross_entropy(hidden, head, targets(), reduction="mean", max_logit_bytes=999)
+
+    grads = mx.grad(mx.checkpoint(loss), (0, 1))(free["hidden"], free["head"])
+    exact = [to_torch(free[name], grad=True) for name in ("hidden", "head")]
+    torch_loss(exact[0] @ exact[1].T, to_torch(targets()), reduction="mean").backward()
+    for grad, x in zip(grads, exact, strict=True):
+        assert_near(grad, x.grad, 1e-5)
+
+
+@pytest.mark.parametrize("rows", [(), (0,), (2, 0)])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
+def test_one_row_or_none(tuned, rows, dtype):
+    free = arrays(dtype, rows)
+    ignored = mx.full(rows, -100)
+    loss, grads = mx.value_and_grad(
+        lambda free: linear_cross_entropy(**free, targets=ignored, reduction="mean")
+    )(free)
+    assert loss.item() == 0
+    assert all(grads[k].shape == x.shape and not grads[k].any() for k, x in free.items())
+
+
+def matmuls(*outputs):
+    text = io.StringIO()
+    mx.export_to_dot(text, *outputs)
+    return len(re.findall(r'label ="(?:Matmul|AddMM|QuantizedMatmul)"', text.getvalue()))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("reduction", "argnums", "per_chunk"),
+    [("mean", None, 1), ("mean", 0, 2), ("sum", (0, 1), 3), ("none", 0, 3), ("none", (0, 1), 4)],
+)
+def test_the_number_of_matmuls(tuned, reduction, argnums, per_chunk, compiled):
+    def loss(hidden, head):
+        options = {"reduction": reduction, "max_logit_bytes": THREE_CHUNKS}
+        head = mx.stop_gradient(head) if argnums == 0 else head
+        return linear_cross_entropy(mx.tanh(hidden), head, targets(), **options).sum()
+
+    step = loss if argnums is None else mx.value_and_grad(loss, argnums)
+    free = arrays()
+    mx.eval(free)
+    result = (mx.compile(step) if compiled else step)(free["hidden"], free["head"])
+    assert matmuls(*(x for _, x in nn.utils.tree_flatten([result]))) == 3 * per_chunk
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_higher_transforms_raise_rather_than_mislead(tuned, reduction):
+    free = arrays()
+    hidden = free.pop("hidden")
+
+    def loss(hidden):
+        return linear_cross_entropy(hidden, **free, targets=targets(), reduction=reduction).sum()
+
+    with pytest.raises(ValueError, match="first derivatives only"):
+        mx.grad(lambda x: mx.grad(loss)(x).sum())(hidden)
+    with pytest.raises(ValueError, match="first derivatives only"):
+        mx.jvp(loss, [hidden], [hidden])
+    with pytest.raises(ValueError, match="vmap"):
+        mx.vmap(loss)(hidden[None])
+
+
+class Doubled(nn.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+BAD = [
+    ({"hidden": mx.zeros((*ROWS, 5))}, r"hidden .*\(3, 7, 5\).*32"),
+    ({"head": mx.zeros(SIZE)}, r"head .*\(32,\)"),
+    ({"head": Doubled(SIZE, CLASSES), "bias": None}, "head is a Doubled"),
+    ({"head": nn.Linear(SIZE, CLASSES)}, "bias is given"),
+    ({"bias": mx.zeros(3)}, r"bias .*\(3,\).*\(101,\)"),
+    ({"targets": mx.zeros(21, mx.int32)}, r"targets .*\(21,\).*\(3, 7\)"),
+    ({"max_logit_bytes": 0}, "max_logit_bytes is 0"),
+]
+
+
+@pytest.mark.parametrize(("change", "message"), BAD)
+def test_bad_arguments(change, message):
+    with pytest.raises(ValueError, match=message):
+        linear_cross_entropy(**arrays() | {"targets": targets()} | change)

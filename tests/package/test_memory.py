@@ -1,0 +1,106 @@
+"""Peak memory. The chunks' bound leans on MLX's scheduler, so this fails if that changes."""
+
+import gc
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from mlx_xent import cross_entropy, linear_cross_entropy, nll_loss
+from mlx_xent.commands.measure import peak_bytes
+from mlx_xent.linear import chunks
+
+from .reference import every_option, probabilities, problem
+
+CLASSES, SIZE, CHUNK = 16384, 4, 8 << 20
+BYTES_PER_ROW = 256
+
+
+def extra_bytes(function, *inputs):
+    """The peak beyond the inputs."""
+    mx.eval(inputs)
+    mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
+    gc.collect()
+    mx.synchronize()
+    before = mx.get_active_memory()
+    return peak_bytes(lambda: function(*inputs)) - before
+
+
+@pytest.mark.parametrize("layout", ["rows", "channels", "view", "probabilities", "nll"])
+def test_a_loss_needs_only_the_gradient(tuned, layout):
+    shape, axis = ((4, 4096, 16, 8), 1) if layout == "channels" else ((4, 128, 4096), 2)
+    logits, targets = problem(shape, mx.bfloat16, axis)
+    if layout == "view":
+        logits, targets = logits[:, :-1], targets[:, 1:]
+    options = every_option(targets.shape, 4096)
+    if layout == "probabilities":
+        targets = probabilities(shape)
+
+    def loss(x, targets, options):
+        if layout == "nll":
+            return nll_loss(x, targets, reduction="mean", class_weights=options["class_weights"])
+        return cross_entropy(x, targets, axis=axis, reduction="mean", **options)
+
+    # A GPU keeps five floats for each part of a long strided row.
+    parts = 5 * 4 * 65536 * 3 if (tuned, layout) == ("gpu", "channels") else 0
+    extra = extra_bytes(mx.value_and_grad(loss), logits, targets, options)
+    assert logits.nbytes <= extra < logits.nbytes + 512 * BYTES_PER_ROW + parts
+
+
+def linear_peak(n_chunks, reduction="mean", argnums=(0, 1), wrap=lambda f: f):
+    """The peak in chunks, beyond what grows with the rows or the head."""
+    rows = n_chunks * CHUNK // (4 * CLASSES)
+    hidden, head = mx.random.normal((rows, SIZE)), mx.random.normal((CLASSES, SIZE))
+
+    def loss(hidden, head, targets):
+        options = {"reduction": reduction, "max_logit_bytes": CHUNK}
+        return linear_cross_entropy(hidden, head, targets, **options).sum()
+
+    step = wrap(loss if argnums is None else mx.value_and_grad(loss, argnums))
+    extra = extra_bytes(step, hidden, head, mx.zeros(rows, mx.int32))
+    return (extra - rows * BYTES_PER_ROW - 2 * head.nbytes) / CHUNK
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("reduction", "argnums"), [("mean", None), ("mean", (0, 1)), ("none", 0)])
+def test_at_most_three_chunks_are_alive(tuned, reduction, argnums, wrap):
+    assert linear_peak(10, reduction, argnums, wrap) < 3
+
+
+def test_the_bound_is_the_pacings_doing(tuned, monkeypatch):
+    monkeypatch.setattr(chunks, "after", mx.depends)
+    assert linear_peak(10) > 4
+
+
+def test_evaluating_the_loss_first_keeps_no_logits(tuned):
+    hidden, head = mx.random.normal((1280, SIZE)), mx.random.normal((CLASSES, SIZE))
+
+    def step(hidden):
+        options = {"reduction": "mean", "max_logit_bytes": CHUNK}
+        loss, grad = mx.value_and_grad(linear_cross_entropy)(
+            hidden, head, mx.zeros(1280, mx.int32), **options
+        )
+        mx.eval(loss)
+        return grad
+
+    assert extra_bytes(step, hidden) < 3 * CHUNK
+
+
+@pytest.mark.parametrize("kind", ["array", "frozen", "quantized", "dora"])
+def test_a_frozen_head_gets_no_buffer_of_its_size(tuned, kind):
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 8192, bias=False))
+    dense_bytes = model.layers[1].weight.nbytes
+    model.layers[1].freeze()
+    if kind in ("quantized", "dora"):
+        model.layers[1] = model.layers[1].to_quantized()
+    if kind == "dora":
+        dora = pytest.importorskip("mlx_lm.tuner.dora")
+        model.layers[1] = dora.DoRALinear.from_base(model.layers[1], r=2)
+
+    head = mx.array(model.layers[1].weight) if kind == "array" else model.layers[1]
+
+    def loss(model, x):
+        options = {"reduction": "mean", "max_logit_bytes": 8 * 8192 * 4}
+        return linear_cross_entropy(model.layers[0](x), head, mx.arange(24), **options)
+
+    assert extra_bytes(nn.value_and_grad(model, loss), model, mx.ones((24, 256))) < dense_bytes / 2
