@@ -10,7 +10,7 @@ from ..interface import Rows, Statistics, Terms
 from . import cache
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class CpuBackend:
     extension: ModuleType
     threads: int
