@@ -3,15 +3,16 @@
 import argparse
 import json
 import os
-import platform
+import re
+import shlex
 import sys
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from mlx_xent.commands.machine import device_name, version
 from mlx_xent.commands.measure import median_ms, peak_bytes
 
 ON_GPU = mx.default_device() == mx.gpu
@@ -23,6 +24,7 @@ Figures = dict[str, float]
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
     result.add_argument("--out", type=Path, help="write the results to this JSON file")
+    result.add_argument("--only", default="", help="a regular expression for the methods to run")
     return result
 
 
@@ -71,40 +73,29 @@ def measure_torch(function: Callable[[], Any]) -> Figures:
 
 
 class Results:
-    def __init__(self, out: Path | None) -> None:
-        self.out = out
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.out, self.only = args.out, args.only
         spec = sys.modules["__main__"].__spec__
-        flags = " ".join(sys.argv[1:]).replace(f"--out {out}", "").strip()
+        flags = shlex.join(sys.argv[1:]).replace(f"--out {self.out}", "")
         limits = [f"{k}={v}" for k, v in os.environ.items() if k.startswith("MLX_MAX_")]
         self.data: dict[str, Any] = {
             "command": " ".join([*limits, "python -m", spec.name if spec else "", flags]).strip(),
-            "device": _device(),
-            "versions": {name: v for name in PACKAGES if (v := _version(name))},
+            "device": device_name(),
+            "versions": {name: v for name in PACKAGES if (v := version(name))},
             "results": [],
         }
         print(self.data["device"], self.data["versions"])
 
-    def add(self, figures: Figures, **labels: Any) -> None:
-        figures = {name: float(f"{value:.4g}") for name, value in figures.items()}
-        self.data["results"].append(labels | figures)
-        print(*labels.values(), *(f"{k}={v}" for k, v in figures.items()), sep="  ", flush=True)
+    def add(
+        self, measure: Callable[[Any], Figures], function: Any, method: str, **labels: Any
+    ) -> None:
+        """Record `measure(function)`, unless --only leaves the method out."""
+        if not re.search(self.only, method):
+            return
+        figures = {name: float(f"{value:.4g}") for name, value in measure(function).items()}
+        self.data["results"].append(labels | {"method": method} | figures)
+        print(*labels.values(), method, figures, sep="  ", flush=True)
         if self.out:
             rows = ",\n".join(json.dumps(row) for row in self.data["results"])
             text = json.dumps(self.data | {"results": []}).replace("[]", f"[\n{rows}\n]")
             self.out.write_text(text + "\n")
-
-
-def _device() -> str:
-    if ON_GPU:
-        return str(mx.device_info()["device_name"])
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores"
-
-
-def _version(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None

@@ -27,9 +27,13 @@ def measure_mlx(
     mx.eval(arguments)
 
     def measure(loss: Callable[..., mx.array], compiled: bool, **labels: Any) -> None:
-        step = mx.value_and_grad(loss, argnums=(0, 1) if trainable else 0)
+        if trainable:
+            step = mx.value_and_grad(loss, argnums=(0, 1))
+        else:
+            step = mx.value_and_grad(lambda h, w, t: loss(h, mx.stop_gradient(w), t))
         add(
-            harness.measure_mlx(partial(mx.compile(step) if compiled else step, *arguments)),
+            harness.measure_mlx,
+            partial(mx.compile(step) if compiled else step, *arguments),
             **labels,
         )
 
@@ -65,8 +69,7 @@ def measure_torch(add: Callable[..., None], shape: tuple[int, ...], trainable: b
         "Cut Cross-Entropy, exact": partial(cce, hidden, weight, targets, filter_eps=None),
     }
     for method, loss in methods.items():
-        figures = harness.measure_torch(lambda f=loss: torch.autograd.grad(f(), inputs))  # type: ignore[misc]
-        add(figures, method=method)
+        add(harness.measure_torch, lambda f=loss: torch.autograd.grad(f(), inputs), method=method)
 
 
 def main() -> None:
@@ -75,7 +78,7 @@ def main() -> None:
     parser.add_argument("--chunk-mib", type=int, nargs="*", default=[64, 128, 256, 512, 1024])
     parser.add_argument("--mlx-only", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()
-    results = harness.Results(args.out)
+    results = harness.Results(args)
     for shape in args.shapes:
         for trainable in True, False:
             add = partial(results.add, shape=shape, trainable=trainable)

@@ -65,13 +65,13 @@ def measure_mlx(
     arguments = [logits, *map(mx.array, labels(shape, options))]
     mx.eval(arguments)
     if not options:
-        add(harness.measure_mlx(partial(copy, logits)), method="copy")
+        add(harness.measure_mlx, partial(copy, logits), method="copy")
     for method, loss in mlx_methods(options).items():
         step = mx.value_and_grad(loss)
-        add(harness.measure_mlx(partial(step, *arguments)), method=method)
+        add(harness.measure_mlx, partial(step, *arguments), method=method)
         if harness.ON_GPU or method == "mlx_xent":
             compiled = partial(mx.compile(step), *arguments)
-            add(harness.measure_mlx(compiled), method=f"{method}, compiled")
+            add(harness.measure_mlx, compiled, method=f"{method}, compiled")
 
 
 def measure_torch(
@@ -100,8 +100,11 @@ def measure_torch(
         liger = LigerCrossEntropyLoss(**extra, lse_square_scale=Z_LOSS * options)
         methods["Liger"] = lambda x: liger(x, targets)
     for method, loss in methods.items():
-        figures = harness.measure_torch(lambda f=loss: torch.autograd.grad(f(logits), logits))  # type: ignore[misc]
-        add(figures, method=method)
+        add(
+            harness.measure_torch,
+            lambda f=loss: torch.autograd.grad(f(logits), logits),
+            method=method,
+        )
 
 
 def main() -> None:
@@ -110,7 +113,7 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"])
     parser.add_argument("--mlx-only", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()
-    results = harness.Results(args.out)
+    results = harness.Results(args)
     for shape in args.shapes:
         for dtype in args.dtypes:
             for options in False, True:

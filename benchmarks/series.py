@@ -25,7 +25,7 @@ def measure(results: harness.Results, shape: tuple[int, ...], dtype: str) -> Non
     targets = mx.random.randint(0, shape[1], shape[:1])
     mx.eval(logits, targets)
     add = partial(results.add, shape=shape, dtype=dtype)
-    add(harness.measure_mlx(partial(copy, logits)), passes="copy", method="copy")
+    add(harness.measure_mlx, partial(copy, logits), passes="copy", method="copy")
     losses: dict[str, Loss] = {
         "series": series_on_cuda.cross_entropy,
         "MLX fused": mx.fast.cross_entropy,
@@ -33,8 +33,8 @@ def measure(results: harness.Results, shape: tuple[int, ...], dtype: str) -> Non
     }
     for method, loss in losses.items():
         both = mx.value_and_grad(lambda x, loss=loss: loss(x, targets).mean())
-        add(harness.measure_mlx(partial(loss, logits, targets)), passes="forward", method=method)
-        add(harness.measure_mlx(partial(both, logits)), passes="both", method=method)
+        add(harness.measure_mlx, partial(loss, logits, targets), passes="forward", method=method)
+        add(harness.measure_mlx, partial(both, logits), passes="both", method=method)
 
 
 def main() -> None:
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--shapes", type=harness.shape, nargs="+", default=shapes)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
     args = parser.parse_args()
-    results = harness.Results(args.out)
+    results = harness.Results(args)
     for shape in args.shapes:
         for dtype in args.dtypes:
             measure(results, shape, dtype)

@@ -1,15 +1,66 @@
-"""A back end's two steps as one differentiable op, from logits to the loss's terms."""
+"""A back end's steps as differentiable ops."""
+
+from collections.abc import Sequence
 
 import mlx.core as mx
 
 from . import backends
 from .backends import composed
+from .backends.gpu import GPU
 from .backends.interface import Rows, Statistics, Terms
 from .objective import Objective, spread_term
 from .ranks import Shard
-from .transforms import Arrays, arrays_of, fused, unsupported, with_arrays
+from .transforms import Arrays, arrays_of, fused, partial_vjp, unsupported, with_arrays
 
 _ACROSS_RANKS = unsupported("With a group, the loss supports first derivatives only, and no vmap.")
+
+
+def loss(objective: Objective, shard: Shard, logits: mx.array) -> mx.array:
+    backend = backends.current()
+    if isinstance(backend, GPU) and shard.is_whole and logits.size:
+        return _loss_in_kernels(backend, objective, shard, logits)
+    return objective.loss(terms(objective, shard, logits))
+
+
+def _loss_in_kernels(
+    backend: GPU, objective: Objective, shard: Shard, logits: mx.array
+) -> mx.array:
+    """The same loss in at most four launches. Other derivatives take the general path."""
+    names = [
+        n for n in ("targets", "weights", "class_weights") if getattr(objective, n) is not None
+    ]
+    args = [logits, *(getattr(objective, name) for name in names)]
+    saved: Arrays = []
+
+    def given(arrays: Sequence[mx.array]) -> Objective:
+        return objective.replace(**dict(zip(names, arrays[1:], strict=False)))
+
+    def general(*arrays: mx.array) -> Arrays:
+        mine = given(arrays)
+        return [mine.loss(terms(mine, shard, arrays[0]))]
+
+    def forward(*arrays: mx.array) -> Arrays:
+        mine = given(arrays)
+        result, *saved[:] = backend.loss(mine.rows(arrays[0], raw_targets=True), mine.formula())
+        return [result, *saved]
+
+    def forward_reference(*arrays: mx.array) -> Arrays:
+        return general(*arrays) + [mx.zeros_like(x) for x in saved]
+
+    def backward(*arrays: mx.array) -> Arrays:
+        mine = given(arrays)
+        rows = mine.rows(arrays[0], raw_targets=True)
+        return [backend.loss_gradient(rows, mine.formula(), *arrays[len(args) :])]
+
+    def backward_reference(*arrays: mx.array) -> Arrays:
+        primals, cotangent = list(arrays[: len(args)]), arrays[len(args)]
+        return partial_vjp(general, primals, [0], [cotangent])[:1]
+
+    def vjp(primals: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
+        grad = fused(backward, backward_reference, [*primals, cotangents[0], *outputs[1:]])
+        return grad + partial_vjp(general, primals, range(1, len(args)), cotangents[:1])[1:]
+
+    return fused(forward, forward_reference, args, vjp)[0]
 
 
 def terms(

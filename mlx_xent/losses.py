@@ -81,7 +81,7 @@ def cross_entropy(
         z_loss=z_loss,
         on_invalid=on_invalid,
     )
-    return objective.loss(differentiable.terms(objective, shard, logits))
+    return differentiable.loss(objective, shard, logits)
 
 
 def nll_loss(

@@ -1,5 +1,7 @@
 """The options, and the step between statistics and gradient: the loss formula."""
 
+import copy
+import functools
 from typing import Any, Literal, get_args
 
 import mlx.core as mx
@@ -7,7 +9,16 @@ import numpy as np
 
 from . import arguments
 from .arithmetic import accurate_sum, constant, logaddexp, weigh
-from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Statistics, Terms, accumulator
+from .backends.interface import (
+    ABSENT,
+    IGNORED,
+    INVALID,
+    Formula,
+    Rows,
+    Statistics,
+    Terms,
+    accumulator,
+)
 
 Reduction = Literal["none", "mean", "sum"]
 OnInvalid = Literal["nan", "ignore"]
@@ -50,40 +61,80 @@ class Objective:
             ignore_index = arguments.integer("ignore_index", ignore_index)
         arguments.choice("on_invalid", on_invalid, get_args(OnInvalid))
 
-        rows = shape[:axis] + shape[axis + 1 :]
-        self.probabilities = None
-        if arguments.array("targets", targets).shape == shape:
-            is_float = mx.issubdtype(targets.dtype, mx.floating)
-            self.probabilities = targets if is_float else targets.astype(dtype)
-            self.labels = mx.broadcast_to(mx.array(ABSENT), rows)
-        else:
-            arguments.array("targets", targets, rows, f"or {shape} for probabilities")
-            self.labels = _labels(targets, classes, ignore_index, on_invalid)
+        self.shape = shape[:axis] + shape[axis + 1 :]
+        self.is_soft = arguments.array("targets", targets).shape == shape
+        if not self.is_soft:
+            arguments.array("targets", targets, self.shape, f"or {shape} for probabilities")
+            if not mx.issubdtype(targets.dtype, mx.integer):
+                arguments.reject("targets", f"has dtype {targets.dtype}", "integer class indices")
+            limits = mx.iinfo(targets.dtype)
+            if ignore_index is not None and not limits.min <= ignore_index <= limits.max:
+                ignore_index = None
+        elif not mx.issubdtype(targets.dtype, mx.floating):
+            targets = targets.astype(dtype)
+        self.targets, self.ignore_index = targets, ignore_index
+        self.ignore_invalid = on_invalid == "ignore"
 
-        self.weights = self._factors("weights", weights, rows, "one for each row")
+        self.weights = self._factors("weights", weights, self.shape, "one for each row")
         length = (classes if isinstance(classes, int) else getattr(class_weights, "size", 0),)
         self.class_weights = self._factors("class_weights", class_weights, length, "one per class")
 
     def _factors(self, name: str, x: Any, shape: tuple[int, ...], why: str) -> mx.array | None:
         return None if x is None else arguments.array(name, x, shape, why).astype(self.dtype)
 
+    def replace(self, **arrays: mx.array) -> "Objective":
+        """The same, with other `targets`, `weights` or `class_weights` of the same kind."""
+        other = copy.copy(self)
+        other.__dict__.pop("labels", None)
+        other.__dict__.update(arrays)
+        return other
+
+    @functools.cached_property
+    def labels(self) -> mx.array:
+        """Targets are compared in their own range, and only then narrowed to 32 bits."""
+        if self.is_soft:
+            return mx.broadcast_to(mx.array(ABSENT), self.shape)
+        targets = self.targets.astype(mx.int32) if self.targets.itemsize < 4 else self.targets
+        valid = mx.logical_and(targets >= 0, targets < mx.array(self.classes, targets.dtype))
+        otherwise = IGNORED if self.ignore_invalid else INVALID
+        labels = mx.where(valid, targets.astype(mx.int32), otherwise)
+        if self.ignore_index is None:
+            return labels
+        # Through NumPy, because MLX takes no Python integer from 2**63 up.
+        ignored = mx.array(np.array(self.ignore_index), targets.dtype)
+        return mx.where(targets == ignored, IGNORED, labels)
+
     @property
     def has_spread(self) -> bool:
         """Whether classes other than the target carry weight."""
-        return self.probabilities is not None or self.smoothing > 0
+        return self.is_soft or self.smoothing > 0
 
-    def rows(self, logits: mx.array) -> Rows:
+    def rows(self, logits: mx.array, raw_targets: bool = False) -> Rows:
         """What a back end needs to know to read `logits`."""
-        rows = Rows(logits, self.labels, self.axis, self.scale, self.softcap)
+        labels = self.targets if raw_targets and not self.is_soft else self.labels
+        rows = Rows(logits, labels, self.axis, self.scale, self.softcap)
         if not self.has_spread:
             return rows
         if isinstance(self.classes, int):
             mix = constant((1 - self.smoothing, self._uniform()), self.dtype)
         else:
             mix = mx.stack([mx.array(1 - self.smoothing, self.dtype), self._uniform()])
-        return rows._replace(
-            mix=mix, probabilities=self.probabilities, class_weights=self.class_weights
+        probabilities = self.targets if self.is_soft else None
+        return rows._replace(mix=mix, probabilities=probabilities, class_weights=self.class_weights)
+
+    def formula(self) -> Formula:
+        return Formula(
+            self.reduction,
+            self.ignore_index,
+            self.ignore_invalid,
+            self._nll_factor(),
+            self.z_loss,
+            self.weights,
+            self.class_weights,
         )
+
+    def _nll_factor(self) -> Any:
+        return 1 - self.smoothing + self._uniform()
 
     def _uniform(self) -> Any:
         """What smoothing gives each class."""
@@ -93,7 +144,7 @@ class Objective:
 
     def terms(self, s: Statistics) -> Terms:
         nll = spread = lse_squared = None
-        if self.probabilities is None:
+        if not self.is_soft:
             # Subtract first: added to a large maximum, log_sum would be rounded away.
             nll = logaddexp((s.max - s.score) + s.log_sum, 0)
         if s.gap is not None:
@@ -108,7 +159,7 @@ class Objective:
         summands = []
         if (nll := terms.nll) is not None:
             if self.smoothing:
-                nll = nll * (1 - self.smoothing + self._uniform())
+                nll = nll * self._nll_factor()
             summands.append(nll if target_weights is None else weigh(target_weights, nll))
         if terms.spread is not None:
             summands.append(terms.spread)
@@ -123,7 +174,7 @@ class Objective:
         total = accurate_sum(loss.flatten())
         if self.reduction == "sum":
             return total
-        if self.probabilities is not None:
+        if self.is_soft:
             return total / max(loss.size, 1)
         if target_weights is None:
             return total / mx.maximum((self.labels >= 0).sum(), 1)
@@ -133,7 +184,7 @@ class Objective:
     def _target_weights(self) -> mx.array | None:
         """The class weight of each row's target; 0 where there is none."""
         weights = self.class_weights
-        if weights is None or self.probabilities is not None or weights.size == 0:
+        if weights is None or self.is_soft or weights.size == 0:
             return None
         return mx.where(self.labels >= 0, weights[mx.clip(self.labels, 0, weights.size - 1)], 0)
 
@@ -145,20 +196,3 @@ def spread_term(part: Statistics, whole: Statistics) -> mx.array:
     if part is not whole:
         above_max = above_max + (whole.max - part.max)
     return part.gap + weigh(part.mass, above_max)
-
-
-def _labels(
-    targets: mx.array, classes: int | mx.array, ignore_index: int | None, on_invalid: str
-) -> mx.array:
-    """Compare targets in their own range, and only then narrow them to 32 bits."""
-    if not mx.issubdtype(targets.dtype, mx.integer):
-        arguments.reject("targets", f"has dtype {targets.dtype}", "integer to hold class indices")
-    if targets.itemsize < 4:
-        targets = targets.astype(mx.int32)
-    valid = mx.logical_and(targets >= 0, targets < mx.array(classes, targets.dtype))
-    labels = mx.where(valid, targets.astype(mx.int32), INVALID if on_invalid == "nan" else IGNORED)
-    limits = mx.iinfo(targets.dtype)
-    if ignore_index is None or not limits.min <= ignore_index <= limits.max:
-        return labels
-    # Through NumPy, because MLX takes no Python integer from 2**63 up.
-    return mx.where(targets == mx.array(np.array(ignore_index), targets.dtype), IGNORED, labels)

@@ -1,6 +1,6 @@
 """Giving kernels their rules under MLX's function transforms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import mlx.core as mx
@@ -29,10 +29,7 @@ def fused(
     """`fast(*args)`, transformed as the equal `reference` is, except under a given `vjp`."""
 
     def reference_vjp(primals: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        floats = [i for i, x in enumerate(primals) if mx.issubdtype(x.dtype, mx.floating)]
-        function = _partial(reference, primals, floats)
-        grads = mx.vjp(function, [primals[i] for i in floats], cotangents)[1]
-        return _replaced([mx.zeros_like(x) for x in primals], floats, grads)
+        return partial_vjp(reference, primals, range(len(primals)), cotangents)
 
     def reference_jvp(primals: Arrays, tangents: Sequence[mx.array | None]) -> Arrays:
         moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
@@ -49,6 +46,17 @@ def fused(
     function.jvp(reference_jvp)
     function.vmap(reference_vmap)
     return function(*args)
+
+
+def partial_vjp(
+    function: Function, primals: Arrays, positions: Iterable[int], cotangents: Arrays
+) -> Arrays:
+    """The gradients of the floating-point primals at `positions`, and zeros for the others."""
+    grads = [mx.zeros_like(x) for x in primals]
+    if free := [i for i in positions if mx.issubdtype(primals[i].dtype, mx.floating)]:
+        found = mx.vjp(_partial(function, primals, free), [primals[i] for i in free], cotangents)
+        grads = _replaced(grads, free, found[1])
+    return grads
 
 
 def unsupported(message: str) -> Callable[..., NoReturn]:

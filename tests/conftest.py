@@ -1,4 +1,8 @@
+import os
 from pathlib import Path
+
+# On CUDA, MLX would run float32 matmuls with 10 bits of mantissa.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 
 def pytest_addoption(parser):

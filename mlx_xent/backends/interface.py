@@ -59,6 +59,18 @@ class Terms(NamedTuple):
     lse_squared: mx.array | None
 
 
+class Formula(NamedTuple):
+    """The rest of the options, for a back end that can also run the step between its two."""
+
+    reduction: str
+    ignore_index: int | None  # within the range of the targets' dtype
+    ignore_invalid: bool
+    nll_factor: float  # what smoothing leaves on the target
+    z_loss: float
+    weights: mx.array | None
+    class_weights: mx.array | None
+
+
 class Backend(Protocol):
     name: str
 

@@ -1,6 +1,5 @@
 """One pass over the rows, with only a chunk of their logits alive at a time."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from typing import TypeVar
 
@@ -14,90 +13,99 @@ from .heads import PER_ROW, Head, Named
 from .pacing import after
 
 PerRow = TypeVar("PerRow", Statistics, Terms)
-_SPREAD_INPUTS = ("probabilities", "class_weights")
 _TILE = 64  # rows; matmuls work in whole tiles
 
-# What float16 sums over rows are scaled by, so that they stay below 65504.
+# What a float16 weight gradient is scaled by while it is summed, to stay below 65504.
 _FLOAT16_DAMPING = 2.0**-8
 
 
-def sweep(
-    head: Head,
-    rows: Rows,
-    max_bytes: int,
-    wanted: Collection[str] = (),
-    coefficients: Terms | None = None,
-    known: Statistics | None = None,
-) -> tuple[Statistics, Named]:
-    """The statistics of `head`'s logits, unless they are `known`, and the wanted gradients.
+class Chunks:
+    """The logits of `head`. `rows` describes them as one matrix; its own logits are not used."""
 
-    `rows` describes the logits as one matrix, and its own are not used. The gradients are
-    those of `sum(coefficients * terms)`; float16 ones may be returned in float32.
-    """
-    boost, damping = None, 1.0
-    if coefficients is not None and head.dtype == mx.float16:
-        coefficients, boost = _normalize(coefficients)
-        damping = _FLOAT16_DAMPING
+    def __init__(self, head: Head, rows: Rows, max_bytes: int) -> None:
+        self.head, self.rows = head, rows
+        self.slices = _slices(rows.labels.size, head.classes * head.dtype.size, max_bytes)
 
-    statistics: list[Statistics] = []
-    per_row: dict[str, list[mx.array]] = defaultdict(list)
-    sums: Named = {}
-    finished = arrays_of(known or ())
-    slices = _slices(rows.labels.size, head.classes * head.dtype.size, max_bytes)
-    for part in slices:
-        inputs = {name: head.arrays[name][part] for name in PER_ROW if name in head.arrays}
-        chunk = head.with_arrays(_after(inputs, finished))
-        product = chunk.product(chunk.arrays["x"])
-        chunk_rows = rows._replace(
-            logits=chunk.logits(product),
-            labels=rows.labels[part],
-            probabilities=None if rows.probabilities is None else rows.probabilities[part],
-        )
-        grads: Named = {}
-        if coefficients is None:
-            statistics.append(backends.select(chunk_rows).statistics(chunk_rows))
-        else:
-            whole, grad, grads = _gradient(
-                chunk_rows, _take(coefficients, part), known and _take(known, part), wanted
-            )
-            statistics.append(whole)
-            if "class_weights" in grads:
-                grads["class_weights"] += sums.get("class_weights", 0)
-            grads |= chunk.backward(product, grad, wanted, sums, damping)
-        for name, value in grads.items():
-            if name in (*PER_ROW, "probabilities"):
-                per_row[name].append(value)
+    def statistics(self) -> Statistics:
+        found: list[Statistics] = []
+        for part in self.slices:
+            _, _, rows = self._project(part, arrays_of(found[-1]) if found else [])
+            found.append(backends.select(rows).statistics(rows))
+        return _concatenate(found)
+
+    def gradients(
+        self, wanted: Collection[str], coefficients: Terms, known: Statistics | None = None
+    ) -> tuple[Statistics, Named]:
+        """The statistics, unless they are `known`, and gradients of `sum(coefficients * terms)`."""
+        if self.head.dtype != mx.float16:
+            return self._gradients(wanted, coefficients, known, 1.0)
+        # In float16, softmax / n underflows. So scale after the matmuls, in float32.
+        arrays = arrays_of(coefficients)
+        largest = mx.abs(mx.concatenate([*arrays, mx.zeros(1)])).max()
+        scale = mx.where(largest > 1e-30, largest, 1)
+        coefficients = with_arrays(coefficients, [c / scale for c in arrays])
+        statistics, grads = self._gradients(wanted, coefficients, known, _FLOAT16_DAMPING)
+        scales = {"weight": scale / _FLOAT16_DAMPING}
+        return statistics, {name: g * scales.get(name, scale) for name, g in grads.items()}
+
+    def _gradients(
+        self, wanted: Collection[str], coefficients: Terms, known: Statistics | None, damping: float
+    ) -> tuple[Statistics, Named]:
+        found: list[Statistics] = []
+        per_row: dict[str, list[mx.array]] = {}
+        sums: Named = {}
+        step = arrays_of(known or ())
+        for part in self.slices:
+            head, product, rows = self._project(part, step)
+            mine = _take(coefficients, part)
+            if known is None:
+                statistics, grad = backends.statistics_and_gradient(rows, mine)
             else:
-                sums[name] = value
-        finished = [*arrays_of(statistics[-1]), *grads.values()]
+                statistics = _take(known, part)
+                grad = backends.select(rows).gradient(rows, statistics, mine)
+            found.append(statistics)
 
-    fields = [mx.concatenate(list(f)) for f in zip(*map(arrays_of, statistics), strict=True)]
-    grads = sums | {name: mx.concatenate(parts) for name, parts in per_row.items()}
-    if grads:
-        # Whichever result is evaluated first, the last chunk is then done with.
-        tie = after if len(slices) > 1 and "weight" in grads else mx.depends
-        results = tie([*fields, *grads.values()], finished)
-        fields, grads = (
-            results[: len(fields)],
-            dict(zip(grads, results[len(fields) :], strict=True)),
+            grads = head.backward(product, *self._after([grad], [grad]), wanted, sums, damping)
+            if "probabilities" in wanted or "class_weights" in wanted:
+                spread = spread_gradients(rows, statistics, mine)
+                grads |= {k: g + sums.get(k, 0) for k, g in spread.items() if k in wanted}
+            for name, value in grads.items():
+                if name in (*PER_ROW, "probabilities"):
+                    per_row.setdefault(name, []).append(value)
+                else:
+                    sums[name] = value
+            step = list(grads.values())
+
+        # Whichever result is evaluated first, all the chunks are then done with.
+        statistics = _concatenate(found)
+        grads = sums | {name: mx.concatenate(parts) for name, parts in per_row.items()}
+        results = mx.depends([*grads.values(), *arrays_of(statistics)], step)
+        if "weight" in grads:  # let the last but one sum go before the last is scaled
+            results = self._after(self._after(results, step), step)
+        statistics = with_arrays(statistics, results[len(grads) :])
+        return statistics, dict(zip(grads, results, strict=False))
+
+    def _project(self, part: slice, step: list[mx.array]) -> tuple[Head, mx.array, Rows]:
+        """After `step`: the head for some rows, its `x @ weight.T`, and their logits."""
+        names = [name for name in PER_ROW if name in self.head.arrays]
+        inputs = self._after([self.head.arrays[name][part] for name in names], step)
+        head = self.head.with_arrays(dict(zip(names, inputs, strict=True)))
+        product = head.product(head.arrays["x"])
+        logits = head.logits(product)
+        soft = self.rows.probabilities
+        rows = self.rows._replace(
+            logits=self._after([logits], [logits])[0],
+            labels=self.rows.labels[part],
+            probabilities=None if soft is None else soft[part],
         )
-    if boost is not None:
-        grads = {k: g / (boost * damping if k == "weight" else boost) for k, g in grads.items()}
-    return known or Statistics(*fields), grads
+        return head, product, rows
 
-
-def _gradient(
-    rows: Rows, coefficients: Terms, known: Statistics | None, wanted: Collection[str]
-) -> tuple[Statistics, mx.array, Named]:
-    """A chunk's statistics, its logits' gradient, and the wanted ones of the other inputs."""
-    if known is None:
-        known, grad = backends.statistics_and_gradient(rows, coefficients)
-    else:
-        grad = backends.select(rows).gradient(rows, known, coefficients)
-    if not any(name in wanted for name in _SPREAD_INPUTS):
-        return known, grad, {}
-    grads = spread_gradients(rows, known, coefficients)
-    return known, grad, {name: g for name, g in grads.items() if name in wanted}
+    def _after(self, arrays: list[mx.array], step: list[mx.array]) -> list[mx.array]:
+        if not step:
+            return arrays
+        if len(self.slices) == 1:
+            return mx.depends(arrays, step)
+        return after(arrays, step, self.head.arrays["weight"])
 
 
 def _slices(n_rows: int, row_bytes: int, max_bytes: int) -> list[slice]:
@@ -110,19 +118,10 @@ def _slices(n_rows: int, row_bytes: int, max_bytes: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(n_rows, 1), size)]
 
 
-def _normalize(coefficients: Terms) -> tuple[Terms, mx.array]:
-    """Bring the largest coefficient to 1: in float16, `softmax / n` underflows."""
-    arrays = arrays_of(coefficients)
-    largest = mx.abs(mx.concatenate([*arrays, mx.zeros(1)])).max()
-    boost = 1 / mx.where(largest > 1e-30, largest, 1)
-    return with_arrays(coefficients, [c * boost for c in arrays]), boost
-
-
 def _take(fields: PerRow, part: slice) -> PerRow:
     return with_arrays(fields, [x[part] for x in arrays_of(fields)])
 
 
-def _after(inputs: Named, finished: list[mx.array]) -> Named:
-    if not finished:
-        return inputs
-    return dict(zip(inputs, after(list(inputs.values()), finished), strict=True))
+def _concatenate(parts: list[Statistics]) -> Statistics:
+    columns = zip(*map(arrays_of, parts), strict=True)
+    return with_arrays(parts[0], [mx.concatenate(list(column)) for column in columns])

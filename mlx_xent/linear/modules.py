@@ -115,11 +115,11 @@ def _norms(base: Head, down: mx.array, up: mx.array, max_bytes: int) -> mx.array
     """The norm of each row of the adapted weight, a block of classes at a time."""
     base = base.with_arrays({name: mx.stop_gradient(a) for name, a in base.arrays.items()})
     down, up = mx.stop_gradient(down), mx.stop_gradient(up)
-    block = max(max_bytes // (8 * down.shape[0]), 1)  # two float32 arrays
+    block = max(max_bytes // (16 * down.shape[0]), 1)  # four float32 arrays
     norms: list[mx.array] = []
     for start in range(0, base.classes, block):
         if norms:
-            *arrays, up = after([*base.arrays.values(), up], norms[-1:])
+            *arrays, up = after([*base.arrays.values(), up], norms[-1:], base.arrays["weight"])
             base = base.with_arrays(dict(zip(base.arrays, arrays, strict=True)))
         classes = slice(start, start + block)
         adapted = base.dense_weight(classes) + up[:, classes].T @ down.T

@@ -1,20 +1,68 @@
-"""All that leans on MLX's scheduler. tests/package/test_memory.py fails if that changes."""
+"""All that leans on MLX's scheduler. tests/package/test_memory.py fails if that changes.
+
+MLX allocates an op's output when it encodes the op, and frees its inputs once the device has
+run it. The host encodes far ahead, so a dependency orders the work but not the memory. It
+does stop while more than 10 tasks are unfinished, so we hold it back with empty tasks.
+"""
+
+import functools
+import os
+from typing import Any
 
 import mlx.core as mx
 
-# MLX stops encoding while more than 10 tasks are unfinished. A CPU stream counts a task
-# for every 10 dispatches, and an op with a kernel dispatches twice.
-_FILLER_OPS = 60
+from .. import backends
+from ..arithmetic import constant
+
+# Per step: one step's stay below MLX's limit of 10, and two steps' pass it.
+_TASKS = 6
+_CPU_OPS_PER_TASK = 5
+# A GPU task ends once its inputs pass this many times 2**20 elements, on the largest devices.
+_COMMIT_LIMITS = {"metal": 50, "cuda": 1000}
+# Metal counts a buffer once however often it is bound.
+_MAX_COPIES = {"metal": 1, "cuda": 32}
 
 
-def after(arrays: list[mx.array], finished: list[mx.array]) -> list[mx.array]:
-    """`arrays`, such that what uses them is allocated only once `finished` is computed.
+def after(arrays: list[mx.array], step: list[mx.array], ballast: mx.array) -> list[mx.array]:
+    """`arrays`, for use after `step`. The host stays at most one step ahead of the device.
 
-    A dependency alone orders the work but not the memory. MLX allocates an op's output
-    when it encodes the op, many ops ahead of the device, and frees the inputs once the
-    device is done. So queue enough tiny CPU ops behind `finished` to make the host wait.
+    `ballast` is any large array that is alive anyway. It is not read.
     """
-    token = mx.depends(mx.zeros((1,), mx.uint8), finished)
-    for _ in range(_FILLER_OPS):
-        token = mx.cumsum(token, 0, stream=mx.cpu)  # an op that mx.compile does not fuse
+    token = mx.depends(constant((0,), mx.int32), step)
+    if copies := _copies_to_commit(ballast):
+        for _ in range(_TASKS):
+            token = _idle_kernel(copies)(
+                inputs=[token, *[ballast] * copies],
+                template=[("T", ballast.dtype)],
+                grid=(1, 1, 1),
+                threadgroup=(1, 1, 1),
+                output_shapes=[token.shape],
+                output_dtypes=[token.dtype],
+            )[0]
+    else:
+        # Works anywhere, but a GPU idles during the round trip. mx.compile keeps a cumsum.
+        for _ in range(_TASKS * _CPU_OPS_PER_TASK):
+            token = mx.cumsum(token, 0, stream=mx.cpu)
     return mx.depends(arrays, token)
+
+
+def _copies_to_commit(ballast: mx.array) -> int:
+    """How often a kernel has to bind `ballast` to end a GPU task, or 0 if it cannot."""
+    name = backends.current().name
+    if mx.default_device() != mx.gpu or name not in _COMMIT_LIMITS:
+        return 0
+    limit = int(os.environ.get("MLX_MAX_MB_PER_BUFFER") or _COMMIT_LIMITS[name])
+    copies = ((limit + 1) << 20) // max(ballast.size, 1) + 1
+    return copies if copies <= _MAX_COPIES[name] else 0
+
+
+@functools.cache
+def _idle_kernel(copies: int) -> Any:
+    make_kernel = mx.fast.metal_kernel if mx.metal.is_available() else mx.fast.cuda_kernel
+    return make_kernel(
+        name=f"xent_idle_{copies}",
+        input_names=["token", *(f"ballast{i}" for i in range(copies))],
+        output_names=["out"],
+        source="out[0] = token[0];",
+        ensure_row_contiguous=False,
+    )

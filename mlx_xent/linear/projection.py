@@ -12,7 +12,7 @@ from ..objective import Objective
 from ..ranks import Shard
 from ..transforms import Arrays, arrays_of, fused, not_differentiable, unsupported, with_arrays
 from . import modules
-from .chunks import sweep
+from .chunks import Chunks
 from .heads import Named
 
 _FIRST_ORDER_ONLY = (
@@ -42,11 +42,11 @@ class Projection:
     ) -> None:
         if max_logit_bytes is None:
             max_logit_bytes = default_max_logit_bytes()
-        self.max_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
+        max_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
         self.shard, self.shape = shard, hidden.shape[:-1]
         n_rows = math.prod(self.shape)
         x = shard.replicated(hidden).reshape(n_rows, hidden.shape[-1])
-        head = modules.take_apart(x, head, bias, self.max_bytes)
+        head = modules.take_apart(x, head, bias, max_bytes)
         self.arguments = head.arrays["weight"], targets, hidden
         logits_shape = (*self.shape, shard.width)
         self.objective = Objective(
@@ -63,19 +63,20 @@ class Projection:
 
         # Autodiff never enters the chunks: their gradients are handed to it in `_attach`.
         still = {name: mx.stop_gradient(array) for name, array in self.inputs.items()}
-        self.head = head.with_arrays({name: still[name] for name in head.arrays})
-        self.rows = with_arrays(rows, [mx.stop_gradient(a) for a in arrays_of(rows)])._replace(
-            probabilities=still.get("probabilities")
+        head = head.with_arrays({name: still[name] for name in head.arrays})
+        rows = with_arrays(rows, [mx.stop_gradient(a) for a in arrays_of(rows)])
+        self.chunks = Chunks(
+            head, rows._replace(probabilities=still.get("probabilities")), max_bytes
         )
 
     def statistics(self) -> Statistics:
         """Those of this shard."""
-        return _reshape(sweep(self.head, self.rows, self.max_bytes)[0], self.shape)
+        return _reshape(self.chunks.statistics(), self.shape)
 
     def loss(self, whole: Statistics | None = None) -> mx.array:
         """The differentiable loss. `whole` are the merged statistics, if the caller has them."""
         floats = [name for name, x in self.inputs.items() if mx.issubdtype(x.dtype, mx.floating)]
-        likely = self.head.arrays.keys() - self.head.frozen
+        likely = self.chunks.head.arrays.keys() - self.chunks.head.frozen
         wanted = [
             name
             for name in floats
@@ -86,7 +87,7 @@ class Projection:
             # The cotangent is a scalar that can be applied afterwards, so take the
             # gradients now, while each chunk's logits are at hand.
             coefficients = self._coefficients(mx.ones((), self.objective.dtype))
-            flat, ready = sweep(self.head, self.rows, self.max_bytes, wanted, coefficients)
+            flat, ready = self.chunks.gradients(wanted, coefficients)
             whole = _reshape(flat, self.shape)
         elif whole is None:
             whole = self.shard.merge(self.statistics(), self.objective.labels)
@@ -110,7 +111,7 @@ class Projection:
             cotangent = mx.stop_gradient(cotangents[0])
             if ready is None:
                 coefficients, known = self._coefficients(cotangent), _reshape(whole, (-1,))
-                grads = sweep(self.head, self.rows, self.max_bytes, names, coefficients, known)[1]
+                grads = self.chunks.gradients(names, coefficients, known)[1]
             else:
                 grads = {name: g * cotangent.astype(g.dtype) for name, g in ready.items()}
             ordered = [grads[name].astype(self.inputs[name].dtype) for name in names]

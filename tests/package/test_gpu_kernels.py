@@ -27,10 +27,10 @@ VARIANTS = [
     ((300, 10), 1, 1, False),
     ((3, 64), 1, 1, False),
     ((9, 65), 1, 32, False),
-    ((9, 2048), 1, 32, False),
-    ((9, 2049), 1, 256, False),
+    ((9, 2040), 1, 32, False),
+    ((9, 4097), 1, 256, False),
     ((3, 50257), 1, 256, True),
-    ((100, 37), 0, 1, False),
+    ((50, 37), 0, 1, False),
     ((5001, 3), 0, 1, True),
 ]
 
@@ -39,7 +39,7 @@ VARIANTS = [
 @pytest.mark.parametrize(("shape", "axis", "lanes", "split"), VARIANTS)
 def test_variants(kernels, shape, axis, lanes, split, dtype):
     rows, classes = shape[1 - axis], shape[axis]
-    plan = planning.plan(rows, classes, axis == 0)
+    plan = planning.plan(rows, classes, axis == 0, False)
     assert (plan.lanes, plan.parts > 1) == (lanes, split)
     options = every_option(rows, classes) if dtype == mx.bfloat16 else {}
     check(*problem(shape, dtype, axis), axis=axis, **options)
@@ -62,8 +62,8 @@ def test_a_grid_of_several_lines(kernels, monkeypatch):
     monkeypatch.setattr(planning, "MAX_GRID_WIDTH", 4)
     planning.plan.cache_clear()
     try:
-        assert planning.plan(11, 2500, False).grid == (4 * planning.THREADS, 3, 1)
-        check(*problem((11, 2500)))
+        assert planning.plan(11, 4500, False, False).grid == (4 * planning.THREADS, 3, 1)
+        check(*problem((11, 4500)))
     finally:
         planning.plan.cache_clear()
 
@@ -89,3 +89,15 @@ def test_more_than_2_to_the_31_elements(kernels, axis):
     assert_loss(loss[ends], want)
     lines = mx.moveaxis(grad, axis, 1)
     assert_gradient(mx.stack([lines[i] for i in ends.tolist()]), exact.grad)
+
+
+def test_rows_that_share_their_class_weights(kernels):
+    plan = planning.plan(257, 16411, False, True)
+    assert (plan.lanes, plan.parts) == (32, 7)
+    check(*problem((257, 16411), mx.bfloat16), **every_option(257, 16411))
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_more_rows_than_one_threadgroup_sums(kernels, reduction, monkeypatch):
+    monkeypatch.setattr("mlx_xent.backends.gpu.backend._MAX_LOSS_GROUPS", 3)
+    check(*problem((1100, 9), mx.bfloat16), reduction=reduction, **every_option(1100, 9))

@@ -74,7 +74,7 @@ def test_any_axis(backend, shape, axis):
 
 
 @pytest.mark.parametrize("dtype", "int8 uint8 int16 uint16 int32 uint32 int64 uint64".split())
-def test_targets_of_any_integer_dtype(lazy_backend, dtype):
+def test_targets_of_any_integer_dtype(backend, dtype):
     limits = np.iinfo(dtype)
     # 156 is -100 as a byte.
     targets = np.array([3, 127, min(156, limits.max), limits.max, limits.min], dtype)
@@ -119,7 +119,7 @@ def test_zero_weights_skip_infinite_terms(backend):
     assert_loss(loss, [0.1 * math.log(2)] * 2)
 
 
-def test_an_ignored_rows_weight_is_not_used(lazy_backend):
+def test_an_ignored_rows_weight_is_not_used(backend):
     loss = cross_entropy(mx.zeros((2, 2)), mx.array([-100, 0]), mx.array([NAN, 1]))
     assert_loss(loss, [0, math.log(2)])
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-import mlx_xent
-from mlx_xent import backends, cross_entropy, nll_loss
+from mlx_xent import cross_entropy, nll_loss
+from mlx_xent.graph import ancestors
 
 from .reference import (
     assert_gradient,
@@ -72,13 +72,13 @@ def test_compile_tells_options_apart(lazy_backend):
         assert_loss(loss, torch_loss(to_torch(x), to_torch(targets), **options))
 
 
-def test_jvp(lazy_backend, pair):
+def test_jvp(backend, pair):
     x, tangent = logits(), logits(1)
     want = torch.autograd.functional.jvp(pair[1], to_torch(x), to_torch(tangent))[1]
     assert_loss(mx.jvp(pair[0], [x], [tangent])[1][0], want)
 
 
-def test_second_order(lazy_backend, pair):
+def test_second_order(backend, pair):
     x, v = logits(), logits(1)
     want = torch.autograd.functional.hvp(pair[1], to_torch(x), to_torch(v))[1]
     assert_near(mx.grad(lambda x: (mx.grad(pair[0])(x) * v).sum())(x), want, 1e-5)
@@ -86,7 +86,7 @@ def test_second_order(lazy_backend, pair):
     assert_near(mx.grad(lambda x: mx.jvp(pair[0], [x], [v])[1][0])(x), want, 1e-5)
 
 
-def test_second_order_through_the_cotangent(lazy_backend, pair):
+def test_second_order_through_the_cotangent(backend, pair):
     x, v = logits(), logits(1)
     want = torch.autograd.functional.hvp(lambda x: pair[1](x) ** 2, to_torch(x), to_torch(v))[1]
     first = mx.grad(lambda x: pair[0](x) ** 2)
@@ -129,7 +129,7 @@ def test_composed_transforms_skip_ignored_and_masked_logits(vmap_backend):
 
 
 @pytest.mark.parametrize("soft", [False, True])
-def test_gradients_of_weights_and_probabilities(lazy_backend, soft):
+def test_gradients_of_weights_and_probabilities(backend, soft):
     x, targets = problem(SHAPE)
     options = every_option(*SHAPE) | {"reduction": "mean"}
     free = {name: options.pop(name) for name in ("weights", "class_weights")}
@@ -186,15 +186,11 @@ def test_held_logits_and_their_views_survive(tuned):
     np.testing.assert_array_equal(to_numpy(view), before[2:])
 
 
-def test_first_derivatives_run_on_the_tuned_back_end(tuned, pair, monkeypatch):
-    backend, calls = backends.current(), []
-    assert mlx_xent.backend() != "composed"
-
-    class Spy:
-        def __getattr__(self, step):
-            calls.append(step)
-            return getattr(backend, step)
-
-    monkeypatch.setattr(backends, "current", Spy)
-    mx.eval(mx.value_and_grad(pair[0])(logits()))
-    assert calls == ["statistics", "gradient"]
+def test_first_derivatives_run_on_the_tuned_back_end(tuned, pair):
+    loss, grad = mx.value_and_grad(pair[0])(mx.array(to_numpy(logits()), mx.float32))
+    steps = ancestors(loss), ancestors(grad)
+    if tuned == "gpu":
+        assert all("CustomKernel" in step for step in steps)
+    else:
+        assert "CrossEntropyStatistics" in steps[0] and "CrossEntropyGradient" in steps[1]
+    assert not {"Exp", "Max", "Tanh"} & set.union(*steps)

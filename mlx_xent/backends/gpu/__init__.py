@@ -5,7 +5,7 @@ import math
 import mlx.core as mx
 
 from ..interface import Rows, Terms
-from .launch import GPU
+from .backend import GPU
 
 __all__ = ["GPU", "load"]
 

@@ -1,11 +1,14 @@
 // Row statistics and gradients with every option, on the helpers of
 // cross_entropy.h. interface.py defines the quantities, and launch.py the
-// flags: SCALED, CAPPED, SPREAD, PROBABILITIES, WEIGHTED and LANES.
+// flags in capitals.
 
 namespace xent {
 
 static constant constexpr int ABSENT = -1;
 static constant constexpr int IGNORED = -2;
+
+// Reads that a thread has under way at once, to hide their latency.
+static constant constexpr int READS_PER_STEP = 2;
 
 ///////////////////////////////////////////////////////////////////////////////
 // Reading a row
@@ -44,8 +47,12 @@ struct Part {
   uint lane;
 };
 
-inline uint first_class(Part part, uint step, uint lead) {
-  return part.begin + (step * LANES + part.lane) * N_READS - lead;
+static constant constexpr uint READ_SPACING = LANES * N_READS;
+
+// Where a step's first read begins, counted from the aligned start of the row.
+inline uint step_begin(Part part, uint step) {
+  return part.begin + step * READS_PER_STEP * READ_SPACING +
+      part.lane * N_READS;
 }
 
 template <typename T>
@@ -103,10 +110,22 @@ inline float chain(const thread Row<T, P>& row, float z, float val) {
   return SCALED ? val * row.scale : val;
 }
 
+// A step's reads. With no branch between them, they are issued together.
 template <typename T, typename P>
 inline void load_z(const thread Row<T, P>& row, uint first, thread float* z) {
-  load(row.logits, row.logits_stride, first, row.size, z);
-  for (int i = 0; i < N_READS; i++) {
+  uint last = first + (READS_PER_STEP - 1) * READ_SPACING;
+  if (row.logits_stride == 1 && first <= last && is_inside(last, row.size) &&
+      skew(row.logits + first) == 0) {
+    for (int r = 0; r < READS_PER_STEP; r++) {
+      load_aligned(row.logits + first + r * READ_SPACING, z + r * N_READS);
+    }
+  } else {
+    for (int r = 0; r < READS_PER_STEP; r++) {
+      uint at = first + r * READ_SPACING;
+      load(row.logits, row.logits_stride, at, row.size, z + r * N_READS);
+    }
+  }
+  for (int i = 0; i < READS_PER_STEP * N_READS; i++) {
     z[i] = transform(row, z[i]);
   }
 }
@@ -169,6 +188,44 @@ inline float score(const thread Row<T, P>& row) {
   return z == INFINITY ? NAN : z;
 }
 
+struct Sums {
+  Normalizer n;
+  float gap;
+  float mass;
+};
+
+inline Sums rebase(Sums s, float maxval) {
+  float gap = add_weighted(s.gap, s.mass, maxval - s.n.maxval);
+  return {rebase(s.n, maxval), gap, s.mass};
+}
+
+// Adds one read, but for the target and what lies outside the row.
+template <typename T, typename P>
+inline Sums
+accumulate(Sums s, const thread Row<T, P>& row, uint first, thread float* z) {
+  float q[N_READS];
+  load_q(row, first, q);
+  uint target = uint(row.label);
+  if (!is_inside(first, row.size) || target - first < N_READS) {
+    for (uint i = 0; i < N_READS; i++) {
+      bool left_out = first + i >= row.size || first + i == target;
+      z[i] = left_out ? -INFINITY : z[i];
+      q[i] = left_out ? 0.0f : q[i];
+    }
+  }
+  Normalizer n = accumulate(s.n, z);
+  if (!SPREAD) {
+    return {n, 0.0f, 0.0f};
+  }
+  float gap = add_weighted(0.0f, s.mass, n.maxval - s.n.maxval);
+  float mass = 0.0f;
+  for (int i = 0; i < N_READS; i++) {
+    gap = add_weighted(gap, q[i], n.maxval - z[i]);
+    mass += q[i];
+  }
+  return {n, s.gap + gap, s.mass + mass};
+}
+
 // Needs 4 * SIMD_SIZE floats of scratch.
 template <typename T, typename P>
 inline Statistics statistics(
@@ -176,54 +233,71 @@ inline Statistics statistics(
     Part part,
     threadgroup float* scratch,
     Place p) {
-  Normalizer n = empty_normalizer();
+  Sums s = {empty_normalizer(), 0.0f, 0.0f};
   float target_z = score(row);
-  float gap = 0.0f;
-  float mass = 0.0f;
   if (row.label < ABSENT) {
-    return {n.maxval, -INFINITY, target_z, gap, mass};
+    return {s.n.maxval, -INFINITY, target_z, 0.0f, 0.0f};
   }
 
-  uint target = uint(row.label);
   uint lead = LANES > 1 ? skew(row.logits) : 0;
   for (uint step = 0; step < part.steps; step++) {
-    uint first = first_class(part, step, lead);
-    if (first + lead >= row.size + lead) {
+    uint begin = step_begin(part, step);
+    if (begin >= row.size + lead) {
       break;
     }
-    float z[N_READS];
-    float q[N_READS];
-    load_z(row, first, z);
-    load_q(row, first, q);
-    if (!is_inside(first, row.size) || target - first < N_READS) {
-      for (uint i = 0; i < N_READS; i++) {
-        bool left_out = first + i >= row.size || first + i == target;
-        z[i] = left_out ? -INFINITY : z[i];
-        q[i] = left_out ? 0.0f : q[i];
-      }
-    }
-    float old_max = n.maxval;
-    n = accumulate(n, z);
-    if (SPREAD) {
-      float new_gap = add_weighted(0.0f, mass, n.maxval - old_max);
-      float new_mass = 0.0f;
-      for (int i = 0; i < N_READS; i++) {
-        new_gap = add_weighted(new_gap, q[i], n.maxval - z[i]);
-        new_mass += q[i];
-      }
-      gap += new_gap;
-      mass += new_mass;
+    float z[READS_PER_STEP * N_READS];
+    load_z(row, begin - lead, z);
+    for (int r = 0; r < READS_PER_STEP; r++) {
+      s = accumulate(s, row, begin - lead + r * READ_SPACING, z + r * N_READS);
     }
   }
 
-  float maxval = lanes_max(n.maxval, scratch, p);
-  float sum = lanes_sum(rebase(n, maxval).sum, scratch + SIMD_SIZE, p);
+  s = rebase(s, lanes_max(s.n.maxval, scratch, p));
+  s.n.sum = lanes_sum(s.n.sum, scratch + SIMD_SIZE, p);
   if (SPREAD) {
-    gap = add_weighted(gap, mass, maxval - n.maxval);
-    gap = lanes_sum(gap, scratch + 2 * SIMD_SIZE, p);
-    mass = lanes_sum(mass, scratch + 3 * SIMD_SIZE, p);
+    s.gap = lanes_sum(s.gap, scratch + 2 * SIMD_SIZE, p);
+    s.mass = lanes_sum(s.mass, scratch + 3 * SIMD_SIZE, p);
   }
-  return {maxval, precise::log(sum), target_z, gap, mass};
+  return {s.n.maxval, precise::log(s.n.sum), target_z, s.gap, s.mass};
+}
+
+// Statistics are stored as (fields, parts, rows). `out` points to one part's.
+inline void store_statistics(device float* out, size_t stride, Statistics s) {
+  out[0] = s.maxval;
+  out[stride] = s.log_sum;
+  out[2 * stride] = s.score;
+  if (SPREAD) {
+    out[3 * stride] = s.gap;
+    out[4 * stride] = s.mass;
+  }
+}
+
+// Merges a row's parts. `in` points to the first, in any address space.
+template <typename Pointer>
+inline Statistics load_statistics(Pointer in, uint n_parts, size_t n_rows) {
+  size_t stride = n_parts * n_rows;
+  float maxval = -FLT_MAX;
+  for (uint part = 0; part < n_parts; part++) {
+    maxval = max(maxval, float(in[part * n_rows]));
+  }
+  float sum = 0.0f;
+  Statistics all = {maxval, in[stride], in[2 * stride], 0.0f, 0.0f};
+  for (uint part = 0; part < n_parts; part++) {
+    size_t i = part * n_rows;
+    Sums s = {{in[i], precise::exp(float(in[i + stride]))}, 0.0f, 0.0f};
+    if (SPREAD) {
+      s.gap = in[i + 3 * stride];
+      s.mass = in[i + 4 * stride];
+    }
+    s = rebase(s, maxval);
+    sum += s.n.sum;
+    all.gap += s.gap;
+    all.mass += s.mass;
+  }
+  if (n_parts > 1) {
+    all.log_sum = precise::log(sum);
+  }
+  return all;
 }
 
 ///////////////////////////////////////////////////////////////////////////////
@@ -257,27 +331,33 @@ inline void gradient(
 
   uint lead = LANES > 1 ? skew<T>(out) : 0;
   for (uint step = 0; step < part.steps; step++) {
-    uint first =
-        first_class(part, BACKWARDS ? part.steps - 1 - step : step, lead);
-    if (first + lead >= row.size + lead) {
+    uint begin = step_begin(part, BACKWARDS ? part.steps - 1 - step : step);
+    if (begin >= row.size + lead) {
       continue;
     }
-    float vals[N_READS];
-    if (row.label < ABSENT) {
-      for (int i = 0; i < N_READS; i++) {
-        vals[i] = row.label == IGNORED ? 0.0f : NAN;
-      }
-    } else {
-      float q[N_READS];
-      load_z(row, first, vals);
-      load_q(row, first, q);
-      for (int i = 0; i < N_READS; i++) {
-        float val = softmax_weight * fast::exp(vals[i] - shift);
-        vals[i] = chain(row, vals[i], SPREAD ? val - c.spread * q[i] : val);
-      }
-      replace(vals, uint(row.label) - first, at_target);
+    float z[READS_PER_STEP * N_READS];
+    if (row.label >= ABSENT) {
+      load_z(row, begin - lead, z);
     }
-    store(out, out_stride, first, row.size, vals);
+    for (int r = 0; r < READS_PER_STEP; r++) {
+      uint first = begin - lead + r * READ_SPACING;
+      float vals[N_READS];
+      if (row.label < ABSENT) {
+        for (int i = 0; i < N_READS; i++) {
+          vals[i] = row.label == IGNORED ? 0.0f : NAN;
+        }
+      } else {
+        float q[N_READS];
+        load_q(row, first, q);
+        for (int i = 0; i < N_READS; i++) {
+          float at = z[r * N_READS + i];
+          float val = softmax_weight * fast::exp(at - shift);
+          vals[i] = chain(row, at, SPREAD ? val - c.spread * q[i] : val);
+        }
+        replace(vals, uint(row.label) - first, at_target);
+      }
+      store(out, out_stride, first, row.size, vals);
+    }
   }
 }
 

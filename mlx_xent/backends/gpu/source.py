@@ -1,11 +1,15 @@
 """The kernels' Metal source, and its translation for CUDA."""
 
+import functools
 import re
 from importlib import resources
 
 
+@functools.cache
 def read(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    """A file of this folder with its quoted includes inlined, as MLX takes one string."""
+    text = resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return re.sub(r'#include "(.+)"', lambda match: read(match[1]), text)
 
 
 def to_cuda(metal: str) -> str:

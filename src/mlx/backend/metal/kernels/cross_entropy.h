@@ -47,19 +47,25 @@ inline bool is_inside(uint first, uint size) {
   return first < size && first + N_READS <= size;
 }
 
+// Reads N_READS elements from a 16 byte boundary.
+template <typename T>
+inline void load_aligned(const device T* src, thread float* vals) {
+  constexpr int PER_WORD = 4 / sizeof(T);
+  for (int i = 0; i < N_READS; i += 4 * PER_WORD) {
+    uint4 words = *reinterpret_cast<const device uint4*>(src + i);
+    unpack<T>(words.x, vals + i);
+    unpack<T>(words.y, vals + i + PER_WORD);
+    unpack<T>(words.z, vals + i + 2 * PER_WORD);
+    unpack<T>(words.w, vals + i + 3 * PER_WORD);
+  }
+}
+
 // Reads N_READS elements from `first` on. Those outside the row are -inf.
 template <typename T>
 inline void
 load(const device T* row, uint first, uint size, thread float* vals) {
-  constexpr int PER_WORD = 4 / sizeof(T);
   if (is_inside(first, size) && skew(row + first) == 0) {
-    for (int i = 0; i < N_READS; i += 4 * PER_WORD) {
-      uint4 words = *reinterpret_cast<const device uint4*>(row + first + i);
-      unpack<T>(words.x, vals + i);
-      unpack<T>(words.y, vals + i + PER_WORD);
-      unpack<T>(words.z, vals + i + 2 * PER_WORD);
-      unpack<T>(words.w, vals + i + 3 * PER_WORD);
-    }
+    load_aligned(row + first, vals);
   } else {
     for (uint i = 0; i < N_READS; i++) {
       vals[i] = first + i < size ? float(row[first + i]) : -INFINITY;
@@ -168,6 +174,10 @@ group_merge(Normalizer n, threadgroup float* scratch, Place p) {
 // Rows
 ///////////////////////////////////////////////////////////////////////////////
 
+inline float logaddexp(float a, float b) {
+  return max(a, b) + log1p(precise::exp(-abs(a - b)));
+}
+
 // Negative targets wrap. The result is at least `size` if out of range.
 inline uint wrap_target(int target, uint size) {
   return uint(target) + (target < 0 ? size : 0u);
@@ -230,7 +240,7 @@ template <typename T, bool LOOPED>
   if (simd_group_id == 0 && simd_lane_id == 0) {
     // Subtract first: added to a large maxval the log would be rounded away.
     float odds = (n.maxval - score) + precise::log(n.sum);
-    loss[row] = max(odds, 0.0f) + log1p(precise::exp(-abs(odds)));
+    loss[row] = xent::logaddexp(odds, 0.0f);
   }
 }
 

@@ -1,5 +1,5 @@
-// The body of every kernel. MLX writes the signature from the inputs and
-// outputs that launch.py names. The logits have their class axis last.
+// The kernel that reads rows, for their STATISTICS, their GRADIENT or both.
+// MLX writes the signature. The logits have their class axis last.
 
 threadgroup float scratch[4 * xent::SIMD_SIZE];
 xent::Place place = {
@@ -10,8 +10,9 @@ xent::Place place = {
 // LANES threads take one task: a part of a row. Neighbouring tasks take
 // neighbouring rows, which coalesces the reads of a strided class axis.
 uint n_rows = sizes[0];
-uint n_parts = sizes[1];
-uint steps = sizes[2];
+uint size = sizes[1];
+uint n_parts = sizes[2];
+uint steps = sizes[3];
 uint lid = place.simd_id * xent::SIMD_SIZE + place.lane;
 uint group = threadgroup_position_in_grid.y * threadgroups_per_grid.x +
     threadgroup_position_in_grid.x;
@@ -20,16 +21,16 @@ if (task >= n_rows * n_parts) {
   return;
 }
 uint index = task % n_rows;
-xent::Part part = {
-    task / n_rows * steps * LANES * xent::N_READS, steps, lid % LANES};
+uint span = steps * xent::READS_PER_STEP * xent::READ_SPACING;
+xent::Part part = {task / n_rows * span, steps, lid % LANES};
 
-#define ROW_OFFSET(strides) xent::row_offset<NDIM>(index, logits_shape, strides)
+#include "locate.metal"
 
 xent::Row<T, P> row = {};
 row.logits = logits + ROW_OFFSET(logits_strides);
 row.logits_stride = logits_strides[NDIM];
-row.size = sizes[3];
-row.label = labels[ROW_OFFSET(labels_strides)];
+row.size = size;
+row.label = label;
 row.scale = scalars[0];
 row.softcap = scalars[1];
 #if SPREAD
@@ -48,26 +49,23 @@ row.class_weights_stride = class_weights_strides[0];
 #if STATISTICS
 xent::Statistics stats = xent::statistics(row, part, scratch, place);
 if (part.lane == 0) {
-  row_max[task] = stats.maxval;
-  row_log_sum[task] = stats.log_sum;
-  row_score[task] = stats.score;
-#if SPREAD
-  row_gap[task] = stats.gap;
-  row_mass[task] = stats.mass;
-#endif
+  xent::store_statistics(found + task, size_t(n_parts) * n_rows, stats);
 }
 #else
 (void)scratch;
-xent::Statistics stats = {};
-stats.maxval = given_max[ROW_OFFSET(given_max_strides)];
-stats.log_sum = given_log_sum[ROW_OFFSET(given_log_sum_strides)];
-stats.score = given_score[ROW_OFFSET(given_score_strides)];
-#if SPREAD
-stats.mass = given_mass[ROW_OFFSET(given_mass_strides)];
-#endif
+xent::Statistics stats = xent::load_statistics(known + index, sizes[5], n_rows);
 #endif
 
 #if GRADIENT
+#if FORMULA
+float factor = cotangent[ROW_OFFSET(cotangent_strides)];
+#if MEAN
+factor = count[0] == 0.0f ? 0.0f : factor / count[0];
+#endif
+coefficients.nll *= factor;
+coefficients.spread *= factor;
+coefficients.lse_squared *= factor;
+#else
 xent::Coefficients coefficients = {};
 #if NLL
 coefficients.nll = nll[ROW_OFFSET(nll_strides)];
@@ -78,9 +76,11 @@ coefficients.spread = spread[ROW_OFFSET(spread_strides)];
 #if LSE_SQUARED
 coefficients.lse_squared = lse_squared[ROW_OFFSET(lse_squared_strides)];
 #endif
+#endif
+
 // The gradient is contiguous, with `inner` elements after the class axis.
 uint inner = sizes[4];
-size_t offset = size_t(index / inner) * row.size * inner + index % inner;
+size_t offset = size_t(index / inner) * size * inner + index % inner;
 xent::gradient<STATISTICS>(
     row, part, stats, coefficients, grad + offset, inner);
 #endif

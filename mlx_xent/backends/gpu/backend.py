@@ -1,0 +1,172 @@
+"""Which kernels each step runs, and on what arguments."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from ...arithmetic import constant
+from ..interface import Formula, Rows, Statistics, Terms
+from ..merge import merge
+from .launch import Inputs, Launcher, Outputs
+from .plan import THREADS, Plan, ceildiv, plan
+
+# Metal hands a smaller input over in constant memory, which the helpers do not read.
+_MIN_DEVICE_SIZE = 8
+# Up to here one threadgroup sums the rows sooner than a second launch would.
+_ONE_GROUP_ROWS = 1024
+_MAX_LOSS_GROUPS = 1024
+
+
+class GPU:
+    """`name` is "metal" or "cuda", and `make_kernel` the `mx.fast` function for it."""
+
+    def __init__(self, name: str, make_kernel: Callable[..., Any]) -> None:
+        self.name = name
+        self._launch = Launcher(make_kernel, for_cuda=name == "cuda")
+
+    def statistics(self, rows: Rows) -> Statistics:
+        return _unpack(*self._read(rows, {}), rows)
+
+    def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
+        known = mx.stack([x.reshape(1, -1) for x in statistics if x is not None])
+        return self._read(rows, _present(coefficients._asdict()), known)[0]
+
+    def statistics_and_gradient(
+        self, rows: Rows, coefficients: Terms
+    ) -> tuple[Statistics, mx.array]:
+        """Both from one kernel, which rereads a row while it is in the cache."""
+        given = _present(coefficients._asdict())
+        if _plan(rows).parts == 1:
+            found, grad = self._read(rows, given)
+        else:
+            (found,) = self._read(rows, {})
+            (grad,) = self._read(rows, given, found)
+        return _unpack(found, rows), grad
+
+    def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
+        """The reduced loss, then what `loss_gradient` needs. The labels are raw targets."""
+        (found,) = self._read(rows, {}, formula=formula)
+        n_rows, mean = rows.labels.size, formula.reduction == "mean"
+        inputs = _arguments(rows, _present({"weights": formula.weights}), found, formula)
+        inputs.pop("logits"), inputs.pop("probabilities", None)
+        soft = rows.probabilities is not None
+        flags = {"FORMULA": True, "RAW_TARGETS": not soft, "PROBABILITIES": soft}
+
+        groups = min(ceildiv(n_rows, THREADS), _MAX_LOSS_GROUPS)
+        if formula.reduction == "none":
+            outputs: Outputs = {"loss": (rows.labels.shape, mx.float32)}
+            return [
+                *self._launch("loss.metal", (groups * THREADS, 1, 1), inputs, outputs, **flags),
+                found,
+            ]
+        if n_rows > _ONE_GROUP_ROWS:
+            sums = self._launch(
+                "loss.metal", (groups * THREADS, 1, 1), inputs, _sums(groups), **flags
+            )
+            inputs = dict(zip(("partial_loss", "partial_count"), sums, strict=True))
+            inputs["sizes"], flags = constant((groups,), mx.uint32), {}
+        outputs = _sums(1) | {"loss": ((), mx.float32)}
+        loss, count = self._launch(
+            "loss.metal", (THREADS, 1, 1), inputs, outputs, MEAN=mean, **flags
+        )
+        return [loss, found, count] if mean else [loss, found]
+
+    def loss_gradient(
+        self, rows: Rows, formula: Formula, cotangent: mx.array, found: mx.array, *count: mx.array
+    ) -> mx.array:
+        per_row = {"cotangent": mx.broadcast_to(cotangent, rows.labels.shape)}
+        per_row |= _present({"weights": formula.weights})
+        return self._read(rows, per_row, found, formula, *count)[0]
+
+    def _read(
+        self,
+        rows: Rows,
+        per_row: Inputs,
+        known: mx.array | None = None,
+        formula: Formula | None = None,
+        count: mx.array | None = None,
+    ) -> list[mx.array]:
+        """The statistics unless they are known, and the gradient if `per_row` scales one."""
+        layout = _plan(rows)
+        inputs = _arguments(rows, per_row, known, formula)
+        outputs: Outputs = {}
+        if known is None:
+            fields = 3 if rows.mix is None else 5
+            outputs["found"] = (fields, layout.parts, rows.labels.size), mx.float32
+        if per_row:
+            outputs["grad"] = rows.logits.shape, rows.logits.dtype
+        if count is not None:
+            inputs["count"] = count
+        return self._launch(
+            "rows.metal",
+            layout.grid,
+            inputs,
+            outputs,
+            LANES=layout.lanes,
+            SCALED=rows.scale != 1,
+            CAPPED=rows.softcap is not None,
+            RAW_TARGETS=formula is not None and rows.probabilities is None,
+            FORMULA="cotangent" in per_row,
+            MEAN=count is not None,
+        )
+
+
+def _inner(rows: Rows) -> int:
+    return math.prod(rows.logits.shape[rows.axis + 1 :])
+
+
+def _plan(rows: Rows) -> Plan:
+    classes = rows.logits.shape[rows.axis]
+    return plan(rows.labels.size, classes, _inner(rows) > 1, rows.class_weights is not None)
+
+
+def _arguments(
+    rows: Rows, per_row: Inputs, known: mx.array | None, formula: Formula | None
+) -> Inputs:
+    """A kernel's inputs by name. Only tiny ones are copied."""
+    inputs = {"labels": rows.labels} | per_row
+    for name, x in _present({"logits": rows.logits, "probabilities": rows.probabilities}).items():
+        is_last = rows.axis == x.ndim - 1
+        inputs[name] = _in_device_memory(x if is_last else mx.moveaxis(x, rows.axis, -1))
+    if rows.labels.ndim == 0:
+        inputs = {name: x[None] for name, x in inputs.items()}
+
+    inputs |= _present({"mix": rows.mix, "known": known})
+    class_weights = rows.class_weights if formula is None else formula.class_weights
+    if class_weights is not None:
+        inputs["class_weights"] = _in_device_memory(class_weights)
+
+    layout, classes = _plan(rows), rows.logits.shape[rows.axis]
+    known_parts = 0 if known is None else known.shape[1]
+    sizes = [rows.labels.size, classes, layout.parts, layout.steps, _inner(rows), known_parts]
+    scalars = [rows.scale, rows.softcap or 1.0]
+    if formula is not None:
+        high, low = divmod((formula.ignore_index or 0) % 2**64, 2**32)
+        sizes += [low, high, int(formula.ignore_index is not None), int(formula.ignore_invalid)]
+        scalars += [formula.nll_factor, formula.z_loss]
+    inputs["sizes"] = constant(tuple(sizes), mx.uint32)
+    inputs["scalars"] = constant(tuple(scalars), mx.float32)
+    return inputs
+
+
+def _in_device_memory(x: mx.array) -> mx.array:
+    if x.size >= _MIN_DEVICE_SIZE:
+        return x
+    return mx.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, _MIN_DEVICE_SIZE)])
+
+
+def _present(arrays: dict[str, mx.array | None]) -> Inputs:
+    return {name: x for name, x in arrays.items() if x is not None}
+
+
+def _sums(groups: int) -> Outputs:
+    return {"loss": ((groups,), mx.float32), "summed_count": ((groups,), mx.float32)}
+
+
+def _unpack(found: mx.array, rows: Rows) -> Statistics:
+    fields, parts, _ = found.shape
+    if parts == 1:
+        return Statistics(*found.reshape(fields, *rows.labels.shape))
+    return merge(Statistics(*found.reshape(fields, parts, *rows.labels.shape)))

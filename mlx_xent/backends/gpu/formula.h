@@ -1,0 +1,43 @@
+// objective.py for one row, so that a whole loss takes a few launches and not
+// dozens. The tests hold both to the same values.
+
+namespace xent {
+
+static constant constexpr int INVALID = -3;
+
+// `rule` is the ignored index as two words, whether there is one, and whether
+// invalid targets are ignored.
+template <typename Target, typename Pointer>
+inline int label_of(Target target, uint size, Pointer rule) {
+  ulong bits = ulong(target);
+  if (rule[2] != 0 && bits == (ulong(rule[1]) << 32 | ulong(rule[0]))) {
+    return IGNORED;
+  }
+  if (bits < size) {
+    return int(bits);
+  }
+  return rule[3] != 0 ? int(IGNORED) : int(INVALID);
+}
+
+// weight * x, in which 0 * inf is 0 and NaN stays NaN.
+inline float weigh(float weight, float x) {
+  return weight == 0.0f && isinf(x) ? 0.0f : weight * x;
+}
+
+inline float row_loss(Statistics s, Coefficients c) {
+  float loss = 0.0f;
+  if (!PROBABILITIES) {
+    loss = weigh(c.nll, logaddexp((s.maxval - s.score) + s.log_sum, 0.0f));
+  }
+  if (SPREAD) {
+    float above_max = logaddexp(s.log_sum, s.score - s.maxval);
+    loss += weigh(c.spread, s.gap + weigh(s.mass, above_max));
+  }
+  if (c.lse_squared != 0.0f) {
+    float lse = logaddexp(s.maxval + s.log_sum, s.score);
+    loss += c.lse_squared * lse * lse;
+  }
+  return loss;
+}
+
+} // namespace xent

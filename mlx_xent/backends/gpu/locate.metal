@@ -1,0 +1,27 @@
+// Given a row's `index`: its `label`, and with FORMULA its share of the mean's
+// denominator and the `coefficients` of its loss.
+
+#define ROW_OFFSET(strides) xent::row_offset<NDIM>(index, labels_shape, strides)
+
+#if RAW_TARGETS
+int label = xent::label_of(labels[ROW_OFFSET(labels_strides)], size, sizes + 6);
+#else
+int label = labels[ROW_OFFSET(labels_strides)];
+#endif
+
+#if FORMULA
+float share = label >= 0 || label == xent::ABSENT ? 1.0f : 0.0f;
+float weight = share;
+#if ROW_WEIGHTS
+weight = share == 0.0f ? 0.0f : float(weights[ROW_OFFSET(weights_strides)]);
+#endif
+#if WEIGHTED
+if (label >= 0) {
+  share = class_weights[label * class_weights_strides[0]];
+}
+#endif
+xent::Coefficients coefficients = {
+    PROBABILITIES ? 0.0f : weight * share * scalars[2],
+    SPREAD ? weight : 0.0f,
+    weight * scalars[3]};
+#endif

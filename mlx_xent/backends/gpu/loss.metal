@@ -1,0 +1,47 @@
+// The kernel that turns statistics into losses, a thread for each row. With
+// REDUCE it leaves one sum per threadgroup, and can be run again on those.
+
+threadgroup float scratch[2 * xent::SIMD_SIZE];
+xent::Place place = {
+    thread_index_in_simdgroup,
+    simdgroup_index_in_threadgroup,
+    THREADS / xent::SIMD_SIZE};
+uint lid = place.simd_id * xent::SIMD_SIZE + place.lane;
+uint group = threadgroup_position_in_grid.x;
+uint n_rows = sizes[0];
+
+float total = 0.0f;
+float total_share = 0.0f;
+for (size_t next = group * THREADS + lid; next < n_rows;
+     next += threadgroups_per_grid.x * THREADS) {
+  uint index = uint(next);
+#if FORMULA
+  uint size = sizes[1];
+  (void)size;
+#include "locate.metal"
+  xent::Statistics s = xent::load_statistics(known + index, sizes[5], n_rows);
+  float value = xent::row_loss(s, coefficients);
+#else
+  float value = partial_loss[index];
+  float share = partial_count[index];
+#endif
+  total += value;
+  total_share += share;
+  if (!REDUCE) {
+    loss[index] = value;
+  }
+}
+
+#if REDUCE
+total = xent::group_sum(total, scratch, place);
+total_share = xent::group_sum(total_share, scratch + xent::SIMD_SIZE, place);
+if (lid == 0) {
+  if (MEAN) {
+    total = total_share == 0 ? xent::weigh(0.0f, total) : total / total_share;
+  }
+  loss[group] = total;
+  summed_count[group] = total_share;
+}
+#else
+(void)scratch, (void)total, (void)total_share;
+#endif

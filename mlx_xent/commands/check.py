@@ -1,0 +1,123 @@
+"""Check this machine's back end against float64."""
+
+import argparse
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..linear import linear_cross_entropy
+from ..losses import cross_entropy
+from . import machine
+
+LOSS_TOLERANCE = 1e-5
+# Relative to the largest gradient of a row: float32 error, or the dtype's rounding.
+GRADIENT_TOLERANCES = {mx.float32: 1e-5, mx.float16: 2.0**-11 + 1e-5, mx.bfloat16: 2.0**-8 + 1e-5}
+OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.5, "softcap": 30.0, "z_loss": 1e-3}
+
+# name, shape, class axis, dtype, whether the options are on
+CASES = [
+    ("short rows", (2000, 10), 1, mx.float32, False),
+    ("medium rows", (64, 1000), 1, mx.float16, False),
+    ("long unaligned rows", (300, 50257), 1, mx.bfloat16, False),
+    ("few long rows", (2, 262144), 1, mx.bfloat16, True),
+    ("strided classes", (21, 500), 0, mx.float32, True),
+]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--require-tuned", action="store_true", help="also fail if the back end is 'composed'"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    description = machine.describe()
+    machine.print_description(description)
+    print(f"{'case':22}{'dtype':10}{'options':9}{'loss error':>12}{'gradient error':>16}")
+    passed = [
+        _report(name, dtype, on, *_logits(shape, axis, dtype, on))
+        for name, shape, axis, dtype, on in CASES
+    ]
+    passed.append(_report("linear head", mx.bfloat16, False, *_linear()))
+    if not all(passed):
+        print("\nFAILED: results differ from float64.")
+        return 1
+    if args.require_tuned and description["back end"] == "composed":
+        print("\nFAILED: the results are right, but the tuned back end did not run.")
+        return 1
+    print("\nOK")
+    return 0
+
+
+def _report(name: str, dtype: mx.Dtype, options: bool, loss: float, gradient: float) -> bool:
+    ok = loss <= LOSS_TOLERANCE and gradient <= GRADIENT_TOLERANCES[dtype]
+    labels = f"{name:22}{str(dtype).rpartition('.')[2]:10}{'all' if options else 'none':9}"
+    print(f"{labels}{loss:12.1e}{gradient:16.1e}  {'ok' if ok else 'MISMATCH'}")
+    return ok
+
+
+def _logits(shape: tuple[int, int], axis: int, dtype: mx.Dtype, on: bool) -> tuple[float, float]:
+    rng = np.random.default_rng(0)
+    logits = mx.array(3 * rng.standard_normal(shape, np.float32)).astype(dtype)
+    targets = rng.integers(shape[axis], size=shape[1 - axis], dtype=np.int32)
+    targets[1::7] = -100
+    weights = rng.uniform(0.5, 2, shape[axis]).astype(np.float32)
+    exact: dict[str, Any] = OPTIONS | {"class_weights": weights} if on else {}
+    options = exact | {"class_weights": mx.array(weights)} if on else {}
+
+    def total(x: mx.array) -> tuple[mx.array, mx.array]:
+        loss = cross_entropy(x, mx.array(targets), axis=axis, **options)
+        return loss.sum(), loss
+
+    (_, loss), grad = mx.value_and_grad(total)(logits)
+    want = _float64(np.moveaxis(_numpy(logits), axis, 1), targets, **exact)
+    return _error(loss[:, None], want[0][:, None]), _error(mx.moveaxis(grad, axis, 1), want[1])
+
+
+def _linear() -> tuple[float, float]:
+    """One-hot hidden states make the matmuls exact, so that the same tolerances apply."""
+    rng = np.random.default_rng(0)
+    head = mx.array(3 * rng.standard_normal((5003, 24), np.float32)).astype(mx.bfloat16)
+    targets = rng.integers(5003, size=24, dtype=np.int32)
+
+    def total(head: mx.array) -> mx.array:
+        hidden = mx.eye(24, dtype=head.dtype)
+        return linear_cross_entropy(
+            hidden, head, mx.array(targets), reduction="sum", max_logit_bytes=head.nbytes // 3
+        )
+
+    loss, grad = mx.value_and_grad(total)(head)
+    want = _float64(_numpy(head).T, targets)
+    return _error(loss[None], want[0].sum(keepdims=True)), _error(grad.T, want[1])
+
+
+def _float64(
+    logits: np.ndarray,
+    targets: np.ndarray,
+    class_weights: np.ndarray | float = 1.0,
+    label_smoothing: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's loss and gradient, from the definition."""
+    z, slope = logit_scale * logits, np.array(logit_scale)
+    if softcap is not None:
+        z, slope = softcap * np.tanh(z / softcap), slope / np.cosh(z / softcap) ** 2
+    lse = np.log(np.exp(z).sum(1, keepdims=True))
+    one_hot = targets[:, None] == np.arange(z.shape[1])
+    q = class_weights * ((1 - label_smoothing) * one_hot + label_smoothing / z.shape[1])
+    loss = (q * (lse - z)).sum(1) + z_loss * lse[:, 0] ** 2
+    grad = slope * ((q.sum(1, keepdims=True) + 2 * z_loss * lse) * np.exp(z - lse) - q)
+    return loss * (targets >= 0), grad * (targets >= 0)[:, None]
+
+
+def _numpy(x: mx.array) -> np.ndarray:
+    return np.array(x.astype(mx.float32), np.float64)
+
+
+def _error(got: mx.array, want: np.ndarray) -> float:
+    """The largest error, relative to the largest value in its row."""
+    largest = np.abs(want).max(-1, keepdims=True)
+    return float((np.abs(_numpy(got) - want) / np.maximum(largest, 1e-30)).max())
