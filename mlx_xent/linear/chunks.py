@@ -10,7 +10,7 @@ from ..backends.interface import Rows, Statistics, Terms
 from ..differentiable import spread_gradients
 from ..transforms import arrays_of, with_arrays
 from .heads import PER_ROW, Head, Named
-from .pacing import after
+from .pacing import FEW, MANY, after
 
 PerRow = TypeVar("PerRow", Statistics, Terms)
 _TILE = 64  # rows; matmuls work in whole tiles
@@ -65,7 +65,7 @@ class Chunks:
                 grad = backends.select(rows).gradient(rows, statistics, mine)
             found.append(statistics)
 
-            grads = head.backward(product, *self._after([grad], [grad]), wanted, sums, damping)
+            grads = head.backward(product, *self._after([grad], [grad], FEW), wanted, sums, damping)
             if "probabilities" in wanted or "class_weights" in wanted:
                 spread = spread_gradients(rows, statistics, mine)
                 grads |= {k: g + sums.get(k, 0) for k, g in spread.items() if k in wanted}
@@ -81,31 +81,31 @@ class Chunks:
         grads = sums | {name: mx.concatenate(parts) for name, parts in per_row.items()}
         results = mx.depends([*grads.values(), *arrays_of(statistics)], step)
         if "weight" in grads:  # let the last but one sum go before the last is scaled
-            results = self._after(self._after(results, step), step)
+            results = self._after(results, step, MANY + FEW)
         statistics = with_arrays(statistics, results[len(grads) :])
         return statistics, dict(zip(grads, results, strict=False))
 
     def _project(self, part: slice, step: list[mx.array]) -> tuple[Head, mx.array, Rows]:
         """After `step`: the head for some rows, its `x @ weight.T`, and their logits."""
         names = [name for name in PER_ROW if name in self.head.arrays]
-        inputs = self._after([self.head.arrays[name][part] for name in names], step)
+        inputs = self._after([self.head.arrays[name][part] for name in names], step, MANY)
         head = self.head.with_arrays(dict(zip(names, inputs, strict=True)))
         product = head.product(head.arrays["x"])
         logits = head.logits(product)
         soft = self.rows.probabilities
         rows = self.rows._replace(
-            logits=self._after([logits], [logits])[0],
+            logits=self._after([logits], [logits], FEW)[0],
             labels=self.rows.labels[part],
             probabilities=None if soft is None else soft[part],
         )
         return head, product, rows
 
-    def _after(self, arrays: list[mx.array], step: list[mx.array]) -> list[mx.array]:
+    def _after(self, arrays: list[mx.array], step: list[mx.array], tasks: int) -> list[mx.array]:
         if not step:
             return arrays
         if len(self.slices) == 1:
             return mx.depends(arrays, step)
-        return after(arrays, step, self.head.arrays["weight"])
+        return after(arrays, step, tasks, self.head.arrays["weight"])
 
 
 def _slices(n_rows: int, row_bytes: int, max_bytes: int) -> list[slice]:

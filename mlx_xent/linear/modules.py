@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from .. import arguments
 from .heads import Head, Named
-from .pacing import after
+from .pacing import FEW, MANY, after
 
 # A module is known by where the method that gives its logits is defined. A subclass that
 # keeps the method is covered; one that overrides it computes something else.
@@ -119,7 +119,8 @@ def _norms(base: Head, down: mx.array, up: mx.array, max_bytes: int) -> mx.array
     norms: list[mx.array] = []
     for start in range(0, base.classes, block):
         if norms:
-            *arrays, up = after([*base.arrays.values(), up], norms[-1:], base.arrays["weight"])
+            arrays = [*base.arrays.values(), up]
+            *arrays, up = after(arrays, norms[-1:], MANY + FEW, base.arrays["weight"])
             base = base.with_arrays(dict(zip(base.arrays, arrays, strict=True)))
         classes = slice(start, start + block)
         adapted = base.dense_weight(classes) + up[:, classes].T @ down.T

@@ -14,8 +14,9 @@ import mlx.core as mx
 from .. import backends
 from ..arithmetic import constant
 
-# Per step: one step's stay below MLX's limit of 10, and two steps' pass it.
-_TASKS = 6
+# Each stays below MLX's limit of 10, and the two together pass it.
+FEW, MANY = 2, 9
+
 _CPU_OPS_PER_TASK = 5
 # A GPU task ends once its inputs pass this many times 2**20 elements, on the largest devices.
 _COMMIT_LIMITS = {"metal": 50, "cuda": 1000}
@@ -23,14 +24,18 @@ _COMMIT_LIMITS = {"metal": 50, "cuda": 1000}
 _MAX_COPIES = {"metal": 1, "cuda": 32}
 
 
-def after(arrays: list[mx.array], step: list[mx.array], ballast: mx.array) -> list[mx.array]:
-    """`arrays`, for use after `step`. The host stays at most one step ahead of the device.
+def after(
+    arrays: list[mx.array], step: list[mx.array], tasks: int, ballast: mx.array
+) -> list[mx.array]:
+    """`arrays`, for use after `step` and that many empty tasks.
 
-    `ballast` is any large array that is alive anyway. It is not read.
+    Give steps FEW and MANY in turn, and the host waits for the last step but one: the device
+    always has work, and memory is freed before more is taken. `ballast` is any large array
+    that is alive anyway. It is not read.
     """
     token = mx.depends(constant((0,), mx.int32), step)
     if copies := _copies_to_commit(ballast):
-        for _ in range(_TASKS):
+        for _ in range(tasks):
             token = _idle_kernel(copies)(
                 inputs=[token, *[ballast] * copies],
                 template=[("T", ballast.dtype)],
@@ -41,7 +46,7 @@ def after(arrays: list[mx.array], step: list[mx.array], ballast: mx.array) -> li
             )[0]
     else:
         # Works anywhere, but a GPU idles during the round trip. mx.compile keeps a cumsum.
-        for _ in range(_TASKS * _CPU_OPS_PER_TASK):
+        for _ in range(tasks * _CPU_OPS_PER_TASK):
             token = mx.cumsum(token, 0, stream=mx.cpu)
     return mx.depends(arrays, token)
 

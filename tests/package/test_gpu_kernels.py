@@ -39,7 +39,7 @@ VARIANTS = [
 @pytest.mark.parametrize(("shape", "axis", "lanes", "split"), VARIANTS)
 def test_variants(kernels, shape, axis, lanes, split, dtype):
     rows, classes = shape[1 - axis], shape[axis]
-    plan = planning.plan(rows, classes, axis == 0, False)
+    plan = planning.plan(rows, classes, axis == 0)
     assert (plan.lanes, plan.parts > 1) == (lanes, split)
     options = every_option(rows, classes) if dtype == mx.bfloat16 else {}
     check(*problem(shape, dtype, axis), axis=axis, **options)
@@ -62,7 +62,7 @@ def test_a_grid_of_several_lines(kernels, monkeypatch):
     monkeypatch.setattr(planning, "MAX_GRID_WIDTH", 4)
     planning.plan.cache_clear()
     try:
-        assert planning.plan(11, 4500, False, False).grid == (4 * planning.THREADS, 3, 1)
+        assert planning.plan(11, 4500, False).grid == (4 * planning.THREADS, 3, 1)
         check(*problem((11, 4500)))
     finally:
         planning.plan.cache_clear()
@@ -91,10 +91,13 @@ def test_more_than_2_to_the_31_elements(kernels, axis):
     assert_gradient(mx.stack([lines[i] for i in ends.tolist()]), exact.grad)
 
 
-def test_rows_that_share_their_class_weights(kernels):
-    plan = planning.plan(257, 16411, False, True)
-    assert (plan.lanes, plan.parts) == (32, 7)
-    check(*problem((257, 16411), mx.bfloat16), **every_option(257, 16411))
+@pytest.mark.parametrize("every", [1, 2])
+def test_long_rows_that_are_not_split(kernels, every):
+    assert planning.plan(257, 16411, False).parts == 1
+    logits, targets = problem((257, 16411 * every), mx.bfloat16)
+    check(
+        logits[:, ::every], targets // every, ignore_index=-100 // every, **every_option(257, 16411)
+    )
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

@@ -68,7 +68,7 @@ def test_at_most_three_chunks_are_alive(tuned, reduction, argnums, wrap):
 
 
 def test_the_bound_is_the_pacings_doing(tuned, monkeypatch):
-    monkeypatch.setattr(chunks, "after", lambda arrays, step, _: mx.depends(arrays, step))
+    monkeypatch.setattr(chunks, "after", lambda arrays, step, *_: mx.depends(arrays, step))
     assert linear_peak(10) > 4
 
 

@@ -119,7 +119,7 @@ def _inner(rows: Rows) -> int:
 
 def _plan(rows: Rows) -> Plan:
     classes = rows.logits.shape[rows.axis]
-    return plan(rows.labels.size, classes, _inner(rows) > 1, rows.class_weights is not None)
+    return plan(rows.labels.size, classes, _inner(rows) > 1)
 
 
 def _arguments(
@@ -140,7 +140,7 @@ def _arguments(
 
     layout, classes = _plan(rows), rows.logits.shape[rows.axis]
     known_parts = 0 if known is None else known.shape[1]
-    sizes = [rows.labels.size, classes, layout.parts, layout.steps, _inner(rows), known_parts]
+    sizes = [rows.labels.size, classes, layout.parts, layout.span, _inner(rows), known_parts]
     scalars = [rows.scale, rows.softcap or 1.0]
     if formula is not None:
         high, low = divmod((formula.ignore_index or 0) % 2**64, 2**32)

@@ -3,8 +3,6 @@
 
 namespace xent {
 
-static constant constexpr int INVALID = -3;
-
 // `rule` is the ignored index as two words, whether there is one, and whether
 // invalid targets are ignored.
 template <typename Target, typename Pointer>

@@ -60,7 +60,12 @@ class Launcher:
         present = {flag: name in inputs + outputs for flag, name in _HAS.items()}
         flags = {"THREADS": THREADS} | _DEFAULTS | present | flags
         header = "".join(f"#define {flag} {int(value)}\n" for flag, value in flags.items())
-        header += "".join(map(source.read, ["cross_entropy.h", "rows.h", "formula.h"]))
+        header += "".join(
+            map(
+                source.read,
+                ["cross_entropy.h", "rows.h", "statistics.h", "gradient.h", "formula.h"],
+            )
+        )
         text = source.read(body)
         if self._for_cuda:
             header = source.read("cuda_prelude.h") + source.to_cuda(header)

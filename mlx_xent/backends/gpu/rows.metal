@@ -12,7 +12,7 @@ xent::Place place = {
 uint n_rows = sizes[0];
 uint size = sizes[1];
 uint n_parts = sizes[2];
-uint steps = sizes[3];
+uint span = sizes[3];
 uint lid = place.simd_id * xent::SIMD_SIZE + place.lane;
 uint group = threadgroup_position_in_grid.y * threadgroups_per_grid.x +
     threadgroup_position_in_grid.x;
@@ -20,9 +20,11 @@ uint task = group * (THREADS / LANES) + lid / LANES;
 if (task >= n_rows * n_parts) {
   return;
 }
-uint index = task % n_rows;
-uint span = steps * xent::READS_PER_STEP * xent::READ_SPACING;
-xent::Part part = {task / n_rows * span, steps, lid % LANES};
+if (!STATISTICS) { // the rows that were read last may still be cached
+  task = n_rows * n_parts - 1 - task;
+}
+uint part_index = n_parts == 1 ? 0 : task / n_rows;
+uint index = task - part_index * n_rows;
 
 #include "locate.metal"
 
@@ -45,6 +47,8 @@ row.probabilities_stride = probabilities_strides[NDIM];
 row.class_weights = class_weights;
 row.class_weights_stride = class_weights_strides[0];
 #endif
+
+xent::Part part = xent::make_part(row, part_index * span, span, lid % LANES);
 
 #if STATISTICS
 xent::Statistics stats = xent::statistics(row, part, scratch, place);
@@ -79,8 +83,8 @@ coefficients.lse_squared = lse_squared[ROW_OFFSET(lse_squared_strides)];
 #endif
 
 // The gradient is contiguous, with `inner` elements after the class axis.
-uint inner = sizes[4];
+uint inner = LANES > 1 ? 1 : sizes[4];
 size_t offset = size_t(index / inner) * size * inner + index % inner;
-xent::gradient<STATISTICS>(
-    row, part, stats, coefficients, grad + offset, inner);
+xent::Slope slope = xent::make_slope(stats, coefficients, xent::q_unit(row));
+xent::gradient(row, part, slope, grad + offset, inner);
 #endif

@@ -97,9 +97,10 @@ store(device T* row, uint first, uint size, const thread float* vals) {
 }
 
 // Sets vals[index], if there is one, without moving vals out of registers.
+template <int N = N_READS>
 inline void replace(thread float* vals, uint index, float val) {
-  if (index < N_READS) {
-    for (uint i = 0; i < N_READS; i++) {
+  if (index < N) {
+    for (uint i = 0; i < N; i++) {
       vals[i] = i == index ? val : vals[i];
     }
   }
@@ -150,13 +151,14 @@ inline Normalizer rebase(Normalizer n, float maxval) {
   return {maxval, n.sum * fast::exp(n.maxval - maxval)};
 }
 
+template <int N = N_READS>
 inline Normalizer accumulate(Normalizer n, const thread float* vals) {
   float maxval = n.maxval;
-  for (int i = 0; i < N_READS; i++) {
+  for (int i = 0; i < N; i++) {
     maxval = max(maxval, vals[i]);
   }
   n = rebase(n, maxval);
-  for (int i = 0; i < N_READS; i++) {
+  for (int i = 0; i < N; i++) {
     n.sum += fast::exp(vals[i] - maxval);
   }
   return n;
