@@ -73,13 +73,15 @@ def measure_torch(function: Callable[[], Any]) -> Figures:
 
 
 class Results:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, launcher: str = "") -> None:
         self.out, self.only = args.out, args.only
         spec = sys.modules["__main__"].__spec__
         flags = shlex.join(sys.argv[1:]).replace(f"--out {self.out}", "")
         limits = [f"{k}={v}" for k, v in os.environ.items() if k.startswith("MLX_MAX_")]
         self.data: dict[str, Any] = {
-            "command": " ".join([*limits, "python -m", spec.name if spec else "", flags]).strip(),
+            "command": " ".join(
+                [*limits, launcher, "python -m", spec.name if spec else "", flags]
+            ).strip(),
             "device": device_name(),
             "versions": {name: v for name in PACKAGES if (v := version(name))},
             "results": [],

@@ -83,7 +83,7 @@ def measure_torch(
     logits = torch.randn(shape, dtype=getattr(torch, dtype), device=device, requires_grad=True)
     targets, weights = (torch.tensor(x, device=device) for x in labels(shape, options))
     targets = targets.long()
-    extra = {"weight": weights, "label_smoothing": SMOOTHING} if options else {}
+    extra: dict[str, Any] = {"weight": weights, "label_smoothing": SMOOTHING} if options else {}
 
     def eager(x: Any) -> Any:
         x = x.float()

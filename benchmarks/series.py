@@ -4,6 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 import mlx.core as mx
+import numpy as np
+
+from mlx_xent.commands.check import float64
 
 from . import harness, series_on_cuda
 
@@ -20,12 +23,23 @@ def copy(x: mx.array) -> mx.array:
     return mx.negative(x)
 
 
-def measure(results: harness.Results, shape: tuple[int, ...], dtype: str) -> None:
-    logits = mx.random.normal(shape).astype(getattr(mx, dtype))
-    targets = mx.random.randint(0, shape[1], shape[:1])
+def errors(problem: tuple[mx.array, mx.array]) -> harness.Figures:
+    """The series' largest relative loss error and absolute gradient error, against float64."""
+    logits, targets = problem
+    (loss,), (grad,) = mx.vjp(
+        lambda x: series_on_cuda.cross_entropy(x, targets), [logits], [mx.ones(targets.shape)]
+    )
+    want_loss, want_grad = float64(np.array(logits.astype(mx.float32), float), np.array(targets))
+    return {
+        "loss_error": np.abs(np.array(loss) / want_loss - 1).max(),
+        "gradient_error": np.abs(np.array(grad.astype(mx.float32)) - want_grad).max(),
+    }
+
+
+def measure(add: Callable[..., None], logits: mx.array, targets: mx.array) -> None:
     mx.eval(logits, targets)
-    add = partial(results.add, shape=shape, dtype=dtype)
-    add(harness.measure_mlx, partial(copy, logits), passes="copy", method="copy")
+    add = partial(add, harness.measure_mlx, shape=logits.shape)
+    add(partial(copy, logits), "copy", passes="copy")
     losses: dict[str, Loss] = {
         "series": series_on_cuda.cross_entropy,
         "MLX fused": mx.fast.cross_entropy,
@@ -33,20 +47,30 @@ def measure(results: harness.Results, shape: tuple[int, ...], dtype: str) -> Non
     }
     for method, loss in losses.items():
         both = mx.value_and_grad(lambda x, loss=loss: loss(x, targets).mean())
-        add(harness.measure_mlx, partial(loss, logits, targets), passes="forward", method=method)
-        add(harness.measure_mlx, partial(both, logits), passes="both", method=method)
+        add(partial(loss, logits, targets), method, passes="forward")
+        add(partial(both, logits), method, passes="both")
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     shapes = [(4096, 128256), (4096, 50257), (65536, 4096)]
-    parser.add_argument("--shapes", type=harness.shape, nargs="+", default=shapes)
+    parser.add_argument("--shapes", type=harness.shape, nargs="*", default=shapes)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--logits", help="a model's, from tests.simulator.real_logits --save")
     args = parser.parse_args()
     results = harness.Results(args)
-    for shape in args.shapes:
-        for dtype in args.dtypes:
-            measure(results, shape, dtype)
+    for name in args.dtypes:
+        dtype, add = getattr(mx, name), partial(results.add, dtype=name, logits="random")
+        for shape in args.shapes:
+            targets = mx.random.randint(0, shape[1], shape[:1])
+            measure(add, mx.random.normal(shape).astype(dtype), targets)
+        if args.logits:
+            add = partial(add, logits="model")
+            saved = {k: mx.array(v) for k, v in np.load(args.logits).items()}
+            logits, targets = saved["logits"].astype(dtype), saved["targets"]
+            add(errors, (logits, targets), "series", shape=logits.shape, passes="errors")
+            rows = mx.arange(4096) % len(targets)
+            measure(add, logits[rows], targets[rows])
 
 
 if __name__ == "__main__":

@@ -195,4 +195,6 @@ def spread_term(part: Statistics, whole: Statistics) -> mx.array:
     above_max = logaddexp(whole.log_sum, whole.score - whole.max)
     if part is not whole:
         above_max = above_max + (whole.max - part.max)
-    return part.gap + weigh(part.mass, above_max)
+    # With no classes this is huge, and the gradient of the mass would overflow.
+    is_empty = mx.logical_and(part.mass == 0, part.log_sum == -mx.inf)
+    return part.gap + part.mass * mx.where(is_empty, 0, above_max)

@@ -25,7 +25,7 @@ def statistics(rows: Rows) -> Statistics:
     if rows.mix is None:
         return Statistics(top.squeeze(-1), log_sum, score)
     q = mx.where(left_out, 0, _spread(rows))
-    gap = accurate_sum(weigh(q, top - z))
+    gap = accurate_sum(weigh(q, mx.where(left_out, 0, top - z)))
     return Statistics(top.squeeze(-1), log_sum, score, gap, accurate_sum(q))
 
 

@@ -14,6 +14,7 @@ from ..losses import cross_entropy
 from . import machine
 from .measure import median_ms, peak_bytes
 
+SECONDS = 0.5  # per figure
 LOSSES: dict[str, Callable[..., mx.array]] = {
     "mlx_xent": cross_entropy,
     "mlx": nn.losses.cross_entropy,
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
         for name, function in LOSSES.items():
             loss = partial(function, targets=targets, label_smoothing=smoothing, reduction="mean")
             step = partial(mx.value_and_grad(loss), logits)
-            ms = median_ms(lambda step=step: mx.eval(step()), 0.5)  # type: ignore[misc]
+            ms = median_ms(lambda step=step: mx.eval(step()), SECONDS)  # type: ignore[misc]
             figures = {"ms": round(ms, 3), "peak_bytes": peak_bytes(step)}
             results.append({"loss": name, "label_smoothing": smoothing} | figures)
 

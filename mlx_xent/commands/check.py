@@ -64,14 +64,14 @@ def _logits(shape: tuple[int, int], axis: int, dtype: mx.Dtype, on: bool) -> tup
     targets[1::7] = -100
     weights = rng.uniform(0.5, 2, shape[axis]).astype(np.float32)
     exact: dict[str, Any] = OPTIONS | {"class_weights": weights} if on else {}
-    options = exact | {"class_weights": mx.array(weights)} if on else {}
+    options: dict[str, Any] = exact | {"class_weights": mx.array(weights)} if on else {}
 
     def total(x: mx.array) -> tuple[mx.array, mx.array]:
         loss = cross_entropy(x, mx.array(targets), axis=axis, **options)
         return loss.sum(), loss
 
     (_, loss), grad = mx.value_and_grad(total)(logits)
-    want = _float64(np.moveaxis(_numpy(logits), axis, 1), targets, **exact)
+    want = float64(np.moveaxis(_numpy(logits), axis, 1), targets, **exact)
     return _error(loss[:, None], want[0][:, None]), _error(mx.moveaxis(grad, axis, 1), want[1])
 
 
@@ -88,11 +88,11 @@ def _linear() -> tuple[float, float]:
         )
 
     loss, grad = mx.value_and_grad(total)(head)
-    want = _float64(_numpy(head).T, targets)
+    want = float64(_numpy(head).T, targets)
     return _error(loss[None], want[0].sum(keepdims=True)), _error(grad.T, want[1])
 
 
-def _float64(
+def float64(
     logits: np.ndarray,
     targets: np.ndarray,
     class_weights: np.ndarray | float = 1.0,

@@ -29,7 +29,7 @@ def version(package: str) -> str | None:
 def describe() -> dict[str, str]:
     return {
         "mlx_xent": version("mlx-xent") or "not installed",
-        "mlx": mx.__version__,
+        "mlx": mx.__version__,  # type: ignore[attr-defined]
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         "device": device_name(),

@@ -65,7 +65,8 @@ class Chunks:
                 grad = backends.select(rows).gradient(rows, statistics, mine)
             found.append(statistics)
 
-            grads = head.backward(product, *self._after([grad], [grad], FEW), wanted, sums, damping)
+            (grad,) = self._after([grad], [grad], FEW)
+            grads = head.backward(product, grad, wanted, sums, damping)
             if "probabilities" in wanted or "class_weights" in wanted:
                 spread = spread_gradients(rows, statistics, mine)
                 grads |= {k: g + sums.get(k, 0) for k, g in spread.items() if k in wanted}

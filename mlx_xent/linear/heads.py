@@ -14,7 +14,6 @@ import mlx.core as mx
 
 Named = dict[str, mx.array]
 PER_ROW = ("x", "down")
-_QUANTIZED = ("weight", "scales", "biases")
 
 
 @dataclass(frozen=True)
@@ -35,17 +34,22 @@ class Head:
         return replace(self, arrays=self.arrays | arrays)
 
     def dense_weight(self, classes: slice) -> mx.array:
-        weight, *rest = (self.arrays[name][classes] for name in _QUANTIZED if name in self.arrays)
+        weight = self.arrays["weight"][classes]
         if self.quantization is None:
             return weight
-        return mx.dequantize(weight, *rest, **self.quantization)
+        factors = {name: x[classes] for name, x in self._factors().items()}
+        return mx.dequantize(weight, **factors, **self.quantization)
 
     def product(self, x: mx.array, transpose: bool = True) -> mx.array:
         """`x @ weight.T`, or `x @ weight`."""
-        weight, *rest = (self.arrays[name] for name in _QUANTIZED if name in self.arrays)
+        weight = self.arrays["weight"]
         if self.quantization is None:
             return x @ (weight.T if transpose else weight)
-        return mx.quantized_matmul(x, weight, *rest, transpose=transpose, **self.quantization)
+        options = self._factors() | self.quantization
+        return mx.quantized_matmul(x, weight, transpose=transpose, **options)
+
+    def _factors(self) -> dict[str, Any]:
+        return {name: self.arrays[name] for name in ("scales", "biases") if name in self.arrays}
 
     def logits(self, product: mx.array) -> mx.array:
         a = self.arrays

@@ -73,7 +73,9 @@ def test_any_axis(backend, shape, axis):
     check(*problem(shape, axis=axis), axis=axis, label_smoothing=0.2)
 
 
-@pytest.mark.parametrize("dtype", "int8 uint8 int16 uint16 int32 uint32 int64 uint64".split())
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
+)
 def test_targets_of_any_integer_dtype(backend, dtype):
     limits = np.iinfo(dtype)
     # 156 is -100 as a byte.

@@ -128,18 +128,19 @@ def test_composed_transforms_skip_ignored_and_masked_logits(vmap_backend):
     assert_gradient(mx.grad(lambda x: (mx.grad(loss)(x) * v).sum())(x), want)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("soft", [False, True])
-def test_gradients_of_weights_and_probabilities(backend, soft):
+def test_gradients_of_weights_and_probabilities(backend, soft, reduction):
     x, targets = problem(SHAPE)
-    options = every_option(*SHAPE) | {"reduction": "mean"}
+    options = every_option(*SHAPE) | {"reduction": reduction}
     free = {name: options.pop(name) for name in ("weights", "class_weights")}
     if soft:
         free["targets"] = probabilities(SHAPE) * (mx.arange(11) != 4)
     else:
         options["targets"] = targets
-    grads = mx.grad(lambda free: cross_entropy(x, **free, **options))(free)
+    grads = mx.grad(lambda free: 100 * cross_entropy(x, **free, **options))(free)
     exact = {name: to_torch(value, grad=True) for name, value in free.items()}
-    torch_loss(to_torch(x), **exact, **torch_options(options)).backward()
+    (100 * torch_loss(to_torch(x), **exact, **torch_options(options))).backward()
     for name in free:
         assert_near(grads[name], exact[name].grad, 1e-5)
 

@@ -1,5 +1,6 @@
 """Runs the series' kernels in the simulator on a language model's logits, against float64."""
 
+import argparse
 import sys
 
 import mlx.core as mx
@@ -42,7 +43,12 @@ def report(dtype, logits, targets):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--save", help="also write the logits here, for benchmarks.series --logits")
+    args = parser.parse_args()
     logits, targets = model_logits()
+    if args.save:
+        mx.savez(args.save, logits=logits, targets=mx.array(targets))
     print(f"{MODEL}: {len(targets)} tokens, {logits.shape[1]} classes, Metal kernels simulated")
     print(
         f"{'dtype':10}{'mean loss':>10}{'loss error (max rel)':>22}{'gradient error (max abs)':>26}"

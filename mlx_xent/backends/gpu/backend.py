@@ -27,7 +27,7 @@ class GPU:
         self._launch = Launcher(make_kernel, for_cuda=name == "cuda")
 
     def statistics(self, rows: Rows) -> Statistics:
-        return _unpack(*self._read(rows, {}), rows)
+        return _unpack(self._read(rows, {})[0], rows)
 
     def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
         known = mx.stack([x.reshape(1, -1) for x in statistics if x is not None])

@@ -20,8 +20,8 @@ if (label >= 0) {
   share = class_weights[label * class_weights_strides[0]];
 }
 #endif
-xent::Coefficients coefficients = {
-    PROBABILITIES ? 0.0f : weight * share * scalars[2],
-    SPREAD ? weight : 0.0f,
-    weight * scalars[3]};
+xent::Coefficients coefficients;
+coefficients.nll = PROBABILITIES ? 0.0f : weight * share * scalars[2];
+coefficients.spread = SPREAD ? weight : 0.0f;
+coefficients.lse_squared = weight * scalars[3];
 #endif

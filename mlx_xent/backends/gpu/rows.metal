@@ -48,7 +48,8 @@ row.class_weights = class_weights;
 row.class_weights_stride = class_weights_strides[0];
 #endif
 
-xent::Part part = xent::make_part(row, part_index * span, span, lid % LANES);
+uint begin = part_index * span;
+xent::Part part = xent::make_part(row, begin, span, lid % LANES);
 
 #if STATISTICS
 xent::Statistics stats = xent::statistics(row, part, scratch, place);

@@ -1,0 +1,28 @@
+"""The series' header, compiled for CUDA and run on a real GPU."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from benchmarks.series_on_cuda import cross_entropy
+from tests.simulator.custom_kernel import to_numpy
+
+from .reference import DTYPES, assert_matches, decode, random_case
+
+pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs MLX on CUDA")
+
+
+@pytest.mark.parametrize("classes", [1, 7, 1000, 4096, 4097, 50257])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_against_float64(dtype, classes):
+    logits, targets, cotangent = random_case((12, classes), dtype)
+    values = decode(logits)
+    values[1, targets[1]], values[2], values[3, -1], values[4, 0] = -np.inf, -np.inf, np.inf, np.nan
+    values[5], values[6, targets[6]], values[7, targets[7]] = 6e4, 30, -60
+    targets[8:11] = -1, classes, -classes - 1
+    x = mx.array(values.astype(np.float32)).astype(getattr(mx, dtype))
+
+    (loss,), (gradient,) = mx.vjp(
+        lambda x: cross_entropy(x, mx.array(targets)), [x], [mx.array(cotangent)]
+    )
+    assert_matches(to_numpy(loss), to_numpy(gradient), to_numpy(x), targets, cotangent)

@@ -1,0 +1,69 @@
+"""Running real ranks on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.wheels import ROOT
+
+ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+
+
+def free_ports(count):
+    """Consecutive ones, as mlx.launch wants them, from below the range that clients use."""
+    for first in range(20000 + os.getpid() % 1000 * 10, 32000, count):
+        with ExitStack() as stack:
+            try:
+                for port in range(first, first + count):
+                    stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return range(first, first + count)
+    raise RuntimeError("no free ports")
+
+
+def mlx_launch(ranks, *arguments):
+    """Returns what the ranks printed. mlx.launch exits 0 if one fails, so check their results."""
+    launcher = Path(sys.executable).with_name("mlx.launch")
+    command = [launcher, "--backend", "ring", "-n", ranks, "-p", free_ports(ranks)[0]]
+    command += ["--", sys.executable, *arguments]
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=ROOT,
+        env=ENVIRONMENT,
+        stdin=subprocess.PIPE,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    return result.stdout + result.stderr
+
+
+def unsupervised(ranks, folder, *arguments):
+    """Each rank's output, with no launcher to stop the others when one fails."""
+    hosts = folder / "hosts.json"
+    hosts.write_text(json.dumps([[f"127.0.0.1:{port}"] for port in free_ports(ranks)]))
+    processes = [
+        subprocess.Popen(
+            [sys.executable, *arguments],
+            cwd=ROOT,
+            env=ENVIRONMENT | {"MLX_RANK": str(rank), "MLX_HOSTFILE": str(hosts)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank in range(ranks)
+    ]
+    # After a peer is lost, MLX's ring can leave one rank waiting in its next collective.
+    for left, seconds in (1, 120), (0, 2):
+        deadline = time.monotonic() + seconds
+        while sum(p.poll() is None for p in processes) > left and time.monotonic() < deadline:
+            time.sleep(0.05)
+    for process in processes:
+        process.kill()
+    return [process.communicate()[0] for process in processes]

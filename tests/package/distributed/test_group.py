@@ -1,0 +1,99 @@
+"""`group=` with real processes, against one process in float64."""
+
+import math
+import pickle
+import re
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import mlx_xent
+from mlx_xent.graph import ancestors
+
+from ..reference import assert_loss, assert_near, to_torch, torch_loss
+from .launch import mlx_launch, unsupervised
+from .scenarios import SCENARIOS, SHARDED, problem
+
+
+@pytest.fixture(scope="module", params=[2, 3])
+def ranks(request, tmp_path_factory):
+    """Each rank's results."""
+    folder = tmp_path_factory.mktemp("ranks")
+    output = mlx_launch(request.param, "-m", f"{__package__}.worker", folder)
+    files = [folder / f"{rank}.pickle" for rank in range(request.param)]
+    assert all(file.exists() for file in files), output
+    results = [pickle.loads(file.read_bytes()) for file in files]
+    assert {result["backend"] for result in results} == {"cpu"}
+    return results
+
+
+def reference(scenario):
+    arrays, targets, layer = problem(scenario)
+    exact = {name: to_torch(array, grad=True) for name, array in arrays.items()}
+    if scenario.head == "logits":
+        logits = exact["logits"]
+    elif scenario.head == "quantized":
+        weight = mx.dequantize(layer.weight, layer.scales, layer.biases)
+        logits = exact["hidden"] @ to_torch(weight).T + to_torch(layer.bias)
+    else:
+        logits = exact["hidden"] @ exact["weight"].T + exact["bias"]
+    weights = {name: x for name, x in exact.items() if name.endswith("weights")}
+    given = exact.get("probabilities", to_torch(targets))
+    if scenario.masked:  # PyTorch makes NaN of 0 * -inf
+        logits = logits[:, :24]
+    loss = torch_loss(logits, given, **weights, **scenario.options)
+    loss.square().sum().backward()
+    return loss, {name: x.grad for name, x in exact.items()}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_loss_and_gradients(ranks, name):
+    want, want_grads = reference(SCENARIOS[name])
+    results = [rank[name] for rank in ranks]
+    assert len({result["loss"].tobytes() for result in results}) == 1
+    assert_loss(mx.array(results[0]["loss"]), want)
+    for key, want_grad in want_grads.items():
+        parts = [result[key] for result in results]
+        for got in [np.concatenate(parts, SHARDED[key])] if key in SHARDED else parts:
+            assert_near(mx.array(got), want_grad, 1e-5)
+
+
+def test_traffic_is_a_few_floats_a_row_however_many_chunks(ranks):
+    rows, size = 40, 8
+    for rank in ranks:
+        assert rank["traffic"] == [(3, [3, 6 * rows, rows * size])] * 2
+
+
+def test_other_targets_or_too_few_class_weights_give_nan(ranks):
+    assert np.isnan([rank["disagreements"] for rank in ranks]).all()
+
+
+@pytest.mark.parametrize("fault", ["dies", "more rows", "fewer rows"])
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_faulty_rank_gives_nobody_a_plausible_loss(size, fault, tmp_path):
+    outputs = unsupervised(size, tmp_path, "-m", f"{__package__}.faulty_worker", fault)
+    endings = []
+    for output in outputs:
+        before, *after = re.findall(r"^(loss .*|error)", output, re.MULTILINE)
+        assert float(before.split()[1]) == pytest.approx(math.log(5 * size))
+        endings += after
+    assert set(endings) <= {"error", "loss nan"}
+    assert endings or (fault, size) == ("dies", 2), outputs
+
+
+def test_a_group_of_one_costs_nothing(tuned):
+    group = mx.distributed.init()
+    assert group.size() == 1
+    x, targets = mx.ones((4, 8)), mx.arange(4)
+    for function, arguments in (
+        (mlx_xent.cross_entropy, (x, targets)),
+        (mlx_xent.linear_cross_entropy, (x, x, targets)),
+    ):
+        assert ancestors(function(*arguments, group=group)) == ancestors(function(*arguments))
+
+
+def test_the_example_learns():
+    output = mlx_launch(2, "examples/sharded_head.py")
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert len(losses) > 1 and losses[-1] < losses[0] / 4, output

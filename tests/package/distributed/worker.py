@@ -1,0 +1,89 @@
+"""One rank: solves every scenario, and saves its results in the folder that it is given."""
+
+import io
+import pickle
+import re
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+import mlx_xent
+
+from .scenarios import SCENARIOS, part, problem
+
+mx.set_default_device(mx.cpu)
+group = mx.distributed.init(strict=True, backend="ring")
+
+
+def solve(scenario):
+    arrays, targets, layer = problem(scenario)
+    start, stop = scenario.bounds(group.size())[group.rank() :][:2]
+    arrays = {name: part(name, array, start, stop) for name, array in arrays.items()}
+    if scenario.head in ("layer", "quantized"):
+        layer = nn.layers.distributed.shard_linear(layer, "all-to-sharded", group=group)
+
+    def objective(arrays):
+        options = scenario.options | {k: v for k, v in arrays.items() if k.endswith("weights")}
+        given = arrays.get("probabilities", targets)
+        if scenario.head == "logits":
+            loss = mlx_xent.cross_entropy(arrays["logits"], given, group=group, **options)
+        else:
+            if scenario.head == "array":
+                head, options = arrays["weight"], options | {"bias": arrays["bias"], "group": group}
+            else:  # the layer knows its group
+                head = layer.update({k: arrays[k] for k in ("weight", "bias") if k in arrays})
+            loss = mlx_xent.linear_cross_entropy(
+                arrays["hidden"], head, given, max_logit_bytes=300, **options
+            )
+        return loss.square().sum(), loss
+
+    step = mx.value_and_grad(objective)
+    (_, loss), grads = (mx.compile(step) if scenario.compiled else step)(arrays)
+    mx.eval(loss, grads)
+    return {name: np.array(x) for name, x in (grads | {"loss": loss}).items()}
+
+
+def traffic(max_logit_bytes):
+    """The collectives in the graph of a step, and the elements given to each."""
+    sent = []
+
+    def spy(name):
+        original = getattr(mx.distributed, name)
+        return patch.object(
+            mx.distributed, name, lambda x, **kw: (sent.append(x.size), original(x, **kw))[1]
+        )
+
+    def loss(hidden, weight):
+        options = {"label_smoothing": 0.1, "reduction": "mean", "max_logit_bytes": max_logit_bytes}
+        return mlx_xent.linear_cross_entropy(hidden, weight, mx.arange(40), group=group, **options)
+
+    with spy("all_gather"), spy("all_sum"):
+        value, grads = mx.value_and_grad(loss, (0, 1))(mx.ones((40, 8)), mx.ones((500, 8)))
+    graph = io.StringIO()
+    mx.export_to_dot(graph, value, *grads)
+    return len(re.findall("AllGather|AllReduce", graph.getvalue())), sent
+
+
+def disagreements():
+    logits = mx.zeros((4, 5))
+    other_targets = mx.array([0, 1, 2, group.rank()])
+    short_weights = mx.ones(5 * group.size() - 1)
+    return [
+        mlx_xent.cross_entropy(logits, other_targets, group=group).tolist(),
+        mlx_xent.cross_entropy(
+            logits, mx.arange(4), class_weights=short_weights, group=group
+        ).tolist(),
+    ]
+
+
+results = {name: solve(scenario) for name, scenario in SCENARIOS.items()}
+results |= {
+    "backend": mlx_xent.backend(),
+    "traffic": [traffic(None), traffic(2000)],
+    "disagreements": disagreements(),
+}
+Path(sys.argv[1], f"{group.rank()}.pickle").write_bytes(pickle.dumps(results))

@@ -1,0 +1,91 @@
+"""`python -m mlx_xent check` and `bench`, and the choice of back end that they report."""
+
+import json
+import sys
+
+import mlx.core as mx
+import pytest
+
+import mlx_xent
+from mlx_xent import backends
+from mlx_xent.__main__ import main
+from mlx_xent.backends import composed, cpu, gpu
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mlx_xent", *arguments])
+        return main(), capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def choose_afresh(monkeypatch):
+    monkeypatch.delenv("MLX_XENT_BACKEND", raising=False)
+    backends._tuned.cache_clear()
+    yield
+    backends._tuned.cache_clear()
+
+
+def test_check(lazy_backend, command):
+    status, report = command("check", "--require-tuned")
+    assert f"back end: {mlx_xent.backend()}" in report
+    assert report.count("  ok\n") == 6
+    assert status == (lazy_backend == "composed")
+
+
+@pytest.mark.parametrize("factor", [1.001, float("nan")])
+def test_check_fails_on_a_wrong_gradient(command, monkeypatch, factor):
+    monkeypatch.setenv("MLX_XENT_BACKEND", "composed")
+    monkeypatch.setattr("mlx_xent.commands.check.CASES", [("tiny", (9, 9), 1, mx.float32, True)])
+    assert command("check")[0] == 0
+    right = composed.gradient
+    monkeypatch.setattr(composed, "gradient", lambda *arguments: factor * right(*arguments))
+    status, report = command("check")
+    assert status == 1 and "MISMATCH" in report
+
+
+def test_bench(tuned, command, monkeypatch):
+    monkeypatch.setattr("mlx_xent.commands.bench.SECONDS", 0)
+    size = ["--rows", "32", "--classes", "1000", "--dtype", "float32"]
+    data = json.loads(command("bench", "--json", *size)[1])
+    assert data["machine"]["back end"] == mlx_xent.backend()
+    assert [result["loss"] for result in data["results"]] == ["mlx_xent", "mlx"] * 2
+    assert all(result["peak_bytes"] >= 2 * 32 * 1000 * 4 for result in data["results"])
+    assert "32 x 1000, float32" in command("bench", *size)[1]
+    with pytest.raises(SystemExit, match="2"):
+        command("bench", "--rows", "0")
+
+
+def test_an_unknown_back_end_is_an_error(monkeypatch):
+    monkeypatch.setenv("MLX_XENT_BACKEND", "fast")
+    with pytest.raises(ValueError, match="MLX_XENT_BACKEND is 'fast'"):
+        mlx_xent.backend()
+
+
+def test_the_fallback_says_why_once(choose_afresh, monkeypatch):
+    def fail():
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(cpu, "load", fail)
+    with mx.stream(mx.cpu), pytest.warns(RuntimeWarning, match="no compiler") as record:
+        loss = mlx_xent.cross_entropy(mx.zeros((1, 2)), mx.array([0]))
+        assert mlx_xent.backend() == "composed"
+    assert len(record) == 1
+    assert loss.item() == pytest.approx(0.693147)
+
+
+def test_gpu_kernels_that_fail_or_miscompute_are_not_used(monkeypatch):
+    def rejecting(**_):
+        raise RuntimeError("syntax error")
+
+    def wrong(**_):
+        return lambda output_shapes, **_: [mx.ones(shape) for shape in output_shapes]
+
+    for make_kernel, reason in (rejecting, "syntax error"), (wrong, "came out as 1.0"):
+        monkeypatch.setattr(mx.fast, "metal_kernel", make_kernel)
+        monkeypatch.setattr(mx.fast, "cuda_kernel", make_kernel)
+        with pytest.raises(RuntimeError, match=f"do not run on this MLX: .*{reason}"):
+            gpu.load()
