@@ -42,10 +42,10 @@ def report(dtype, logits, targets):
     return True
 
 
-def main():
+def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", help="also write the logits here, for benchmarks.series --logits")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     logits, targets = model_logits()
     if args.save:
         mx.savez(args.save, logits=logits, targets=mx.array(targets))
@@ -58,4 +58,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
