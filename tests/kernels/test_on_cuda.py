@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 from benchmarks.series_on_cuda import cross_entropy
-from tests.simulator.custom_kernel import to_numpy
 
-from .reference import DTYPES, assert_matches, decode, random_case
+from .reference import DTYPES, assert_matches, decode, encode, random_case
 
 pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs MLX on CUDA")
 
@@ -25,4 +24,5 @@ def test_against_float64(dtype, classes):
     (loss,), (gradient,) = mx.vjp(
         lambda x: cross_entropy(x, mx.array(targets)), [x], [mx.array(cotangent)]
     )
-    assert_matches(to_numpy(loss), to_numpy(gradient), to_numpy(x), targets, cotangent)
+    gradient, logits = (encode(a.astype(mx.float32), dtype) for a in (gradient, x))
+    assert_matches(np.array(loss), gradient, logits, targets, cotangent)
