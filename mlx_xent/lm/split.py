@@ -14,7 +14,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ..graph import LANDMARK, SOURCE, ancestors, is_traced
-from .spy import candidates, evaluating, watching
+from .spy import Forward, candidates, evaluating, watching
 
 # The primitives that may follow the head, alone or compiled into one.
 _HARMLESS = re.compile("(Compiled|AsType|Broadcast|Divide|Multiply|Tanh)+")
@@ -22,9 +22,14 @@ _NOT_SCALE_OR_CAP = "what follows its head is not a scale or a soft-cap"
 _PROBE_SHAPE = (2, 3)
 _TINY, _HUGE = 2.0**-12, 2.0**40
 
-Call = tuple[nn.Module, mx.array, mx.array]  # layer, input and output
-
 _warned: set[type] = set()
+
+
+class Call(NamedTuple):
+    layer: nn.Module
+    input: mx.array
+    output: mx.array
+    random_key: mx.array  # MLX's, before the call
 
 
 class Split(NamedTuple):
@@ -42,9 +47,11 @@ def run(model: nn.Module, inputs: mx.array) -> Split | mx.array:
     """The model's output as a `Split`, or else as logits, with one warning per model class."""
     calls: list[Call] = []
 
-    def record(layer: nn.Module, x: mx.array, y: mx.array) -> mx.array:
+    def record(layer: nn.Module, x: mx.array, forward: Forward) -> mx.array:
         # New handles, because `x *= ...` in the model would change what the old ones mean.
-        calls.append((layer, copy.copy(x), copy.copy(y)))
+        key = copy.copy(_random_key())
+        y = forward(x)
+        calls.append(Call(layer, copy.copy(x), copy.copy(y), key))
         return y
 
     with watching(candidates(model), record):
@@ -52,33 +59,47 @@ def run(model: nn.Module, inputs: mx.array) -> Split | mx.array:
     if not isinstance(logits, mx.array):
         raise ValueError(f"model returned a {type(logits).__name__}; it needs to return logits.")
     try:
-        head, hidden, output = _last_call(calls, logits)
-        steps = ancestors(logits, output)
-        if steps == {LANDMARK}:
-            return Split(hidden, head, 1.0, None)
-        if LANDMARK not in steps or not all(map(_HARMLESS.fullmatch, steps - {LANDMARK, SOURCE})):
-            raise Unsure(_NOT_SCALE_OR_CAP)
-        return Split(hidden, head, *_fit(*_probe(model, head, inputs.dtype)))
+        call = _last_call(calls, logits)
+        scale, softcap = _scale_and_cap(model, call, logits, inputs.dtype)
     except Unsure as reason:
         if type(model) not in _warned:
             _warned.add(type(model))
             message = f"mlx_xent is storing the full logits of {type(model).__module__}: {reason}."
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         return logits
+    if "dropout" in call.layer:
+        # The head runs again in the loss. Rewind, so that a seed gives the same masks as ever.
+        _random_key()[...] = call.random_key
+    return Split(call.input, call.layer, scale, softcap)
+
+
+def _random_key() -> mx.array:
+    return mx.random.state[0]  # type: ignore[index]
 
 
 def _last_call(calls: list[Call], logits: mx.array) -> Call:
-    if not calls or calls[-1][2].shape != logits.shape:
+    if not calls or calls[-1].output.shape != logits.shape:
         raise Unsure("they do not come from a linear or embedding layer that it knows")
     return calls[-1]
+
+
+def _scale_and_cap(
+    model: nn.Module, call: Call, logits: mx.array, dtype: mx.Dtype
+) -> tuple[float, float | None]:
+    steps = ancestors(logits, call.output)
+    if steps == {LANDMARK}:
+        return 1.0, None
+    if LANDMARK not in steps or not all(map(_HARMLESS.fullmatch, steps - {LANDMARK, SOURCE})):
+        raise Unsure(_NOT_SCALE_OR_CAP)
+    return _fit(*_probe(model, call.layer, dtype))
 
 
 def _probe(model: nn.Module, head: nn.Module, dtype: mx.Dtype) -> tuple[np.ndarray, mx.array]:
     """Run the model with a ramp in place of its head's output. Returns ramp and result."""
     ramps: list[np.ndarray] = []
 
-    def substitute(_: nn.Module, __: mx.array, y: mx.array) -> mx.array:
-        ramps.append(_ramp(y.shape))
+    def substitute(_: nn.Module, x: mx.array, forward: Forward) -> mx.array:
+        ramps.append(_ramp(forward(x).shape))
         return mx.array(ramps[-1])
 
     tokens = mx.array(np.zeros(_PROBE_SHAPE, np.int32)).astype(dtype)

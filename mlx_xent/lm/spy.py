@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -9,8 +10,9 @@ import mlx.nn as nn
 
 from ..linear import modules
 
-# Is given a layer, its input and its output, and returns what the model gets instead.
-Observer = Callable[[nn.Module, mx.array, mx.array], mx.array]
+Forward = Callable[[mx.array], mx.array]
+# Is given a layer, its input and its own method, and returns the output that the model gets.
+Observer = Callable[[nn.Module, mx.array, Forward], mx.array]
 
 
 def candidates(model: nn.Module) -> list[nn.Module]:
@@ -37,7 +39,8 @@ def watching(layers: list[nn.Module], observer: Observer) -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Leave training mode for the block, so that no random number or running mean moves."""
-    training = [module for module in model.modules() if module.training]
+    # A module that skips `Module.__init__`, as RecurrentGemma does, has no mode yet.
+    training = [module for module in model.modules() if getattr(module, "_training", False)]
     try:
         for module in training:
             module._training = False
@@ -52,6 +55,6 @@ def _spy(cls: type, observer: Observer) -> type:
     original = getattr(cls, name)
 
     def method(self: nn.Module, x: mx.array) -> Any:
-        return observer(self, x, original(self, x))
+        return observer(self, x, partial(original, self))
 
     return type(cls.__name__, (cls,), {name: method})
