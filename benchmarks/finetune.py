@@ -1,0 +1,154 @@
+"""LoRA fine-tuning through mlx-lm's trainer, with its own loss and with mlx_xent.lm.loss."""
+
+import argparse
+import gc
+import json
+import random
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+import mlx.optimizers as optim
+import mlx_lm
+import numpy as np
+from mlx_lm.tuner.callbacks import TrainingCallback
+from mlx_lm.tuner.trainer import TrainingArgs, default_loss, train
+from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
+
+import mlx_xent
+from mlx_xent import lm
+from mlx_xent.commands.machine import version
+
+from . import harness, openblas
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LOSSES = {"mlx-lm": default_loss, "mlx_xent": lm.loss}
+LORA: dict[str, Any] = {
+    "num_layers": 4,
+    "lora_parameters": {"rank": 8, "scale": 20.0, "dropout": 0.0},
+}
+RUNS = ["float32:60x2x32", "4-bit:20x1x32", "float32:3x16x128"]
+
+PROMPT = "Crate 7 holds"
+GOODS = ("lamps", "ropes", "maps", "bells", "nails", "boots")
+PORTS = ("north", "south", "east", "west")
+
+
+def dataset(tokenizer: Any, sequences: int, length: int) -> list[tuple[list[int], int]]:
+    """Lines of a made-up cargo list, as tokens and the offset from which they count."""
+    rng = random.Random(0)
+
+    def line() -> str:
+        crate, goods, port = rng.randint(1, 9), rng.choice(GOODS), rng.choice(PORTS)
+        return f"Crate {crate} holds only {goods} and sails {port}.\n"
+
+    texts = ("".join(line() for _ in range(length // 8 + 1)) for _ in range(sequences))
+    return [(tokenizer.encode(text)[:length], 0) for text in texts]
+
+
+def load(weights: str) -> tuple[nn.Module, Any]:
+    model, tokenizer = mlx_lm.load(MODEL)[:2]
+    model.set_dtype(mx.float32)
+    if weights == "4-bit":
+        nn.quantize(model, group_size=64, bits=4)
+    mx.eval(model.parameters())
+    return model, tokenizer
+
+
+def float64_loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
+    """The reference for both losses. MLX has float64 only on the CPU."""
+    z = model(batch[:, :-1]).astype(mx.float64)
+    z = z - mx.stop_gradient(z.max(axis=-1, keepdims=True))
+    losses = mx.log(mx.exp(z).sum(axis=-1)) - mx.take_along_axis(z, batch[:, 1:, None], -1)[..., 0]
+    position = mx.arange(1, batch.shape[1])
+    counts = mx.logical_and(lengths[:, :1] <= position, position <= lengths[:, 1:])
+    return ((losses * counts).sum() / counts.sum()).astype(mx.float32), counts.sum()
+
+
+class Reports(TrainingCallback):
+    def __init__(self) -> None:
+        self.steps: list[dict[str, float]] = []
+
+    def on_train_loss_report(self, train_info: dict[str, float]) -> None:
+        self.steps.append(train_info)
+
+
+def finetune(weights: str, size: tuple[int, ...], loss: Any, adapters: Path) -> dict[str, Any]:
+    steps, batch_size, length = size
+    model, tokenizer = load(weights)
+    mx.random.seed(0)
+    np.random.seed(0)
+    model.freeze()
+    linear_to_lora_layers(model, LORA["num_layers"], LORA["lora_parameters"])
+    (adapters / "adapter_config.json").write_text(json.dumps(LORA))
+    args = TrainingArgs(
+        batch_size=batch_size,
+        iters=steps,
+        steps_per_report=1,
+        adapter_file=str(adapters / "adapters.safetensors"),
+    )
+    data, reports = dataset(tokenizer, steps * batch_size, length), Reports()
+    gc.collect()  # the last run's model
+    mx.reset_peak_memory()
+    train(model, optim.Adam(3e-4), data, args=args, loss=loss, training_callback=reports)
+    seconds = [1 / step["iterations_per_second"] for step in reports.steps]
+    return {
+        "step_s": round(statistics.median(seconds[1:] or seconds), 2),  # the first one compiles
+        "peak_gib": round(mx.get_peak_memory() / 2**30, 3),
+        "losses": [round(step["train_loss"], 6) for step in reports.steps],
+    }
+
+
+def completions(weights: str, adapters: Path) -> dict[str, str]:
+    """What a fresh model writes, before and after it loads the adapters."""
+    model, tokenizer = load(weights)
+    before = mlx_lm.generate(model, tokenizer, PROMPT, max_tokens=5)
+    load_adapters(model, str(adapters))
+    return {"before": before, "after": mlx_lm.generate(model, tokenizer, PROMPT, max_tokens=5)}
+
+
+def run(text: str) -> tuple[str, tuple[int, ...]]:
+    weights, _, size = text.partition(":")
+    if weights not in ("float32", "4-bit") or len(harness.shape(size)) != 3:
+        raise ValueError(text)
+    return weights, harness.shape(size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="write the results to this JSON file")
+    parser.add_argument(
+        "--runs",
+        nargs="+",
+        type=run,
+        default=[run(text) for text in RUNS],
+        help="each as float32 or 4-bit, a colon, and steps x sequences x tokens",
+    )
+    parser.add_argument("--float64", action="store_true", help="also train on a float64 loss")
+    parser.set_defaults(only="")
+    args = parser.parse_args()
+    openblas.restart_with_openblas()
+
+    data = harness.Results(args).data
+    data["versions"] = {name: version(name) for name in ("mlx", "mlx-lm")}
+    data |= {"model": MODEL, "back end": mlx_xent.backend(), "openblas": openblas.preloaded()}
+    losses = LOSSES | ({"float64": float64_loss} if args.float64 else {})
+    for weights, size in args.runs:
+        for method, loss in losses.items():
+            row = {"weights": weights, "size": "x".join(map(str, size)), "method": method}
+            with tempfile.TemporaryDirectory() as adapters:
+                row |= finetune(weights, size, loss, Path(adapters))
+                row |= completions(weights, Path(adapters))
+            print(row, flush=True)
+            data["results"].append(row)
+            if args.out:
+                rows = ",\n".join(map(json.dumps, data["results"]))
+                text = json.dumps(data | {"results": []}).replace("[]", f"[\n{rows}\n]")
+                args.out.write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    main()
