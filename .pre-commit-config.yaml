@@ -39,3 +39,9 @@ repos:
         language: system
         always_run: true
         pass_filenames: false
+      - id: base
+        name: mlx/ is pinned at the series' base
+        entry: sh -c 'test "$(git rev-parse :mlx)" = "$(head -n 1 patches/base)"'
+        language: system
+        always_run: true
+        pass_filenames: false

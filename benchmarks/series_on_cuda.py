@@ -11,6 +11,7 @@ from mlx_xent.backends.gpu import source
 # These match cross_entropy.cpp.
 LOOPED_LIMIT = 4096
 LOOPED_GROUP_SIZE = 512
+BLOCK_N_READS = 16
 
 # CUDA's limit is on y and z where Metal's is on x, so the rows go along x here.
 PLACE = """make_uint3(0, blockIdx.x, 0), make_uint3(1, gridDim.x, 1),
@@ -40,7 +41,8 @@ def launch(name: str, inputs: list[mx.array], shape: tuple[int, ...], dtype: mx.
     logits, targets = inputs[:2]
     classes = logits.shape[-1]
     looped = classes > LOOPED_LIMIT
-    threads = LOOPED_GROUP_SIZE if looped else -(-(classes + 7) // 256) * 32
+    extent = classes + 16 // logits.itemsize - 1
+    threads = LOOPED_GROUP_SIZE if looped else 32 * -(-extent // (32 * BLOCK_N_READS))
     return kernel(name)(
         inputs=[*inputs, constant((classes, 1), mx.int32)],
         template=[("T", logits.dtype), ("LOOPED", looped)],

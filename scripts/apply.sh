@@ -42,6 +42,11 @@ switch_to() {
     die "git could not check out $1 in $dir."
 }
 
+# But for what the Finder leaves behind.
+is_empty() {
+  [ -z "$(find "$1/" -mindepth 1 -maxdepth 1 ! -name .DS_Store 2>/dev/null)" ]
+}
+
 fetch_base() {
   local url
   url=$(git config --file "$root/.gitmodules" submodule.mlx.url)
@@ -109,7 +114,8 @@ commit_series() {
 }
 
 repo=${dir:-$root/mlx}
-if [ -z "$dir" ] && ! $undo && [ -z "$(ls -A "$repo" 2>/dev/null)" ]; then
+if { [ -z "$dir" ] || [ "$dir" -ef "$root/mlx" ]; } && ! $undo && is_empty "$repo"; then
+  dir=
   # It is moved into place once the series has applied.
   repo=$scratch/mlx
   fetch_base
@@ -119,10 +125,16 @@ dir=${dir:-$root/mlx}
 # Without this test git would act on the repository around the folder.
 [ -e "$repo/.git" ] || die "$dir is not a git checkout of MLX."
 
+# Moving HEAD now would put the user's next step on the wrong commit.
+for state in rebase-merge rebase-apply BISECT_LOG MERGE_HEAD CHERRY_PICK_HEAD REVERT_HEAD; do
+  [ ! -e "$(mlx rev-parse --absolute-git-dir)/$state" ] ||
+    die "$dir is in the middle of a rebase, merge, cherry-pick or bisect. Finish that first."
+done
+
 edits=$(mlx status --porcelain --untracked-files=no)
 [ -z "$edits" ] || die "$dir has local edits. Commit or stash them first."$'\n'"$edits"
 
-to_base="git fetch origin $base && git checkout --detach $base"
+to_base="cd '$dir' && git fetch origin $base && git checkout --detach $base"
 mlx merge-base --is-ancestor "$base" HEAD 2>/dev/null ||
   die "$dir is not at the series' base. To get there: $to_base"
 
@@ -140,10 +152,11 @@ fi
 
 has_only_our_commits ||
   die "$dir has commits after the series' base that are not the series'." \
-    "Keep them on a branch, then: git checkout --detach $base"
+    "Keep them on a branch, then: cd '$dir' && git checkout --detach $base"
 [ "$(mlx rev-parse HEAD)" = "$target" ] || switch_to "$target"
 
 if [ "$repo" != "$dir" ]; then
+  rm -f "$dir/.DS_Store"
   [ ! -e "$dir" ] || rmdir "$dir"
   mv "$repo" "$dir"
 fi

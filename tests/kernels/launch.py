@@ -11,7 +11,7 @@ from tests.wheels import ROOT
 
 METAL_FILE = (ROOT / "src/mlx/backend/metal/kernels/cross_entropy.metal").read_text()
 HEADER = jit_source("cross_entropy.h")
-N_READS = int(re.search(r"N_READS = (\d+)", HEADER)[1])
+BLOCK_N_READS, N_READS = map(int, re.findall(r"N_READS = (\d+)", HEADER))
 METAL_TYPES = {"float32": "float", "float16": "float16_t", "bfloat16": "bfloat16_t"}
 
 
@@ -46,7 +46,8 @@ class Kernels:
         dtype, size = dtype_of(logits), logits.shape[-1]
         variant, threads = "looped", self.threads or 512
         if self.threads is None and size <= 4096:
-            variant, threads = "block", 32 * math.ceil((size + N_READS - 1) / (32 * N_READS))
+            extent = size + 16 // logits.itemsize - 1
+            variant, threads = "block", 32 * math.ceil(extent / (32 * BLOCK_N_READS))
         source = jit_library(function, dtype, self.header) if self.jit else METAL_FILE
         kernel = compile_library(source)[f"{variant}_{function}_{dtype}"]
         depth, height = (1, 1, *logits.shape[:-1])[-2:]

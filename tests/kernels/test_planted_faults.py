@@ -42,7 +42,7 @@ def run(header):
     logits, _, cotangent = random_case((6, 511), "float32")
     targets = np.int32([3, -2, 7, 7, 0, 600])
     logits[2] = 1e8
-    logits[3, :20] = -np.inf
+    logits[3, :300] = -np.inf
     logits[4] = -np.inf
     case = logits, targets, cotangent
     assert_matches(*Kernels(jit=True, threads=64, header=header)(*case, donate=True), *case)

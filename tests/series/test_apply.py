@@ -67,6 +67,19 @@ def test_a_users_commits_are_kept(project):
     assert "not the series'" in refusal(project, project.mlx)
 
 
+def test_a_bisect_is_left_alone(project):
+    project.run(APPLY)
+    git(project.mlx, "bisect", "start", "HEAD", project.base)
+    assert "in the middle of" in refusal(project, project.mlx)
+
+
+def test_the_empty_submodule_may_be_named_and_hold_a_finder_file(project):
+    project.mlx.mkdir(exist_ok=True)
+    (project.mlx / ".DS_Store").touch()
+    assert "Applied" in project.run(APPLY, project.mlx)
+    assert (project.mlx / NEW_FILE).exists()
+
+
 def test_wrong_base(project):
     repo = project.clone()
     git(repo, "checkout", "--quiet", "origin/HEAD")
@@ -137,6 +150,15 @@ def test_exported_patches_give_the_same_tree_with_git_am(project, applied):
     repo = project.clone()
     git(repo, "am", "--quiet", *exported)
     assert git(repo, "rev-parse", "HEAD^{tree}") == git(applied.mlx, "rev-parse", "HEAD^{tree}")
+
+
+def test_each_exported_fix_applies_alone(project, applied):
+    applied.run(EXPORT, project.root / "out")
+    repo = project.clone()
+    for patch in sorted((project.root / "out").iterdir())[:4]:
+        git(repo, "checkout", "--quiet", "--detach", project.base)
+        git(repo, "am", "--quiet", "-C1", patch)
+        assert git(repo, "rev-parse", "HEAD~") == project.base
 
 
 def test_export_refusals(project):

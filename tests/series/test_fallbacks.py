@@ -74,7 +74,7 @@ def test_as_the_primitives_run_them(library):
         ("stop_gradient(inputs[1], s)", "inputs[1]", "test_jvp"),
         ("x = subtract(x, stop_gradient(", "(void)subtract(x, stop_gradient(", "test_equal_logits"),
         ("t == uint32", "false", "test_targets_out_of_range"),
-        ("array(INT32_MIN, t)", "passed_targets", "test_targets_out_of_range"),
+        ("passed_targets, lowest", "passed_targets, passed_targets", "test_targets_out_of_range"),
         ("probs = softmax(x,", "probs = softmax(stop_gradient(x, s),", "test_second_order"),
     ],
 )

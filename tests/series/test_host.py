@@ -66,7 +66,7 @@ def test_kernels_and_grids(driver, jit, dtype, size, variant):
     "size, limits, variant",
     [
         (4096, (896, 896), "block"),
-        (4096, (256, 1024), "looped"),
+        (4096, (128, 1024), "looped"),
         (4096, (32, 32), "looped"),
         (50257, (896, 896), "looped"),
         (50257, (1024, 100), "looped"),

@@ -105,6 +105,7 @@ class GPU:
             inputs,
             outputs,
             LANES=layout.lanes,
+            N_READS=16 // rows.logits.itemsize,
             SCALED=rows.scale != 1,
             CAPPED=rows.softcap is not None,
             RAW_TARGETS=formula is not None and rows.probabilities is None,

@@ -3,6 +3,7 @@
 #define device
 #define thread
 #define constant const
+#define MLX_MTL_PRAGMA_UNROLL _Pragma("unroll")
 #define threadgroup_barrier(flags) __syncthreads()
 
 #define threadgroup_position_in_grid blockIdx

@@ -25,7 +25,15 @@ _HAS = {
     "GRADIENT": "grad",
     "REDUCE": "summed_count",
 }
-_DEFAULTS = {"LANES": 1, "SCALED": 0, "CAPPED": 0, "RAW_TARGETS": 0, "FORMULA": 0, "MEAN": 0}
+_DEFAULTS = {
+    "N_READS": 1,
+    "LANES": 1,
+    "SCALED": 0,
+    "CAPPED": 0,
+    "RAW_TARGETS": 0,
+    "FORMULA": 0,
+    "MEAN": 0,
+}
 
 
 class Launcher:

@@ -3,11 +3,8 @@
 import functools
 from typing import NamedTuple
 
-# These match cross_entropy.h.
 SIMD_SIZE = 32
-N_READS = 8
-
-STEP = 2 * N_READS  # the classes that a thread takes at once
+STEP = 16  # classes for one thread: whole pairs of 16 byte reads
 
 # Under every pipeline's thread limit, which a custom kernel cannot ask for.
 THREADS = 256

@@ -52,11 +52,10 @@ make_part(const thread Row<T, P>& row, uint begin, uint span, uint lane) {
   uint end = begin + min(span, row.size - begin);
   uint body = begin;
   if (LANES > 1) {
-    constexpr uint WIDTH = 16 / sizeof(T);
     bool contiguous = row.logits_stride == 1 &&
         (!PROBABILITIES || row.probabilities_stride == 1) &&
         (!(SPREAD && WEIGHTED) || row.class_weights_stride == 1);
-    body += (WIDTH - skew(row.logits + begin)) % WIDTH;
+    body += (N_READS - skew(row.logits + begin)) % N_READS;
     body = contiguous ? min(body, end) : end;
   }
   return {begin, body, end - (end - body) % N_READS, end, lane};
@@ -76,8 +75,11 @@ inline uint single(Part part, uint i) {
 template <int N, bool ALIGNED, typename T>
 inline void
 read(const device T* row, int64_t stride, uint first, thread float* vals) {
-  if (N > 1 && LANES > 1 && (ALIGNED || skew(row + first) == 0)) {
-    load_aligned(row + first, vals);
+  constexpr int WIDTH = 16 / sizeof(T);
+  if (N >= WIDTH && LANES > 1 && (ALIGNED || skew(row + first) == 0)) {
+    for (int i = 0; i + WIDTH <= N; i += WIDTH) {
+      load_wide(row + first + i, vals + i);
+    }
     return;
   }
   stride = N > 1 && LANES > 1 ? 1 : stride;

@@ -16,7 +16,7 @@ constexpr size_t LOOPED_GROUP_SIZE = 512;
 
 // These match kernels/cross_entropy.h.
 constexpr size_t SIMD_SIZE = 32;
-constexpr size_t N_READS = 8;
+constexpr size_t BLOCK_N_READS = 16;
 
 array ensure_row_contiguous(const array& x, const Stream& s) {
   if (x.flags().row_contiguous) {
@@ -34,9 +34,9 @@ select_kernel(const std::string& name, const array& logits, const Stream& s) {
   std::string suffix = name + "_" + type_to_name(logits);
   int axis_size = logits.shape(-1);
 
-  // Reads are aligned, so they can begin N_READS - 1 elements before the row.
-  size_t n_reads = ceildiv(axis_size + N_READS - 1, N_READS);
-  size_t n_threads = SIMD_SIZE * ceildiv(n_reads, SIMD_SIZE);
+  // Reads are aligned to 16 bytes, so they can begin before the row.
+  size_t extent = axis_size + 16 / logits.itemsize() - 1;
+  size_t n_threads = SIMD_SIZE * ceildiv(extent, SIMD_SIZE * BLOCK_N_READS);
   if (axis_size <= CROSS_ENTROPY_LOOPED_LIMIT) {
     auto kernel = get_cross_entropy_kernel(d, "block_" + suffix, logits);
     if (n_threads <= kernel->maxTotalThreadsPerThreadgroup()) {

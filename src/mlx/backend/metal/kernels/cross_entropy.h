@@ -3,7 +3,10 @@
 namespace xent {
 
 static constant constexpr int SIMD_SIZE = 32;
-static constant constexpr int N_READS = 8;
+
+// The elements that a thread holds at once.
+static constant constexpr int BLOCK_N_READS = 16;
+static constant constexpr int LOOPED_N_READS = 8;
 
 // Above this the loss has too few fractional bits to recover the softmax from.
 static constant constexpr float MAX_INVERTIBLE_LOSS = 32.0f;
@@ -41,54 +44,51 @@ inline uint skew(const device T* row) {
   return uint(reinterpret_cast<ulong>(row) % 16 / sizeof(T));
 }
 
-// Indices are unsigned, so those before the row wrap and fail the same test as
-// those after it.
-inline bool is_inside(uint first, uint size) {
-  return first < size && first + N_READS <= size;
-}
-
-// Reads N_READS elements from a 16 byte boundary.
+// Whether the 16 bytes from `first` on are aligned and inside the row. Indices
+// are unsigned, so those before the row wrap and fail as those after it do.
 template <typename T>
-inline void load_aligned(const device T* src, thread float* vals) {
-  constexpr int PER_WORD = 4 / sizeof(T);
-  for (int i = 0; i < N_READS; i += 4 * PER_WORD) {
-    uint4 words = *reinterpret_cast<const device uint4*>(src + i);
-    unpack<T>(words.x, vals + i);
-    unpack<T>(words.y, vals + i + PER_WORD);
-    unpack<T>(words.z, vals + i + 2 * PER_WORD);
-    unpack<T>(words.w, vals + i + 3 * PER_WORD);
-  }
+inline bool is_wide(const device T* row, uint first, uint size) {
+  constexpr uint WIDTH = 16 / sizeof(T);
+  return first < size && first + WIDTH <= size && skew(row + first) == 0;
 }
 
-// Reads N_READS elements from `first` on. Those outside the row are -inf.
+template <typename T>
+inline void load_wide(const device T* src, thread float* vals) {
+  constexpr int PER_WORD = 4 / sizeof(T);
+  uint4 words = *reinterpret_cast<const device uint4*>(src);
+  unpack<T>(words.x, vals);
+  unpack<T>(words.y, vals + PER_WORD);
+  unpack<T>(words.z, vals + 2 * PER_WORD);
+  unpack<T>(words.w, vals + 3 * PER_WORD);
+}
+
+// Reads 16 bytes from `first` on. Elements outside the row are -inf.
 template <typename T>
 inline void
 load(const device T* row, uint first, uint size, thread float* vals) {
-  if (is_inside(first, size) && skew(row + first) == 0) {
-    load_aligned(row + first, vals);
+  if (is_wide(row, first, size)) {
+    load_wide(row + first, vals);
   } else {
-    for (uint i = 0; i < N_READS; i++) {
+    for (uint i = 0; i < 16 / sizeof(T); i++) {
       vals[i] = first + i < size ? float(row[first + i]) : -INFINITY;
     }
   }
 }
 
-// Writes those of N_READS elements from `first` on that are inside the row.
+// Writes what is inside the row of 16 bytes from `first` on.
 template <typename T>
 inline void
 store(device T* row, uint first, uint size, const thread float* vals) {
-  constexpr int PER_WORD = 4 / sizeof(T);
-  if (is_inside(first, size) && skew<T>(row + first) == 0) {
-    for (int i = 0; i < N_READS; i += 4 * PER_WORD) {
-      uint4 words;
-      words.x = pack<T>(vals + i);
-      words.y = pack<T>(vals + i + PER_WORD);
-      words.z = pack<T>(vals + i + 2 * PER_WORD);
-      words.w = pack<T>(vals + i + 3 * PER_WORD);
-      *reinterpret_cast<device uint4*>(row + first + i) = words;
-    }
+  if (is_wide<T>(row, first, size)) {
+    constexpr int PER_WORD = 4 / sizeof(T);
+    uint4 words;
+    words.x = pack<T>(vals);
+    words.y = pack<T>(vals + PER_WORD);
+    words.z = pack<T>(vals + 2 * PER_WORD);
+    words.w = pack<T>(vals + 3 * PER_WORD);
+    *reinterpret_cast<device uint4*>(row + first) = words;
   } else {
-    for (uint i = 0; i < N_READS; i++) {
+    for (uint i = 0; i < 16 / sizeof(T); i++) {
       if (first + i < size) {
         row[first + i] = T(vals[i]);
       }
@@ -97,7 +97,7 @@ store(device T* row, uint first, uint size, const thread float* vals) {
 }
 
 // Sets vals[index], if there is one, without moving vals out of registers.
-template <int N = N_READS>
+template <int N>
 inline void replace(thread float* vals, uint index, float val) {
   if (index < N) {
     for (uint i = 0; i < N; i++) {
@@ -151,7 +151,7 @@ inline Normalizer rebase(Normalizer n, float maxval) {
   return {maxval, n.sum * fast::exp(n.maxval - maxval)};
 }
 
-template <int N = N_READS>
+template <int N>
 inline Normalizer accumulate(Normalizer n, const thread float* vals) {
   float maxval = n.maxval;
   for (int i = 0; i < N; i++) {
@@ -202,22 +202,27 @@ inline Normalizer other_classes(
     uint size,
     threadgroup float* scratch,
     Place p) {
+  constexpr int N = LOOPED ? LOOPED_N_READS : BLOCK_N_READS;
+  constexpr int WIDTH = 16 / sizeof(T);
   uint lead = skew(row);
+  uint i = (p.simd_id * SIMD_SIZE + p.lane) * WIDTH;
   Normalizer n = empty_normalizer();
-  uint i = (p.simd_id * SIMD_SIZE + p.lane) * N_READS;
   do {
-    float vals[N_READS];
-    load(row, i - lead, size, vals);
-    replace(vals, target - (i - lead), -INFINITY);
-    n = accumulate(n, vals);
-    i += p.n_simds * SIMD_SIZE * N_READS;
+    float vals[N];
+    MLX_MTL_PRAGMA_UNROLL
+    for (int j = 0; j < N; j += WIDTH) {
+      load(row, i - lead, size, vals + j);
+      replace<WIDTH>(vals + j, target - (i - lead), -INFINITY);
+      i += p.n_simds * SIMD_SIZE * WIDTH;
+    }
+    n = accumulate<N>(n, vals);
   } while (LOOPED && i < size + lead);
   return group_merge(n, scratch, p);
 }
 
 } // namespace xent
 
-// Without LOOPED the threadgroup must cover axis_size + N_READS - 1 elements.
+// Without LOOPED the threadgroup must cover the row and its skew at once.
 template <typename T, bool LOOPED>
 [[kernel]] void cross_entropy(
     const device T* logits,
@@ -289,16 +294,21 @@ template <typename T, bool LOOPED>
   // Every thread has to read the target's logit before it is overwritten.
   threadgroup_barrier(mem_flags::mem_device);
 
+  constexpr int N = LOOPED ? xent::LOOPED_N_READS : xent::BLOCK_N_READS;
+  constexpr int WIDTH = 16 / sizeof(T);
   uint lead = xent::skew(logits);
-  uint i = (simd_group_id * xent::SIMD_SIZE + simd_lane_id) * xent::N_READS;
+  uint i = (simd_group_id * xent::SIMD_SIZE + simd_lane_id) * WIDTH;
   do {
-    float vals[xent::N_READS];
-    xent::load(logits, i - lead, size, vals);
-    for (int j = 0; j < xent::N_READS; j++) {
-      vals[j] = g * fast::exp((vals[j] - shift) - log_sum);
+    MLX_MTL_PRAGMA_UNROLL
+    for (int j = 0; j < N; j += WIDTH) {
+      float vals[WIDTH];
+      xent::load(logits, i - lead, size, vals);
+      for (int k = 0; k < WIDTH; k++) {
+        vals[k] = g * fast::exp((vals[k] - shift) - log_sum);
+      }
+      xent::replace<WIDTH>(vals, target - (i - lead), target_grad);
+      xent::store(grad, i - lead, size, vals);
+      i += simd_groups * xent::SIMD_SIZE * WIDTH;
     }
-    xent::replace(vals, target - (i - lead), target_grad);
-    xent::store(grad, i - lead, size, vals);
-    i += simd_groups * xent::SIMD_SIZE * xent::N_READS;
   } while (LOOPED && i < size + lead);
 }
