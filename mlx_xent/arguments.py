@@ -48,7 +48,7 @@ def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) ->
     if isinstance(x, bool) or not isinstance(x, numbers.Real) or not math.isfinite(x):
         reject(name, f"is {x!r}", "a finite Python number")
     if not low <= float(x) < high:
-        reject(name, f"is {x}", f"at least {low}" if high == math.inf else f"in [{low}, {high})")
+        reject(name, f"is {x}", f"in [{low:g}, {high:g})")
     return float(x)
 
 

@@ -26,10 +26,8 @@ def _loss_in_kernels(
     backend: GPU, objective: Objective, shard: Shard, logits: mx.array
 ) -> mx.array:
     """The same loss in at most four launches. Other derivatives take the general path."""
-    names = [
-        n for n in ("targets", "weights", "class_weights") if getattr(objective, n) is not None
-    ]
-    args = [logits, *(getattr(objective, name) for name in names)]
+    names = objective.arrays()
+    args = [logits, *names.values()]
     saved: Arrays = []
 
     def given(arrays: Sequence[mx.array]) -> Objective:

@@ -23,6 +23,8 @@ from .backends.interface import (
 Reduction = Literal["none", "mean", "sum"]
 OnInvalid = Literal["nan", "ignore"]
 
+_LARGEST = 2.0**100  # for an option; the kernels hold it and its inverse in float32
+
 
 class Objective:
     """Checked targets and options for logits of a given shape and dtype.
@@ -52,11 +54,13 @@ class Objective:
         self.dtype, self.axis, self.classes = accumulator(dtype), axis, classes
         self.smoothing = arguments.number("label_smoothing", label_smoothing, 0, 1)
         self.reduction = arguments.choice("reduction", reduction, get_args(Reduction))
-        self.scale = arguments.number("logit_scale", logit_scale)
-        self.z_loss = arguments.number("z_loss", z_loss, 0)
-        self.softcap = None if softcap is None else arguments.number("softcap", softcap)
-        if self.softcap is not None and self.softcap <= 0:
-            arguments.reject("softcap", f"is {softcap}", "positive, or None for no cap")
+        self.scale = arguments.number("logit_scale", logit_scale, -_LARGEST, _LARGEST)
+        self.z_loss = arguments.number("z_loss", z_loss, 0, _LARGEST)
+        if softcap is not None:
+            if arguments.number("softcap", softcap) <= 0:
+                arguments.reject("softcap", f"is {softcap}", "positive, or None for no cap")
+            softcap = arguments.number("softcap", softcap, 1 / _LARGEST, _LARGEST)
+        self.softcap = softcap
         if ignore_index is not None:
             ignore_index = arguments.integer("ignore_index", ignore_index)
         arguments.choice("on_invalid", on_invalid, get_args(OnInvalid))
@@ -82,8 +86,12 @@ class Objective:
     def _factors(self, name: str, x: Any, shape: tuple[int, ...], why: str) -> mx.array | None:
         return None if x is None else arguments.array(name, x, shape, why).astype(self.dtype)
 
+    def arrays(self) -> dict[str, mx.array]:
+        names = "targets", "weights", "class_weights"
+        return {name: x for name in names if (x := getattr(self, name)) is not None}
+
     def replace(self, **arrays: mx.array) -> "Objective":
-        """The same, with other `targets`, `weights` or `class_weights` of the same kind."""
+        """The same, with other `arrays` of the same kind."""
         other = copy.copy(self)
         other.__dict__.pop("labels", None)
         other.__dict__.update(arrays)

@@ -40,7 +40,7 @@ def statistics(
     max_logit_bytes: int | None = None,
     **options: Any,
 ) -> mx.array:
-    """Step 1: reduce the shard to 4 floats a row, or 6 with smoothing or probabilities.
+    """Step 1: reduce the shard to 6 floats a row, or 8 with smoothing or probabilities.
 
     Returns an array shaped `(floats, *rows)`, to be given unchanged to the other steps.
     """
@@ -53,7 +53,12 @@ def statistics(
         projection = Projection(hidden, head, bias, shard, targets, max_logit_bytes, **options)
         objective, inputs = projection.objective, list(projection.inputs.values())
         local = projection.statistics()
-    return not_differentiable([pack(local, objective.labels)], inputs, _USE_GRADIENTS)[0]
+    bounds = [
+        mx.full((1, *objective.shape), at, objective.dtype)
+        for at in (vocab_start, vocab_start + shard.width)
+    ]
+    message = mx.concatenate([pack(local, objective.labels), *bounds])
+    return not_differentiable([message], inputs, _USE_GRADIENTS)[0]
 
 
 def loss(
@@ -61,7 +66,7 @@ def loss(
 ) -> mx.array:
     """Step 2: the loss from every shard's statistics, as a list or stacked on a first axis.
 
-    It is NaN if the shards were not all given these targets.
+    It is NaN unless the shards cover the vocabulary once and were all given these targets.
     """
     messages = _stacked(statistics)
     rows = messages.shape[2:]
@@ -138,6 +143,10 @@ def _objective(logits: mx.array, shard: Shard, targets: mx.array, options: Any) 
 
 def _stacked(statistics: mx.array | Sequence[mx.array]) -> mx.array:
     if isinstance(statistics, mx.array):
+        if statistics.ndim < 2 or statistics.shape[1] not in (6, 8):
+            arguments.reject(
+                "statistics", f"has shape {statistics.shape}", "(shards, floats, *rows)"
+            )
         return statistics
     shapes = {arguments.array("statistics", x).shape for x in statistics}
     if len(shapes) != 1:
@@ -146,6 +155,9 @@ def _stacked(statistics: mx.array | Sequence[mx.array]) -> mx.array:
 
 
 def _merged(messages: mx.array, objective: Objective) -> Statistics:
-    shape = (*messages.shape[:1], 6 if objective.has_spread else 4, *objective.labels.shape)
+    shape = (*messages.shape[:1], 8 if objective.has_spread else 6, *objective.shape)
     arguments.array("statistics", messages, shape, "every shard's for these targets and options")
-    return unpack(messages, objective.labels)
+    # In order, each shard has to start where the last one stopped.
+    starts, stops = mx.sort(messages[:, -2], 0), mx.sort(messages[:, -1], 0)
+    tiled = (starts[0] == 0) & (starts[1:] == stops[:-1]).all(0) & (stops[-1] == objective.classes)
+    return unpack(messages[:, :-2], objective.labels, tiled)

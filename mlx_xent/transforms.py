@@ -74,6 +74,13 @@ def not_differentiable(outputs: Arrays, inputs: Arrays, message: str) -> Arrays:
     return fused(lambda *xs: list(xs[:count]), unsupported(message), outputs + inputs)
 
 
+def first_order_only(x: mx.array, inputs: Arrays, message: str) -> mx.array:
+    """`x`, whose gradient raises if it is differentiated with respect to `inputs`."""
+    function: Any = mx.custom_function(lambda x: x)
+    function.vjp(lambda _, grad, __: not_differentiable([grad], inputs, message)[0])
+    return function(x)
+
+
 def _partial(function: Function, args: Arrays, free: list[int]) -> Function:
     return lambda *values: function(*_replaced(args, free, values))
 

@@ -42,7 +42,7 @@ def linear_cross_entropy(
             head and the same `hidden`, whose gradient is summed over them. By default, an
             `AllToShardedLinear`'s own group.
         max_logit_bytes: The size of one chunk of logits, which holds at least one row.
-            By default 128 MiB, or 512 MiB on CUDA.
+            By default that of 512 rows, or 2048 on CUDA, and at least 128 MiB.
 
     The other arguments and the result are as in `cross_entropy`.
     """

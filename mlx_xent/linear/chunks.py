@@ -9,14 +9,11 @@ from .. import backends
 from ..backends.interface import Rows, Statistics, Terms
 from ..differentiable import spread_gradients
 from ..transforms import arrays_of, with_arrays
-from .heads import PER_ROW, Head, Named
+from .heads import PER_ROW, Head, Named, float16_scale
 from .pacing import FEW, MANY, after
 
 PerRow = TypeVar("PerRow", Statistics, Terms)
 _TILE = 64  # rows; matmuls work in whole tiles
-
-# What a float16 weight gradient is scaled by while it is summed, to stay below 65504.
-_FLOAT16_DAMPING = 2.0**-8
 
 
 class Chunks:
@@ -37,19 +34,24 @@ class Chunks:
         self, wanted: Collection[str], coefficients: Terms, known: Statistics | None = None
     ) -> tuple[Statistics, Named]:
         """The statistics, unless they are `known`, and gradients of `sum(coefficients * terms)`."""
-        if self.head.dtype != mx.float16:
-            return self._gradients(wanted, coefficients, known, 1.0)
+        x = self.head.arrays["x"]
+        if x.dtype != mx.float16:
+            return self._gradients(wanted, coefficients, known, None)
         # In float16, softmax / n underflows. So scale after the matmuls, in float32.
         arrays = arrays_of(coefficients)
-        largest = mx.abs(mx.concatenate([*arrays, mx.zeros(1)])).max()
-        scale = mx.where(largest > 1e-30, largest, 1)
+        largest = mx.abs(mx.concatenate([*arrays, mx.zeros(1)])).max() * abs(self.rows.scale)
+        scale, weight_scale = mx.where(largest > 1e-30, largest, 1), float16_scale(x)
         coefficients = with_arrays(coefficients, [c / scale for c in arrays])
-        statistics, grads = self._gradients(wanted, coefficients, known, _FLOAT16_DAMPING)
-        scales = {"weight": scale / _FLOAT16_DAMPING}
+        statistics, grads = self._gradients(wanted, coefficients, known, weight_scale)
+        scales = {"weight": scale / weight_scale}
         return statistics, {name: g * scales.get(name, scale) for name, g in grads.items()}
 
     def _gradients(
-        self, wanted: Collection[str], coefficients: Terms, known: Statistics | None, damping: float
+        self,
+        wanted: Collection[str],
+        coefficients: Terms,
+        known: Statistics | None,
+        weight_scale: mx.array | None,
     ) -> tuple[Statistics, Named]:
         found: list[Statistics] = []
         per_row: dict[str, list[mx.array]] = {}
@@ -66,7 +68,7 @@ class Chunks:
             found.append(statistics)
 
             (grad,) = self._after([grad], [grad], FEW)
-            grads = head.backward(product, grad, wanted, sums, damping)
+            grads = head.backward(product, grad, wanted, sums, weight_scale)
             if "probabilities" in wanted or "class_weights" in wanted:
                 spread = spread_gradients(rows, statistics, mine)
                 grads |= {k: g + sums.get(k, 0) for k, g in spread.items() if k in wanted}
@@ -90,7 +92,7 @@ class Chunks:
         """After `step`: the head for some rows, its `x @ weight.T`, and their logits."""
         names = [name for name in PER_ROW if name in self.head.arrays]
         inputs = self._after([self.head.arrays[name][part] for name in names], step, MANY)
-        head = self.head.with_arrays(dict(zip(names, inputs, strict=True)))
+        head = self.head.updated(dict(zip(names, inputs, strict=True)))
         product = head.product(head.arrays["x"])
         logits = head.logits(product)
         soft = self.rows.probabilities

@@ -28,9 +28,10 @@ class Head:
 
     @property
     def dtype(self) -> mx.Dtype:
-        return self.arrays["x"].dtype
+        """That of the logits."""
+        return mx.result_type(*(self.arrays[n] for n in ("x", "bias") if n in self.arrays))
 
-    def with_arrays(self, arrays: Named) -> "Head":
+    def updated(self, arrays: Named) -> "Head":
         return replace(self, arrays=self.arrays | arrays)
 
     def dense_weight(self, classes: slice) -> mx.array:
@@ -64,21 +65,22 @@ class Head:
         grad: mx.array,
         wanted: Collection[str],
         sums: Named,
-        damping: float,
+        weight_scale: mx.array | None = None,
     ) -> Named:
         """The wanted gradients: this chunk's if per row, else added to `sums`.
 
-        The weight's is summed in its own dtype, times `damping`, and the others in float32.
+        The weight's is summed in its own dtype, times `weight_scale`, and the others in float32.
         """
         a, out = self.arrays, {}
-        # A matmul sums the rows in float32, which mx.sum does not on the CPU.
-        ones = mx.ones((grad.shape[0],), grad.dtype)
+        ones = mx.ones((len(grad), 1), grad.dtype)
         if "bias" in wanted:
-            out["bias"] = ones @ grad
+            out["bias"] = _sum_over_rows(ones, grad)[0]
+        grad = grad.astype(product.dtype)
         if "up" in wanted:
-            out["up"] = a["down"].T @ grad
+            out["up"] = _sum_over_rows(a["down"], grad)
         if "gain" in wanted:
-            out["gain"] = ones @ (grad * product)
+            largest = mx.maximum(product.max(1, keepdims=True), -product.min(1, keepdims=True))
+            out["gain"] = _sum_over_rows(ones.astype(grad.dtype), grad * product, largest)[0]
         if "down" in wanted:
             out["down"] = grad @ a["up"].T
 
@@ -91,16 +93,27 @@ class Head:
         for name in out.keys() - PER_ROW:
             out[name] = out[name] + sums.get(name, mx.zeros((), mx.float32))
 
-        if "weight" in wanted and "weight" in sums:
-            out["weight"] = mx.addmm(sums["weight"], grad.T, a["x"], alpha=damping)
-        elif "weight" in wanted and damping != 1:
-            out["weight"] = mx.addmm(mx.zeros((), grad.dtype), grad.T, a["x"], alpha=damping)
-        elif "weight" in wanted:
-            out["weight"] = grad.T @ a["x"]
+        if "weight" in wanted:
+            x = a["x"] if weight_scale is None else (a["x"] * weight_scale).astype(grad.dtype)
+            out["weight"] = mx.addmm(sums["weight"], grad.T, x) if "weight" in sums else grad.T @ x
         return out
 
     def _quantization_gradient(self, name: str, grad: mx.array) -> mx.array:
         def product(value: mx.array) -> mx.array:
-            return self.with_arrays({name: value}).product(self.arrays["x"])
+            return self.updated({name: value}).product(self.arrays["x"])
 
         return mx.vjp(product, [self.arrays[name]], [grad])[1][0]
+
+
+def float16_scale(x: mx.array) -> mx.array:
+    """The factor for `x` that keeps `x.T @ g` well inside float16's range if `|g| <= 1`."""
+    bound = mx.abs(x).astype(mx.float32).sum(0).max()
+    return 2.0**13 / mx.maximum(bound, 1)
+
+
+def _sum_over_rows(left: mx.array, right: mx.array, bound: mx.array | None = None) -> mx.array:
+    """`left.T @ right`. A matmul accumulates in float32, which mx.sum does not on the CPU."""
+    if right.dtype != mx.float16:
+        return left.T @ right
+    scale = float16_scale(left if bound is None else mx.maximum(bound, 1))
+    return (left * scale).astype(mx.float16).T @ right / scale

@@ -105,15 +105,15 @@ def _base(head: Any) -> Any:
 
 
 def _promote(arrays: Named) -> Named:
-    """Bring the floating-point arrays to the dtype of `x @ weight.T`."""
+    """Bring the floating-point arrays to the dtype of `x @ weight.T`, but for a wider bias."""
     floats = {name: a for name, a in arrays.items() if mx.issubdtype(a.dtype, mx.floating)}
     dtype = mx.result_type(*(floats[name] for name in ("x", "weight", "scales") if name in floats))
-    return arrays | {name: a.astype(dtype) for name, a in floats.items()}
+    return arrays | {name: a.astype(dtype) for name, a in floats.items() if name != "bias"}
 
 
 def _norms(base: Head, down: mx.array, up: mx.array, max_bytes: int) -> mx.array:
     """The norm of each row of the adapted weight, a block of classes at a time."""
-    base = base.with_arrays({name: mx.stop_gradient(a) for name, a in base.arrays.items()})
+    base = base.updated({name: mx.stop_gradient(a) for name, a in base.arrays.items()})
     down, up = mx.stop_gradient(down), mx.stop_gradient(up)
     block = max(max_bytes // (16 * down.shape[0]), 1)  # four float32 arrays
     norms: list[mx.array] = []
@@ -121,7 +121,7 @@ def _norms(base: Head, down: mx.array, up: mx.array, max_bytes: int) -> mx.array
         if norms:
             arrays = [*base.arrays.values(), up]
             *arrays, up = after(arrays, norms[-1:], MANY + FEW, base.arrays["weight"])
-            base = base.with_arrays(dict(zip(base.arrays, arrays, strict=True)))
+            base = base.updated(dict(zip(base.arrays, arrays, strict=True)))
         classes = slice(start, start + block)
         adapted = base.dense_weight(classes) + up[:, classes].T @ down.T
         norms.append(mx.linalg.norm(adapted, axis=1))

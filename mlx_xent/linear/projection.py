@@ -10,7 +10,15 @@ from ..backends.interface import Statistics, Terms
 from ..graph import may_need_gradient
 from ..objective import Objective
 from ..ranks import Shard
-from ..transforms import Arrays, arrays_of, fused, not_differentiable, unsupported, with_arrays
+from ..transforms import (
+    Arrays,
+    arrays_of,
+    first_order_only,
+    fused,
+    not_differentiable,
+    unsupported,
+    with_arrays,
+)
 from . import modules
 from .chunks import Chunks
 from .heads import Named
@@ -21,10 +29,10 @@ _FIRST_ORDER_ONLY = (
 )
 
 
-def default_max_logit_bytes() -> int:
-    """Enough rows for the matmuls to run at full speed."""
+def default_max_logit_bytes(row_bytes: int) -> int:
+    """Enough rows for the matmuls to outweigh reading the head once per chunk."""
     on_cuda = mx.default_device() == mx.gpu and not mx.metal.is_available()
-    return (512 if on_cuda else 128) << 20
+    return max(128 << 20, (2048 if on_cuda else 512) * row_bytes)
 
 
 class Projection:
@@ -41,7 +49,7 @@ class Projection:
         **options: Any,
     ) -> None:
         if max_logit_bytes is None:
-            max_logit_bytes = default_max_logit_bytes()
+            max_logit_bytes = default_max_logit_bytes(shard.width * hidden.itemsize)
         max_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
         self.shard, self.shape = shard, hidden.shape[:-1]
         n_rows = math.prod(self.shape)
@@ -51,6 +59,13 @@ class Projection:
         logits_shape = (*self.shape, shard.width)
         self.objective = Objective(
             logits_shape, head.dtype, len(self.shape), shard.classes, targets, **options
+        )
+
+        # The chunks' statistics are constants to autodiff, so mixed derivatives would be 0.
+        self.factors = self.objective.arrays()
+        moving = [*head.arrays.values(), self.factors.pop("targets")]
+        self.objective = self.objective.replace(
+            **{k: first_order_only(x, moving, _FIRST_ORDER_ONLY) for k, x in self.factors.items()}
         )
 
         rows = shard.rows(self.objective, x)
@@ -63,7 +78,7 @@ class Projection:
 
         # Autodiff never enters the chunks: their gradients are handed to it in `_attach`.
         still = {name: mx.stop_gradient(array) for name, array in self.inputs.items()}
-        head = head.with_arrays({name: still[name] for name in head.arrays})
+        head = head.updated({name: still[name] for name in head.arrays})
         rows = with_arrays(rows, [mx.stop_gradient(a) for a in arrays_of(rows)])
         self.chunks = Chunks(
             head, rows._replace(probabilities=still.get("probabilities")), max_bytes
@@ -115,7 +130,7 @@ class Projection:
             else:
                 grads = {name: g * cotangent.astype(g.dtype) for name, g in ready.items()}
             ordered = [grads[name].astype(self.inputs[name].dtype) for name in names]
-            moving = [*primals[1:], *cotangents]
+            moving = [*self.inputs.values(), *self.factors.values(), *cotangents]
             return [primals[0], *not_differentiable(ordered, moving, _FIRST_ORDER_ONLY)]
 
         args = [mx.zeros_like(loss), *(self.inputs[name] for name in names)]
@@ -126,12 +141,16 @@ class Projection:
         zero = mx.zeros(self.shape, self.objective.dtype)
         spread = zero if self.objective.has_spread else None
         terms = self.objective.terms(Statistics(zero, zero, zero, spread, spread))
+        n_terms, given = len(arrays_of(terms)), self.objective.arrays()
 
         def loss(*arrays: mx.array) -> mx.array:
-            return self.objective.loss(with_arrays(terms, arrays))
+            fixed = dict(zip(given, map(mx.stop_gradient, arrays[n_terms:]), strict=True))
+            return self.objective.replace(**fixed).loss(with_arrays(terms, arrays))
 
-        grads = mx.vjp(loss, [zero] * len(arrays_of(terms)), [cotangent])[1]
-        return with_arrays(terms, [mx.stop_gradient(g).reshape(-1) for g in grads])
+        # Captured instead of passed, these would drop out of an enclosing mx.grad if the
+        # caller evaluated the loss inside it.
+        grads = mx.vjp(loss, [zero] * n_terms + list(given.values()), [cotangent])[1]
+        return with_arrays(terms, [mx.stop_gradient(g).reshape(-1) for g in grads[:n_terms]])
 
 
 def _reshape(statistics: Statistics, shape: tuple[int, ...]) -> Statistics:

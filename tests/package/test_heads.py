@@ -135,6 +135,26 @@ def test_a_quantized_head_in_bfloat16(tuned):
     assert_near(grad, exact.grad, 2**-5)
 
 
+@pytest.mark.parametrize("wrapper", ["LoRA", "DoRA"])
+def test_float16_adapter_gradients_do_not_overflow(tuned, wrapper):
+    """Summed over the rows these pass 65504. Their means do not."""
+    base = make_base("linear", None)
+    base.set_dtype(mx.float16)
+    head = wrap(base, wrapper)
+    head.lora_b /= 64
+    x = mx.broadcast_to(40 * mx.random.normal((SIZE,)), (8192, SIZE)).astype(mx.float16)
+    zeros = mx.zeros(8192, mx.int32)
+    grads = nn.value_and_grad(
+        head, lambda: linear_cross_entropy(x, head, zeros, reduction="mean")
+    )()[1]
+
+    exact = {k: to_torch(v, grad=True) for k, v in tree_flatten(head.trainable_parameters())}
+    torch_loss(torch_logits(head, to_torch(x[:1]), exact), to_torch(zeros[:1])).sum().backward()
+    assert exact["lora_b"].grad.abs().max() * 8192 / head.scale > 65504
+    for name, grad in tree_flatten(grads):
+        assert_near(grad, exact[name].grad, 2**-6)
+
+
 def test_trainable_quantization_scales(tuned):
     head = make_base("linear", "affine")
     head.unfreeze(keys=["scales", "biases"])

@@ -35,7 +35,11 @@ def arrays(dtype=mx.float32, rows=ROWS, size=SIZE, classes=CLASSES):
     }
 
 
-def compare(free, tolerance=1e-5, max_logit_bytes=THREE_CHUNKS, wrap=lambda f: f, **fixed):
+def same(function):
+    return function
+
+
+def compare(free, tolerance=1e-5, max_logit_bytes=THREE_CHUNKS, wrap=same, inside=same, **fixed):
     """Check the loss, and the gradient of each array in `free` under a cotangent."""
     exact = {name: to_torch(x, grad=True) for name, x in free.items()}
     given = exact | torch_options(fixed)
@@ -48,7 +52,7 @@ def compare(free, tolerance=1e-5, max_logit_bytes=THREE_CHUNKS, wrap=lambda f: f
         loss = linear_cross_entropy(**free, **fixed, max_logit_bytes=max_logit_bytes)
         return (loss * cotangent).sum(), loss
 
-    (_, loss), grads = wrap(mx.value_and_grad(function))(free)
+    (_, loss), grads = wrap(mx.value_and_grad(inside(function)))(free)
     assert loss.dtype == mx.float32
     assert_near(loss, want, tolerance)
     for name, x in free.items():
@@ -112,10 +116,62 @@ def test_float16_neither_underflows_nor_overflows(tuned, reduction):
     assert_loss(mx.grad(mean)(head), want, rtol=2**-8, atol=0)
 
 
+def test_float16_keeps_the_gradient_of_rare_classes(tuned):
+    free = arrays(mx.float16, rows=(8,), size=4, classes=50000)
+    hidden, head, zeros = free["hidden"], free["head"] / 8, mx.zeros(8, mx.int32)
+    grad = mx.grad(lambda w: linear_cross_entropy(hidden, w, zeros, reduction="sum"))(head)
+    exact = to_torch(head, grad=True)
+    torch_loss(to_torch(hidden) @ exact.T, to_torch(zeros), reduction="sum").backward()
+    assert_near(grad[1:], exact.grad[1:], 2**-8)
+
+
+def test_a_float16_bias_gradient_does_not_overflow(tuned):
+    hidden, head = mx.zeros((200000, 1), mx.float16), mx.zeros((10, 1), mx.float16)
+
+    def loss(bias):
+        return linear_cross_entropy(
+            hidden, head, mx.arange(200000) % 2, bias=bias, reduction="mean"
+        )
+
+    assert_loss(mx.grad(loss)(mx.zeros(10, mx.float16)), [-0.4] * 2 + [0.1] * 8, rtol=2**-8)
+
+
+def test_a_float32_bias_is_not_rounded(tuned):
+    free = arrays(mx.bfloat16)
+    free["bias"] = 300 + free["bias"].astype(mx.float32)
+    compare(free, 2**-6, targets=targets(), reduction="mean")
+
+
+@pytest.mark.parametrize("name", ["weights", "class_weights"])
+def test_mixed_second_derivatives_raise(tuned, name):
+    free = arrays()
+    hidden, factors = free.pop("hidden"), every_option(ROWS, CLASSES)[name]
+
+    def loss(x, w):
+        return linear_cross_entropy(x, **free, targets=targets(), reduction="mean", **{name: w})
+
+    for inner, outer in (0, 1), (1, 0):
+        with pytest.raises(ValueError, match="first derivatives only"):
+            mx.grad(lambda x, w, i=inner: mx.grad(loss, i)(x, w).sum(), outer)(hidden, factors)
+
+
 def test_mixed_dtypes(tuned):
     free = arrays()
     free["head"] = free["head"].astype(mx.bfloat16)
     compare(free, 2**-8, targets=targets(), reduction="sum")
+
+
+def test_evaluating_the_loss_inside_grad(tuned):
+    def printing(function):
+        def inner(free):
+            loss = function(free | {"weights": 1 * free["weights"]})
+            mx.eval(loss)
+            return loss
+
+        return inner
+
+    free = arrays() | {"weights": every_option(ROWS, CLASSES)["weights"]}
+    compare(free, inside=printing, targets=targets(), reduction="mean")
 
 
 def test_checkpoint(tuned):

@@ -216,7 +216,8 @@ BAD = [
     ("logit_scale", NAN, "nan.*finite"),
     ("logit_scale", mx.array(2.0), "Python number"),
     ("softcap", 0, "0.*positive"),
-    ("z_loss", -1, "-1.*at least 0"),
+    ("z_loss", -1, r"-1.*\[0, "),
+    ("softcap", 1e39, r"1e\+39.*in \["),
     ("on_invalid", "raise", "'raise'.*'nan'"),
     ("group", 2, "int.*Group"),
 ]

@@ -53,7 +53,7 @@ def test_the_steps_give_the_whole_loss(backend, kind, reduction, soft):
 
     calls = [arguments(*shard) for shard in SHARDS]
     statistics = [sharded.statistics(*args, **extra) for args, extra in calls]
-    assert statistics[0].shape == (6, *ROWS)
+    assert statistics[0].shape == (8, *ROWS)
     loss = sharded.loss(statistics, calls[0][0][2], vocab_size=CLASSES, **options)
     cotangent = mx.random.uniform(shape=loss.shape, key=mx.random.key(0))
     shares, grads = zip(
@@ -96,8 +96,12 @@ def test_mistakes_do_not_pass(tuned):
     logits, targets = mx.zeros((3, 4)), mx.arange(3)
     statistics = halves(logits, targets)
     assert mx.isnan(sharded.loss(statistics, targets[::-1], vocab_size=4)).all()
-    assert mx.isinf(sharded.loss(statistics[:1], targets, vocab_size=4, reduction="mean"))
-    with pytest.raises(ValueError, match=r"statistics has shape \(2, 4, 3\).*\(2, 6, 3\)"):
+    for wrong in statistics[:1], statistics[1:], statistics[:1] * 2, statistics + statistics[1:]:
+        assert mx.isnan(sharded.loss(wrong, targets, vocab_size=4)).all()
+    assert_loss(sharded.loss(statistics[::-1], targets, vocab_size=4), [np.log(4)] * 3)
+    with pytest.raises(ValueError, match=r"statistics has shape \(6, 3\)"):
+        sharded.loss(statistics[0], targets, vocab_size=4)
+    with pytest.raises(ValueError, match=r"statistics has shape \(2, 6, 3\).*\(2, 8, 3\)"):
         sharded.loss(statistics, targets, vocab_size=4, label_smoothing=0.1)
     with pytest.raises(ValueError, match="statistics has shapes"):
         sharded.loss([statistics[0], statistics[1][:, :2]], targets, vocab_size=4)
