@@ -67,6 +67,21 @@ def test_at_most_three_chunks_are_alive(tuned, reduction, argnums, wrap):
     assert linear_peak(10, reduction, argnums, wrap) < 3
 
 
+@pytest.mark.parametrize(("kind", "bound"), [("bias", 5), ("LoRA", 5), ("DoRA", 8)])
+def test_the_chunks_of_heads_that_add_terms(tuned, kind, bound):
+    head = nn.Linear(SIZE, CLASSES)
+    if kind != "bias":
+        module = pytest.importorskip(f"mlx_lm.tuner.{kind.lower()}")
+        head = getattr(module, f"{kind}Linear").from_base(head, r=2)
+
+    def loss(head, hidden):
+        options = {"reduction": "mean", "max_logit_bytes": CHUNK}
+        return linear_cross_entropy(hidden, head, mx.zeros(len(hidden), mx.int32), **options)
+
+    hidden = mx.random.normal((10 * CHUNK // (4 * CLASSES), SIZE))
+    assert extra_bytes(nn.value_and_grad(head, loss), head, hidden) < bound * CHUNK
+
+
 def test_the_bound_is_the_pacings_doing(tuned, monkeypatch):
     monkeypatch.setattr(chunks, "after", lambda arrays, step, *_: mx.depends(arrays, step))
     assert linear_peak(10) > 4
