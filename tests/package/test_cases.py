@@ -4,6 +4,7 @@ import json
 
 import mlx.core as mx
 import numpy as np
+import pytest
 
 import mlx_xent
 
@@ -30,6 +31,8 @@ def array(spec, dtype):
 
 
 def test_cases(case, backend):
+    if case["dtype"] == "float64" and backend in ("gpu", "simulator"):
+        pytest.skip("MLX has float64 on the CPU only")
     logits = array(case["logits"], case["dtype"])
     targets = array(case["targets"], case["target_dtype"])
     options = {
