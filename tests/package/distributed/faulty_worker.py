@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import mlx.core as mx
 
@@ -25,5 +26,6 @@ def step(rows):
 
 step(8)
 if sys.argv[1] == "dies" and group.rank() == 1:
+    time.sleep(0.5)  # until the others have their first loss
     os._exit(1)
 step({"more rows": 12, "fewer rows": 4}.get(sys.argv[1], 8) if group.rank() == 1 else 8)

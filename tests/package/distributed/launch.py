@@ -59,8 +59,8 @@ def unsupervised(ranks, folder, *arguments):
         )
         for rank in range(ranks)
     ]
-    # After a peer is lost, MLX's ring can leave one rank waiting in its next collective.
-    for left, seconds in (1, 120), (0, 2):
+    # After a peer is lost, MLX's ring can leave the others waiting in their next collective.
+    for left, seconds in (ranks - 1, 120), (0, 4):
         deadline = time.monotonic() + seconds
         while sum(p.poll() is None for p in processes) > left and time.monotonic() < deadline:
             time.sleep(0.05)

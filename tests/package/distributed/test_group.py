@@ -79,7 +79,7 @@ def test_a_faulty_rank_gives_nobody_a_plausible_loss(size, fault, tmp_path):
         assert float(before.split()[1]) == pytest.approx(math.log(5 * size))
         endings += after
     assert set(endings) <= {"error", "loss nan"}
-    assert endings or (fault, size) == ("dies", 2), outputs
+    assert endings or fault == "dies", outputs  # whose peers may all be left waiting
 
 
 def test_a_group_of_one_costs_nothing(tuned):
