@@ -132,7 +132,8 @@ def main() -> None:
     args = parser.parse_args()
     openblas.restart_with_openblas()
 
-    data = harness.Results(args).data
+    results = harness.Results(args)
+    data = results.data
     data["versions"] = {name: version(name) for name in ("mlx", "mlx-lm")}
     data |= {"model": MODEL, "back end": mlx_xent.backend(), "openblas": openblas.preloaded()}
     losses = LOSSES | ({"float64": float64_loss} if args.float64 else {})
@@ -143,11 +144,7 @@ def main() -> None:
                 row |= finetune(weights, size, loss, Path(adapters))
                 row |= completions(weights, Path(adapters))
             print(row, flush=True)
-            data["results"].append(row)
-            if args.out:
-                rows = ",\n".join(map(json.dumps, data["results"]))
-                text = json.dumps(data | {"results": []}).replace("[]", f"[\n{rows}\n]")
-                args.out.write_text(text + "\n")
+            results.keep(row)
 
 
 if __name__ == "__main__":

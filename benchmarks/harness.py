@@ -95,8 +95,12 @@ class Results:
         if not re.search(self.only, method):
             return
         figures = {name: float(f"{value:.4g}") for name, value in measure(function).items()}
-        self.data["results"].append(labels | {"method": method} | figures)
         print(*labels.values(), method, figures, sep="  ", flush=True)
+        self.keep(labels | {"method": method} | figures)
+
+    def keep(self, row: dict[str, Any]) -> None:
+        """Add a row and rewrite the file, so that an interrupted run leaves its results."""
+        self.data["results"].append(row)
         if self.out:
             rows = ",\n".join(json.dumps(row) for row in self.data["results"])
             text = json.dumps(self.data | {"results": []}).replace("[]", f"[\n{rows}\n]")

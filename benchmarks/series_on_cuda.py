@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_xent.arithmetic import constant
+from mlx_xent.arithmetic import ceildiv, constant
 from mlx_xent.backends.gpu import source
 
 # These match cross_entropy.cpp.
@@ -42,7 +42,7 @@ def launch(name: str, inputs: list[mx.array], shape: tuple[int, ...], dtype: mx.
     classes = logits.shape[-1]
     looped = classes > LOOPED_LIMIT
     extent = classes + 16 // logits.itemsize - 1
-    threads = LOOPED_GROUP_SIZE if looped else 32 * -(-extent // (32 * BLOCK_N_READS))
+    threads = LOOPED_GROUP_SIZE if looped else 32 * ceildiv(extent, 32 * BLOCK_N_READS)
     return kernel(name)(
         inputs=[*inputs, constant((classes, 1), mx.int32)],
         template=[("T", logits.dtype), ("LOOPED", looped)],

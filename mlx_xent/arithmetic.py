@@ -8,6 +8,10 @@ import mlx.core as mx
 _BLOCK = 256
 
 
+def ceildiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def accurate_sum(x: mx.array) -> mx.array:
     """Sum the last axis. On the CPU a long running sum stalls, so it goes by blocks."""
     if mx.default_device() == mx.cpu:

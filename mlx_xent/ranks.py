@@ -9,7 +9,7 @@ from .arithmetic import nan_where
 from .backends.interface import ABSENT, Rows, Statistics
 from .backends.merge import merge
 from .objective import Objective
-from .transforms import arrays_of
+from .transforms import arrays_of, map_gradient
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,7 @@ class Shard:
         """`x`, which every rank holds, so that its gradient is summed over them."""
         if self.group is None:
             return x
-        function: Any = mx.custom_function(lambda x: x)
-        function.vjp(lambda _, grad, __: mx.distributed.all_sum(grad, group=self.group))
-        return function(x)
+        return map_gradient(x, lambda grad: mx.distributed.all_sum(grad, group=self.group))
 
 
 def find_shard(

@@ -74,11 +74,16 @@ def not_differentiable(outputs: Arrays, inputs: Arrays, message: str) -> Arrays:
     return fused(lambda *xs: list(xs[:count]), unsupported(message), outputs + inputs)
 
 
+def map_gradient(x: mx.array, change: Callable[[mx.array], mx.array]) -> mx.array:
+    """`x`, whose gradient passes through `change`."""
+    function: Any = mx.custom_function(lambda x: x)
+    function.vjp(lambda _, grad, __: change(grad))
+    return function(x)
+
+
 def first_order_only(x: mx.array, inputs: Arrays, message: str) -> mx.array:
     """`x`, whose gradient raises if it is differentiated with respect to `inputs`."""
-    function: Any = mx.custom_function(lambda x: x)
-    function.vjp(lambda _, grad, __: not_differentiable([grad], inputs, message)[0])
-    return function(x)
+    return map_gradient(x, lambda grad: not_differentiable([grad], inputs, message)[0])
 
 
 def _partial(function: Function, args: Arrays, free: list[int]) -> Function:

@@ -6,6 +6,7 @@ from typing import TypeVar
 import mlx.core as mx
 
 from .. import backends
+from ..arithmetic import ceildiv
 from ..backends.interface import Rows, Statistics, Terms
 from ..differentiable import spread_gradients
 from ..transforms import arrays_of, with_arrays
@@ -115,9 +116,9 @@ def _slices(n_rows: int, row_bytes: int, max_bytes: int) -> list[slice]:
     """As few chunks as fit, of about the same size."""
     most = max(max_bytes // max(row_bytes, 1), 1)
     tile = _TILE if most >= _TILE else 1
-    n_tiles = max(-(-n_rows // tile), 1)
-    n_chunks = 1 if n_rows <= most else -(-n_tiles // (most // tile))
-    size = -(-n_tiles // n_chunks) * tile
+    n_tiles = max(ceildiv(n_rows, tile), 1)
+    n_chunks = 1 if n_rows <= most else ceildiv(n_tiles, most // tile)
+    size = ceildiv(n_tiles, n_chunks) * tile
     return [slice(start, start + size) for start in range(0, max(n_rows, 1), size)]
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...arithmetic import constant
+from ...arithmetic import ceildiv, constant
 from ..interface import Formula, Rows, Statistics, Terms
 from ..merge import merge
 from .launch import Inputs, Launcher, Outputs
-from .plan import THREADS, Plan, ceildiv, plan
+from .plan import THREADS, Plan, plan
 
 # Metal hands a smaller input over in constant memory, which the helpers do not read.
 _MIN_DEVICE_SIZE = 8

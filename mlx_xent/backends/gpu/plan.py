@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+from ...arithmetic import ceildiv
+
 SIMD_SIZE = 32
 STEP = 16  # classes for one thread: whole pairs of 16 byte reads
 
@@ -24,10 +26,6 @@ class Plan(NamedTuple):
     parts: int  # per row
     span: int  # classes per part
     grid: tuple[int, int, int]  # in threads
-
-
-def ceildiv(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 @functools.lru_cache(maxsize=1024)
