@@ -1,6 +1,10 @@
 import os
 from pathlib import Path
 
+from .temporary import use_own_folder
+
+use_own_folder()
+
 # On CUDA, MLX would run float32 matmuls with 10 bits of mantissa.
 os.environ["MLX_ENABLE_TF32"] = "0"
 

@@ -59,6 +59,10 @@ def test_loss_and_gradients(ranks, name):
             assert_near(mx.array(got), want_grad, 1e-5)
 
 
+def test_each_rank_compiles_into_its_own_folder(ranks):
+    assert all(rank["own kernels"] for rank in ranks)
+
+
 def test_traffic_is_a_few_floats_a_row_however_many_chunks(ranks):
     rows, size = 40, 8
     for rank in ranks:

@@ -12,9 +12,11 @@ import mlx.nn as nn
 import numpy as np
 
 import mlx_xent
+from tests.temporary import own_kernels, use_own_folder
 
 from .scenarios import SCENARIOS, part, problem
 
+use_own_folder()
 mx.set_default_device(mx.cpu)
 group = mx.distributed.init(strict=True, backend="ring")
 
@@ -83,6 +85,7 @@ def disagreements():
 results = {name: solve(scenario) for name, scenario in SCENARIOS.items()}
 results |= {
     "backend": mlx_xent.backend(),
+    "own kernels": own_kernels(),
     "traffic": [traffic(None), traffic(2000)],
     "disagreements": disagreements(),
 }
