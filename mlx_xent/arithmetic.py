@@ -4,6 +4,7 @@ import functools
 import math
 
 import mlx.core as mx
+import numpy as np
 
 _BLOCK = 256
 
@@ -43,6 +44,13 @@ def logaddexp(a: mx.array, b: mx.array | float) -> mx.array:
         return mx.logaddexp(a, b)
     high, low = mx.where(a > b, a, b), mx.where(a > b, b, a)
     return high + mx.log1p(exp(low - high))
+
+
+def to_numpy(x: mx.array) -> np.ndarray:
+    """In float64, by way of float32."""
+    x = x.astype(mx.float32)
+    mx.eval(x)  # MLX 0.32.2 aborts on an error in an evaluation that NumPy starts
+    return np.array(x, np.float64)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from ..arithmetic import to_numpy
 from ..linear import linear_cross_entropy
 from ..losses import cross_entropy
 from . import machine
@@ -71,7 +72,7 @@ def _logits(shape: tuple[int, int], axis: int, dtype: mx.Dtype, on: bool) -> tup
         return loss.sum(), loss
 
     (_, loss), grad = mx.value_and_grad(total)(logits)
-    want = float64(np.moveaxis(_numpy(logits), axis, 1), targets, **exact)
+    want = float64(np.moveaxis(to_numpy(logits), axis, 1), targets, **exact)
     return _error(loss[:, None], want[0][:, None]), _error(mx.moveaxis(grad, axis, 1), want[1])
 
 
@@ -88,7 +89,7 @@ def _linear() -> tuple[float, float]:
         )
 
     loss, grad = mx.value_and_grad(total)(head)
-    want = float64(_numpy(head).T, targets)
+    want = float64(to_numpy(head).T, targets)
     return _error(loss[None], want[0].sum(keepdims=True)), _error(grad.T, want[1])
 
 
@@ -113,11 +114,7 @@ def float64(
     return loss * (targets >= 0), grad * (targets >= 0)[:, None]
 
 
-def _numpy(x: mx.array) -> np.ndarray:
-    return np.array(x.astype(mx.float32), np.float64)
-
-
 def _error(got: mx.array, want: np.ndarray) -> float:
     """The largest error, relative to the largest value in its row."""
     largest = np.abs(want).max(-1, keepdims=True)
-    return float((np.abs(_numpy(got) - want) / np.maximum(largest, 1e-30)).max())
+    return float((np.abs(to_numpy(got) - want) / np.maximum(largest, 1e-30)).max())

@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from ..arithmetic import to_numpy
 from ..graph import LANDMARK, SOURCE, ancestors, is_traced
 from .spy import Forward, candidates, evaluating, watching
 
@@ -126,7 +127,7 @@ def _ramp(shape: tuple[int, ...]) -> np.ndarray:
 
 def _fit(ramp: np.ndarray, result: mx.array) -> tuple[float, float | None]:
     """The scale and cap that take every value of the ramp to the result."""
-    x, y = ramp.astype(float).ravel(), np.array(result.astype(mx.float32), float).ravel()
+    x, y = ramp.astype(float).ravel(), to_numpy(result).ravel()
     tolerance = max(1e-5, 2 * mx.finfo(result.dtype).eps)
     if np.isfinite(y).all() and y[0] > 0:
         scale = 1.0 if math.isclose(y[0], x[0], rel_tol=1e-6) else float(y[0] / x[0])

@@ -19,6 +19,7 @@ ROUNDING = {
 def to_numpy(x):
     if x.dtype == mx.bfloat16:
         x = x.astype(mx.float32)
+    mx.eval(x)  # MLX 0.32.2 aborts on an error in an evaluation that NumPy starts
     return np.array(x).astype(np.float64 if mx.issubdtype(x.dtype, mx.floating) else np.int64)
 
 
