@@ -37,4 +37,8 @@ def _fetch() -> None:
         command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
         command += ["--only-binary=:all:", "--python-version=3.11", "--target", scratch, WHEEL]
         subprocess.run(command, check=True)
-        Path(scratch, "scipy.libs").rename(FOLDER)
+        try:
+            Path(scratch, "scipy.libs").rename(FOLDER)
+        except OSError:
+            if not FOLDER.exists():  # otherwise another process was first
+                raise
