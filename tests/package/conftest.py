@@ -13,6 +13,12 @@ REAL = ["composed", "cpu", *(["gpu"] if HAS_GPU else [])]
 EVERY = [*REAL, *([] if HAS_GPU else ["simulator"])]
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    """Also clears the tracer that a failed `mx.compile` can leave in the random state."""
+    mx.random.seed(0)
+
+
 @functools.cache
 def simulated_metal():
     from tests.simulator import metal_kernel

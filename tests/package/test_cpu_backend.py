@@ -1,6 +1,7 @@
 """The C++ back end against PyTorch in float64, on the paths that it alone has."""
 
 import dataclasses
+import gc
 import math
 import os
 import subprocess
@@ -68,6 +69,7 @@ def array(values, dtype):
 
 
 def to_numpy(x):
+    mx.eval(x)
     return np.array(x.astype(accumulator(x.dtype)), np.float64)
 
 
@@ -335,6 +337,7 @@ def test_nothing_as_large_as_the_logits_is_copied(backend):
     rows, coefficients = problem((4, 500, 30, 30), lambda x: x[:, ::-1, 1:], 1, **OPTIONS["all"])
     mx.eval(rows, coefficients)
     before = to_numpy(rows.logits)
+    gc.collect()
     mx.synchronize()
     mx.reset_peak_memory()
     start = mx.get_active_memory()

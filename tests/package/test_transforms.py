@@ -1,5 +1,7 @@
 """The losses under MLX's function transforms."""
 
+import gc
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -164,6 +166,7 @@ def test_nll_loss_under_transforms(lazy_backend):
 
 
 def test_nothing_is_computed_until_it_is_asked_for(lazy_backend):
+    gc.collect()
     mx.synchronize()
     before = mx.get_active_memory()
     x = mx.ones((1024, 1024)) + 1

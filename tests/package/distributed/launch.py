@@ -11,12 +11,18 @@ from pathlib import Path
 
 from tests.wheels import ROOT
 
-ENVIRONMENT = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
+    "PYTHONUNBUFFERED": "1",  # mlx.launch 0.32.2 can drop what a rank writes as it exits
+}
 
 
 def free_ports(count):
     """Consecutive ones, as mlx.launch wants them, from below the range that clients use."""
-    for first in range(20000 + os.getpid() % 1000 * 10, 32000, count):
+    # A block for each worker, since the ports are free again until the ranks bind them.
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    block = 20000 + worker % 12 * 1000
+    for first in range(block + os.getpid() % 80 * 10, block + 1000 - count, count):
         with ExitStack() as stack:
             try:
                 for port in range(first, first + count):
