@@ -6,6 +6,7 @@ from functools import partial
 import mlx.core as mx
 import numpy as np
 
+from mlx_xent.arithmetic import to_numpy
 from mlx_xent.commands.check import float64
 
 from . import harness, series_on_cuda
@@ -29,10 +30,10 @@ def errors(problem: tuple[mx.array, mx.array]) -> harness.Figures:
     (loss,), (grad,) = mx.vjp(
         lambda x: series_on_cuda.cross_entropy(x, targets), [logits], [mx.ones(targets.shape)]
     )
-    want_loss, want_grad = float64(np.array(logits.astype(mx.float32), float), np.array(targets))
+    want_loss, want_grad = float64(to_numpy(logits), np.array(targets))
     return {
-        "loss_error": np.abs(np.array(loss) / want_loss - 1).max(),
-        "gradient_error": np.abs(np.array(grad.astype(mx.float32)) - want_grad).max(),
+        "loss_error": np.abs(to_numpy(loss) / want_loss - 1).max(),
+        "gradient_error": np.abs(to_numpy(grad) - want_grad).max(),
     }
 
 

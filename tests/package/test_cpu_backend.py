@@ -1,7 +1,6 @@
 """The C++ back end against PyTorch in float64, on the paths that it alone has."""
 
 import dataclasses
-import gc
 import math
 import os
 import subprocess
@@ -23,6 +22,9 @@ from mlx_xent.backends.interface import (
     Terms,
     accumulator,
 )
+
+from .memory import settled_memory
+from .reference import to_numpy
 
 FLOATS = [mx.float32, mx.float16, mx.bfloat16, mx.float64]
 OPTIONS = {
@@ -66,11 +68,6 @@ def on_the_cpu():
 
 def array(values, dtype):
     return mx.array(np.asarray(values, np.float64), mx.float64).astype(dtype)
-
-
-def to_numpy(x):
-    mx.eval(x)
-    return np.array(x.astype(accumulator(x.dtype)), np.float64)
 
 
 def problem(shape, view=lambda x: x, axis=-1, dtype=mx.float32, **options):
@@ -337,10 +334,8 @@ def test_nothing_as_large_as_the_logits_is_copied(backend):
     rows, coefficients = problem((4, 500, 30, 30), lambda x: x[:, ::-1, 1:], 1, **OPTIONS["all"])
     mx.eval(rows, coefficients)
     before = to_numpy(rows.logits)
-    gc.collect()
-    mx.synchronize()
+    start = settled_memory()
     mx.reset_peak_memory()
-    start = mx.get_active_memory()
     mx.eval(run(backend, rows, coefficients))
     assert rows.logits.nbytes <= mx.get_peak_memory() - start < 1.05 * rows.logits.nbytes
     np.testing.assert_array_equal(to_numpy(rows.logits), before)

@@ -22,6 +22,7 @@ from mlx_xent.linear import projection
 from mlx_xent.lm import split
 
 from .architectures import NAMES, TABLE, VOCAB, build, variants
+from .memory import settled_memory
 from .reference import ROUNDING, assert_loss, to_numpy, to_torch
 
 mlx_lm = pytest.importorskip("mlx_lm")
@@ -244,5 +245,5 @@ def test_the_logits_are_never_evaluated(tuned, monkeypatch, compiled):
 
     if compiled:
         function = mx.compile(function, inputs=model.state, outputs=model.state)
-    before = mx.get_active_memory()
+    before = settled_memory()
     assert peak_bytes(lambda: function(batch)) - before < rows * classes * 4 / 2

@@ -1,7 +1,5 @@
 """Peak memory. The chunks' bound leans on MLX's scheduler, so this fails if that changes."""
 
-import gc
-
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -10,6 +8,7 @@ from mlx_xent import cross_entropy, linear_cross_entropy, nll_loss
 from mlx_xent.commands.measure import peak_bytes
 from mlx_xent.linear import chunks
 
+from .memory import settled_memory
 from .reference import every_option, probabilities, problem
 
 CLASSES, SIZE, CHUNK = 16384, 4, 8 << 20
@@ -20,9 +19,7 @@ def extra_bytes(function, *inputs):
     """The peak beyond the inputs."""
     mx.eval(inputs)
     mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
-    gc.collect()
-    mx.synchronize()
-    before = mx.get_active_memory()
+    before = settled_memory()
     return peak_bytes(lambda: function(*inputs)) - before
 
 

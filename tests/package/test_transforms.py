@@ -1,7 +1,5 @@
 """The losses under MLX's function transforms."""
 
-import gc
-
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ import torch
 from mlx_xent import cross_entropy, nll_loss
 from mlx_xent.graph import ancestors
 
+from .memory import settled_memory
 from .reference import (
     assert_gradient,
     assert_loss,
@@ -166,9 +165,7 @@ def test_nll_loss_under_transforms(lazy_backend):
 
 
 def test_nothing_is_computed_until_it_is_asked_for(lazy_backend):
-    gc.collect()
-    mx.synchronize()
-    before = mx.get_active_memory()
+    before = settled_memory()
     x = mx.ones((1024, 1024)) + 1
     step = mx.value_and_grad(lambda x: cross_entropy(x, mx.zeros(1024, mx.int32)).sum())
     loss, grad = step(x)
