@@ -5,8 +5,6 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from . import backends
-from .backends import composed
-from .backends.gpu import GPU
 from .backends.interface import Rows, Statistics, Terms
 from .objective import Objective, spread_term
 from .ranks import Shard
@@ -17,13 +15,13 @@ _ACROSS_RANKS = unsupported("With a group, the loss supports first derivatives o
 
 def loss(objective: Objective, shard: Shard, logits: mx.array) -> mx.array:
     backend = backends.current()
-    if isinstance(backend, GPU) and shard.is_whole and logits.size:
+    if shard.is_whole and backend.runs_formula(logits, objective.axis):
         return _loss_in_kernels(backend, objective, shard, logits)
     return objective.loss(terms(objective, shard, logits))
 
 
 def _loss_in_kernels(
-    backend: GPU, objective: Objective, shard: Shard, logits: mx.array
+    backend: backends.Backend, objective: Objective, shard: Shard, logits: mx.array
 ) -> mx.array:
     """The same loss in at most four launches. Other derivatives take the general path."""
     names = objective.arrays()
@@ -81,7 +79,7 @@ def terms(
         return forward(shard.merge(local, objective.labels))
 
     def reference(*arrays: mx.array) -> Arrays:
-        return forward(composed.statistics(with_arrays(rows, arrays)))
+        return forward(backends.reference.statistics(with_arrays(rows, arrays)))
 
     def vjp(primals: Arrays, cotangents: Arrays, outputs: Arrays) -> Arrays:
         given = with_arrays(rows, primals)
@@ -112,7 +110,7 @@ def _gradients(
     # The statistics are taken afresh, so that a second derivative sees them move.
     def reference(*arrays: mx.array) -> Arrays:
         part, given = with_arrays(rows, arrays), with_arrays(coefficients, arrays[n_rows:])
-        return [composed.gradient(part, composed.statistics(part), given)]
+        return [backends.reference.gradient(part, backends.reference.statistics(part), given)]
 
     args = arrays_of(rows) + arrays_of(coefficients) + arrays_of(saved)
     (grad,) = fused(fast, reference if is_whole else _ACROSS_RANKS, args)
@@ -131,7 +129,7 @@ def spread_gradients(
         return {}
 
     def spread(*arrays: mx.array) -> mx.array:
-        part = composed.statistics(rows._replace(**dict(zip(names, arrays, strict=True))))  # type: ignore[arg-type]
+        part = backends.reference.statistics(rows._replace(**dict(zip(names, arrays, strict=True))))  # type: ignore[arg-type]
         return spread_term(part, whole or part)
 
     grads = mx.vjp(spread, [getattr(rows, name) for name in names], [coefficients.spread])[1]

@@ -155,7 +155,7 @@ class Objective:
         if not self.is_soft:
             # Subtract first: added to a large maximum, log_sum would be rounded away.
             nll = logaddexp((s.max - s.score) + s.log_sum, 0)
-        if s.gap is not None:
+        if s.qz_sum is not None:
             spread = spread_term(s, s)
         if self.z_loss:
             lse_squared = mx.square(logaddexp(s.max + s.log_sum, s.score))
@@ -199,10 +199,10 @@ class Objective:
 
 def spread_term(part: Statistics, whole: Statistics) -> mx.array:
     """`sum(q * (lse - z))` over a part of the row."""
-    assert part.gap is not None and part.mass is not None
+    assert part.qz_sum is not None and part.q_sum is not None
     above_max = logaddexp(whole.log_sum, whole.score - whole.max)
     if part is not whole:
         above_max = above_max + (whole.max - part.max)
     # With no classes this is huge, and the gradient of the mass would overflow.
-    is_empty = mx.logical_and(part.mass == 0, part.log_sum == -mx.inf)
-    return part.gap + part.mass * mx.where(is_empty, 0, above_max)
+    is_empty = mx.logical_and(part.q_sum == 0, part.log_sum == -mx.inf)
+    return part.qz_sum + part.q_sum * mx.where(is_empty, 0, above_max)

@@ -6,8 +6,11 @@ import warnings
 
 import mlx.core as mx
 
-from . import composed, cpu, gpu
-from .interface import Backend, Rows, Statistics, Terms
+from . import cpu, gpu
+from .composed import Composed
+from .interface import Backend, Rows
+
+reference = Composed()
 
 
 def current() -> Backend:
@@ -17,20 +20,12 @@ def current() -> Backend:
         return _tuned(on_gpu=mx.default_device() == mx.gpu)
     if forced != "composed":
         raise ValueError(f"MLX_XENT_BACKEND is {forced!r}; it needs to be 'composed' or unset.")
-    return composed
+    return reference
 
 
 def select(rows: Rows) -> Backend:
     # There is nothing to launch a kernel on in an empty array.
-    return current() if rows.logits.size else composed
-
-
-def statistics_and_gradient(rows: Rows, coefficients: Terms) -> tuple[Statistics, mx.array]:
-    backend = select(rows)
-    if isinstance(backend, gpu.GPU):
-        return backend.statistics_and_gradient(rows, coefficients)
-    statistics = backend.statistics(rows)
-    return statistics, backend.gradient(rows, statistics, coefficients)
+    return current() if rows.logits.size else reference
 
 
 @functools.cache
@@ -40,4 +35,4 @@ def _tuned(on_gpu: bool) -> Backend:
     except RuntimeError as error:
         message = f"mlx_xent is using plain MLX ops, which take more time and memory: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return composed
+        return reference

@@ -4,7 +4,8 @@ A back end reduces rows of logits to `Statistics`, and writes their gradient.
 `composed.py` is the definition that the others are held to.
 """
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -44,8 +45,8 @@ class Statistics(NamedTuple):
     max: mx.array  # of z; at least the lowest finite number, so -inf merges as empty
     log_sum: mx.array  # log(sum(exp(z - max))); NaN if any z is NaN or +inf
     score: mx.array  # the target's z; ABSENT -inf, IGNORED 0, INVALID or +inf NaN
-    gap: mx.array | None = None  # sum(q * (max - z)), in which 0 * inf is 0
-    mass: mx.array | None = None  # sum(q)
+    qz_sum: mx.array | None = None  # sum(q * (max - z)), in which 0 * inf is 0
+    q_sum: mx.array | None = None  # sum(q)
 
 
 class Terms(NamedTuple):
@@ -71,17 +72,40 @@ class Formula(NamedTuple):
     class_weights: mx.array | None
 
 
-class Backend(Protocol):
+class Backend(ABC):
     name: str
 
+    @abstractmethod
     def statistics(self, rows: Rows) -> Statistics:
         """Read each row once."""
 
+    @abstractmethod
     def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
         """The gradient of `sum(coefficients * terms)`, with the logits' shape and dtype.
 
         The statistics are those of whole rows, of which `rows` may be a shard.
         """
+
+    def statistics_and_gradient(
+        self, rows: Rows, coefficients: Terms
+    ) -> tuple[Statistics, mx.array]:
+        """Both, for whole rows. A back end may then reread each row while it is in the cache."""
+        statistics = self.statistics(rows)
+        return statistics, self.gradient(rows, statistics, coefficients)
+
+    def runs_formula(self, logits: mx.array, axis: int) -> bool:
+        """Whether to call `loss` and `loss_gradient`, and not the formula in MLX's ops."""
+        return False
+
+    def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
+        """The reduced loss, then what `loss_gradient` needs. The labels are raw targets."""
+        raise NotImplementedError
+
+    def loss_gradient(
+        self, rows: Rows, formula: Formula, cotangent: mx.array, *saved: mx.array
+    ) -> mx.array:
+        """The gradient of `sum(cotangent * loss)`, with the logits' shape and dtype."""
+        raise NotImplementedError
 
 
 def accumulator(dtype: mx.Dtype) -> mx.Dtype:

@@ -12,7 +12,7 @@ def merge(parts: Statistics) -> Statistics:
     rise = top - parts.max
     log_sum = mx.log(exp(parts.log_sum - rise).sum(0))
     score = parts.score.max(0)
-    if parts.gap is None or parts.mass is None:
+    if parts.qz_sum is None or parts.q_sum is None:
         return Statistics(top, log_sum, score)
-    gap = (parts.gap + weigh(parts.mass, rise)).sum(0)
-    return Statistics(top, log_sum, score, gap, parts.mass.sum(0))
+    qz_sum = (parts.qz_sum + weigh(parts.q_sum, rise)).sum(0)
+    return Statistics(top, log_sum, score, qz_sum, parts.q_sum.sum(0))

@@ -62,7 +62,7 @@ class Chunks:
             head, product, rows = self._project(part, step)
             mine = _take(coefficients, part)
             if known is None:
-                statistics, grad = backends.statistics_and_gradient(rows, mine)
+                statistics, grad = backends.select(rows).statistics_and_gradient(rows, mine)
             else:
                 statistics = _take(known, part)
                 grad = backends.select(rows).gradient(rows, statistics, mine)

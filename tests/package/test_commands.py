@@ -9,7 +9,7 @@ import pytest
 import mlx_xent
 from mlx_xent import backends
 from mlx_xent.__main__ import main
-from mlx_xent.backends import composed, cpu, gpu
+from mlx_xent.backends import cpu, gpu, reference
 
 
 @pytest.fixture
@@ -41,8 +41,8 @@ def test_check_fails_on_a_wrong_gradient(command, monkeypatch, factor):
     monkeypatch.setenv("MLX_XENT_BACKEND", "composed")
     monkeypatch.setattr("mlx_xent.commands.check.CASES", [("tiny", (9, 9), 1, mx.float32, True)])
     assert command("check")[0] == 0
-    right = composed.gradient
-    monkeypatch.setattr(composed, "gradient", lambda *arguments: factor * right(*arguments))
+    right = reference.gradient
+    monkeypatch.setattr(reference, "gradient", lambda *arguments: factor * right(*arguments))
     status, report = command("check")
     assert status == 1 and "MISMATCH" in report
 

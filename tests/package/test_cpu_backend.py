@@ -209,8 +209,8 @@ def test_long_sums_keep_their_digits(backend, shape, axis):
     rows = rows._replace(logits=mx.contiguous(rows.logits))
     got, (want, _) = backend.statistics(rows), reference(rows, Terms(None, None, None))
     np.testing.assert_allclose(np.exp(to_numpy(got.log_sum)), np.exp(want.log_sum), rtol=1e-6)
-    np.testing.assert_allclose(to_numpy(got.gap), want.gap, rtol=1e-6)
-    np.testing.assert_allclose(to_numpy(got.mass), want.mass, rtol=1e-6)
+    np.testing.assert_allclose(to_numpy(got.qz_sum), want.qz_sum, rtol=1e-6)
+    np.testing.assert_allclose(to_numpy(got.q_sum), want.q_sum, rtol=1e-6)
 
 
 @pytest.mark.parametrize("classes", [5, 3000])
@@ -219,7 +219,7 @@ def test_the_scaled_maximum_cancels_exactly(backend, classes):
     rows = Rows(logits, labels, 1, scale=0.7, mix=mx.array([0.0, 1.0]))
     statistics, gradient = run(backend, rows, Terms(mx.array(1.0), None, None))
     np.testing.assert_allclose(statistics.log_sum, math.log(classes - 1), rtol=1e-6)
-    np.testing.assert_array_equal(statistics.gap, 0)
+    np.testing.assert_array_equal(statistics.qz_sum, 0)
     np.testing.assert_allclose(gradient[:, 1:], 0.7 / classes, rtol=2e-6)
 
 
@@ -237,11 +237,11 @@ def test_values_that_are_not_finite(backend, shape, axis, dtype):
     rows = Rows(logits, labels, axis, mix=array([0, 1], wide), class_weights=array(weights, wide))
     statistics, gradient = run(backend, rows, Terms(array(1, wide), None, None))
 
-    top, log_sum, score, gap, _ = (to_numpy(s) for s in statistics)
+    top, log_sum, score, qz_sum, _ = (to_numpy(s) for s in statistics)
     np.testing.assert_array_equal(top[[0, 1, 5]], [0, mx.finfo(wide).min, mx.finfo(wide).min])
     np.testing.assert_array_equal(log_sum[[0, 1, 2, 3, 5]], [0, -np.inf, np.nan, np.nan, -np.inf])
     np.testing.assert_array_equal(score[:6], [0, 0, 0, 0, np.nan, 0])
-    np.testing.assert_array_equal(gap[[0, 1, 5]], [0, np.inf, 0])
+    np.testing.assert_array_equal(qz_sum[[0, 1, 5]], [0, np.inf, 0])
     expected = np.zeros_like(x)
     expected[0, :2], expected[2:5] = [-0.5, 0.5], np.nan
     np.testing.assert_array_equal(np.moveaxis(to_numpy(gradient), axis, 1), expected)

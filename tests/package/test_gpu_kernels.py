@@ -50,7 +50,9 @@ def test_statistics_and_gradient_in_one_call(kernels, classes):
     logits, targets = problem((7, classes), mx.bfloat16)
     objective = Objective(logits.shape, logits.dtype, 1, classes, targets)
     coefficients = Terms(mx.ones(7), None, None)
-    statistics, grad = backends.statistics_and_gradient(objective.rows(logits), coefficients)
+    statistics, grad = backends.current().statistics_and_gradient(
+        objective.rows(logits), coefficients
+    )
     exact = to_torch(logits, grad=True)
     want = torch_loss(exact, to_torch(targets))
     want.sum().backward()

@@ -6,12 +6,12 @@ from types import ModuleType
 
 import mlx.core as mx
 
-from ..interface import Rows, Statistics, Terms
+from ..interface import Backend, Rows, Statistics, Terms
 from . import cache
 
 
 @dataclass(eq=False)
-class CpuBackend:
+class CpuBackend(Backend):
     extension: ModuleType
     threads: int
     name: str = "cpu"
@@ -20,8 +20,8 @@ class CpuBackend:
         return Statistics(*self.extension.statistics(*self._arguments(rows)))
 
     def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
-        top, log_sum, score, _, mass = statistics
-        arguments = self._arguments(rows, top, log_sum, score, mass, *coefficients)
+        top, log_sum, score, _, q_sum = statistics
+        arguments = self._arguments(rows, top, log_sum, score, q_sum, *coefficients)
         return self.extension.gradient(*arguments)[0]
 
     def _arguments(self, rows: Rows, *per_row: mx.array | None) -> tuple[object, ...]:

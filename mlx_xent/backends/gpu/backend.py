@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 
 from ...arithmetic import ceildiv, constant
-from ..interface import Formula, Rows, Statistics, Terms
+from ..interface import Backend, Formula, Rows, Statistics, Terms
 from ..merge import merge
 from .launch import Inputs, Launcher, Outputs
 from .plan import THREADS, Plan, plan
@@ -19,7 +19,7 @@ _ONE_GROUP_ROWS = 1024
 _MAX_LOSS_GROUPS = 1024
 
 
-class GPU:
+class GPU(Backend):
     """`name` is "metal" or "cuda", and `make_kernel` the `mx.fast` function for it."""
 
     def __init__(self, name: str, make_kernel: Callable[..., Any]) -> None:
@@ -45,8 +45,10 @@ class GPU:
             (grad,) = self._read(rows, given, found)
         return _unpack(found, rows), grad
 
+    def runs_formula(self, logits: mx.array, axis: int) -> bool:
+        return logits.size > 0
+
     def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
-        """The reduced loss, then what `loss_gradient` needs. The labels are raw targets."""
         (found,) = self._read(rows, {}, formula=formula)
         n_rows, mean = rows.labels.size, formula.reduction == "mean"
         inputs = _arguments(rows, _present({"weights": formula.weights}), found, formula)
@@ -74,8 +76,9 @@ class GPU:
         return [loss, found, count] if mean else [loss, found]
 
     def loss_gradient(
-        self, rows: Rows, formula: Formula, cotangent: mx.array, found: mx.array, *count: mx.array
+        self, rows: Rows, formula: Formula, cotangent: mx.array, *saved: mx.array
     ) -> mx.array:
+        found, *count = saved
         per_row = {"cotangent": mx.broadcast_to(cotangent, rows.labels.shape)}
         per_row |= _present({"weights": formula.weights})
         return self._read(rows, per_row, found, formula, *count)[0]
