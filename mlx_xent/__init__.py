@@ -1,7 +1,17 @@
-"""Fused, logit-free and sharded cross-entropy for MLX."""
+"""Fused and logit-free cross-entropy, and whatever else comes from logits, for MLX."""
 
 from . import lm, sharded
-from .linear import linear_cross_entropy
-from .losses import backend, cross_entropy, nll_loss
+from .logits import Logits
+from .losses import backend, cross_entropy, linear_cross_entropy, nll_loss
+from .mapping import map_logits
 
-__all__ = ["backend", "cross_entropy", "linear_cross_entropy", "lm", "nll_loss", "sharded"]
+__all__ = [
+    "Logits",
+    "backend",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "lm",
+    "map_logits",
+    "nll_loss",
+    "sharded",
+]

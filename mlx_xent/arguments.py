@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
+LARGEST = 2.0**100  # for an option; the kernels hold it and its inverse in float32
+
 
 def reject(name: str, got: str, needs: str) -> NoReturn:
     raise ValueError(f"{name} {got}; it needs to be {needs}.")
@@ -50,6 +52,16 @@ def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) ->
     if not low <= float(x) < high:
         reject(name, f"is {x}", f"in [{low:g}, {high:g})")
     return float(x)
+
+
+def positive(name: str, x: Any, needs: str = "positive") -> float:
+    if number(name, x) <= 0:
+        reject(name, f"is {x}", needs)
+    return number(name, x, 1 / LARGEST, LARGEST)
+
+
+def softcap(x: Any) -> float | None:
+    return None if x is None else positive("softcap", x, "positive, or None for no cap")
 
 
 def choice(name: str, x: Any, choices: tuple[str, ...]) -> str:

@@ -40,10 +40,18 @@ def exp(x: mx.array) -> mx.array:
 
 
 def logaddexp(a: mx.array, b: mx.array | float) -> mx.array:
-    if a.dtype != mx.float64:
+    on_cpu = mx.default_device() == mx.cpu
+    if on_cpu and a.dtype != mx.float64:
         return mx.logaddexp(a, b)
     high, low = mx.where(a > b, a, b), mx.where(a > b, b, a)
-    return high + mx.log1p(exp(low - high))
+    ratio = exp(mx.where(low == -mx.inf, low, low - high))
+    return high + (mx.log1p(ratio) if on_cpu else log1p(ratio))
+
+
+def log1p(x: mx.array) -> mx.array:
+    """A kernel that Metal compiles at run time gets the fast log, which loses a small `x`."""
+    guess = mx.log1p(x)
+    return guess + (x - mx.expm1(guess)) / (1 + x)  # one step of Newton's method
 
 
 def to_numpy(x: mx.array) -> np.ndarray:

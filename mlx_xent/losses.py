@@ -1,15 +1,20 @@
-"""The losses on logits and on log-probabilities."""
+"""The losses on logits, on a head and on log-probabilities."""
 
 import math
+from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from . import arguments, backends, differentiable
 from .arithmetic import nan_where
-from .backends.interface import INVALID, Terms
-from .objective import Objective, OnInvalid, Reduction
+from .autodiff import Named, fused
+from .backends.interface import INVALID
+from .formula import Objective
+from .logits import Logits, Precompute, as_logits
+from .options import OnInvalid, Options, Reduction
 from .ranks import find_shard
-from .transforms import Arrays, fused
+from .row_loss import loss_of_rows
 
 
 def backend() -> str:
@@ -18,7 +23,7 @@ def backend() -> str:
 
 
 def cross_entropy(
-    logits: mx.array,
+    logits: mx.array | Logits,
     targets: mx.array,
     weights: mx.array | None = None,
     axis: int = -1,
@@ -32,6 +37,7 @@ def cross_entropy(
     z_loss: float = 0.0,
     on_invalid: OnInvalid = "nan",
     group: mx.distributed.Group | None = None,
+    max_rows: int | None = None,
 ) -> mx.array:
     """The cross-entropy loss, in one read of the logits. With PyTorch's `F`, it equals::
 
@@ -40,7 +46,7 @@ def cross_entropy(
         loss = weights * (loss + z_loss * logsumexp(z) ** 2)
 
     Args:
-        logits: Floating point, with the classes on `axis`.
+        logits: Floating point, with the classes on `axis`, or a `Logits`.
         targets: Class indices of any integer dtype, shaped like `logits` without
             `axis`, or probabilities shaped like `logits`.
         weights: One per row. They leave the mean's denominator alone.
@@ -57,19 +63,65 @@ def cross_entropy(
             and gradient, or is ignored. Negative targets do not wrap.
         group: The ranks over which the class axis is split, in rank order. Class indices
             and class weights are those of the whole axis.
+        max_rows: An upper bound on the rows that count. Of a `Logits`, only that many are
+            projected. If more count, the result is NaN.
 
     Returns:
         The loss in float32, or in float64 for float64 logits.
     """
-    shape = arguments.float_array("logits", logits).shape
+    options = Options(
+        label_smoothing, reduction, ignore_index, logit_scale, softcap, z_loss, on_invalid, max_rows
+    )
+    if isinstance(logits, Logits):
+        if arguments.axis(axis, logits.ndim) != logits.ndim - 1:
+            arguments.reject("axis", f"is {axis}", "the last for a Logits; or call .array()")
+        group = logits.group if group is None else group
+    else:
+        arguments.float_array("logits", logits)
+    shape, group = logits.shape, arguments.group(group)
     axis = arguments.axis(axis, len(shape))
-    n_rows = math.prod(shape[:axis] + shape[axis + 1 :])
-    shard = find_shard(arguments.group(group), shape[axis], n_rows, class_weights)
-    objective = Objective(
-        shape,
-        logits.dtype,
-        axis,
-        shard.classes,
+    shard = find_shard(
+        group, shape[axis], math.prod(shape[:axis] + shape[axis + 1 :]), class_weights
+    )
+    objective = Objective.checked(
+        shape, logits.dtype, axis, shard.classes, options, targets, weights, class_weights
+    )
+    if isinstance(logits, mx.array) and group is None and max_rows is None:
+        return differentiable.loss(objective, logits)
+    return loss_of_rows(as_logits("logits", logits).replace(group=group), objective, shard)
+
+
+def linear_cross_entropy(
+    hidden: mx.array,
+    head: mx.array | nn.Module,
+    targets: mx.array,
+    weights: mx.array | None = None,
+    *,
+    bias: mx.array | None = None,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "none",
+    ignore_index: int | None = -100,
+    class_weights: mx.array | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    on_invalid: OnInvalid = "nan",
+    group: mx.distributed.Group | None = None,
+    max_logit_bytes: int | None = None,
+    max_rows: int | None = None,
+    precompute: Precompute | None = None,
+) -> mx.array:
+    """`cross_entropy(hidden @ head.T + bias, targets, ...)`, a chunk of rows at a time.
+
+    `hidden`, `head`, `bias`, `group`, `max_logit_bytes` and `precompute` are as in `Logits`.
+    The other arguments and the result are as in `cross_entropy`.
+    """
+    if head is None:
+        arguments.reject("head", "is None", "an array or a module")
+    return cross_entropy(
+        Logits(
+            hidden, head, bias, group=group, max_logit_bytes=max_logit_bytes, precompute=precompute
+        ),
         targets,
         weights,
         label_smoothing=label_smoothing,
@@ -80,8 +132,8 @@ def cross_entropy(
         softcap=softcap,
         z_loss=z_loss,
         on_invalid=on_invalid,
+        max_rows=max_rows,
     )
-    return differentiable.loss(objective, shard, logits)
 
 
 def nll_loss(
@@ -102,18 +154,11 @@ def nll_loss(
     shape = arguments.float_array("inputs", inputs).shape
     axis = arguments.axis(axis, len(shape))
     arguments.array("targets", targets, shape[:axis] + shape[axis + 1 :], "one for each row")
-    objective = Objective(
-        shape,
-        inputs.dtype,
-        axis,
-        shape[axis],
-        targets,
-        reduction=reduction,
-        ignore_index=ignore_index,
-        class_weights=class_weights,
-        on_invalid=on_invalid,
+    options = Options(reduction=reduction, ignore_index=ignore_index, on_invalid=on_invalid)
+    objective = Objective.checked(
+        shape, inputs.dtype, axis, shape[axis], options, targets, None, class_weights
     )
-    return objective.loss(Terms(_negated_score(objective, inputs), None, None))
+    return objective.loss({"nll": _negated_score(objective, inputs)}, objective.coefficients())
 
 
 def _negated_score(objective: Objective, inputs: mx.array) -> mx.array:
@@ -125,17 +170,19 @@ def _negated_score(objective: Objective, inputs: mx.array) -> mx.array:
     def index(labels: mx.array) -> mx.array:
         return mx.expand_dims(mx.stop_gradient(mx.maximum(labels, 0)), axis)
 
-    def gather(x: mx.array, labels: mx.array) -> Arrays:
+    def gather(a: Named) -> Named:
+        x, labels = a["inputs"], a["labels"]
         score = mx.take_along_axis(x, index(labels), axis).squeeze(axis).astype(dtype)
-        return [mx.where(labels >= 0, -score, nan_where(labels == INVALID, dtype))]
+        return {"nll": mx.where(labels >= 0, -score, nan_where(labels == INVALID, dtype))}
 
     # The gather's own vjp would leave an invalid row's gradient at 0.
-    def scatter(primals: Arrays, cotangents: Arrays, _: Arrays) -> Arrays:
-        x, labels = primals
+    def scatter(a: Named, _: Any, cotangents: Named, __: Any) -> Named:
+        x, labels = a["inputs"], a["labels"]
         fill = nan_where(labels == INVALID, x.dtype)
-        at_target = mx.where(labels >= 0, -cotangents[0].astype(x.dtype), fill)
+        at_target = mx.where(labels >= 0, -cotangents["nll"].astype(x.dtype), fill)
         grad = mx.broadcast_to(mx.expand_dims(fill, axis), x.shape)
-        grad = mx.put_along_axis(grad, index(labels), mx.expand_dims(at_target, axis), axis)
-        return [grad, mx.zeros_like(labels)]
+        at_target = mx.expand_dims(at_target, axis)
+        return {"inputs": mx.put_along_axis(grad, index(labels), at_target, axis)}
 
-    return fused(gather, gather, [inputs, objective.labels], scatter)[0]
+    arrays = {"inputs": inputs, "labels": objective.labels}
+    return fused(lambda a: (gather(a), ()), gather, arrays, scatter)["nll"]

@@ -6,10 +6,9 @@ from typing import Any
 import mlx.core as mx
 
 from .arithmetic import nan_where
+from .autodiff import named, with_vjp
 from .backends.interface import ABSENT, Rows, Statistics
 from .backends.merge import merge
-from .objective import Objective
-from .transforms import arrays_of, map_gradient
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,8 @@ class Shard:
     def is_whole(self) -> bool:
         return isinstance(self.classes, int) and self.width == self.classes
 
-    def rows(self, objective: Objective, logits: mx.array) -> Rows:
-        """The objective's rows, with labels and class weights relative to this shard."""
-        rows = objective.rows(logits)
+    def localized(self, rows: Rows) -> Rows:
+        """`rows`, with labels and class weights relative to this shard."""
         if self.is_whole:
             return rows
         local = rows.labels - self.start
@@ -36,8 +34,8 @@ class Shard:
         rows = rows._replace(labels=mx.where(rows.labels < 0, rows.labels, local))
         if rows.class_weights is None:
             return rows
-        mine = mx.minimum(self.start + mx.arange(self.width), rows.class_weights.size - 1)
-        return rows._replace(class_weights=self.replicated(rows.class_weights)[mine])
+        classes = mx.minimum(self.start + mx.arange(self.width), rows.class_weights.size - 1)
+        return rows._replace(class_weights=replicated(rows.class_weights, self.group)[classes])
 
     def merge(self, local: Statistics, labels: mx.array) -> Statistics:
         """The statistics of whole rows. Every rank merges the same bits in the same order."""
@@ -49,11 +47,12 @@ class Shard:
             mx.distributed.all_gather(message[None], group=self.group), labels, self.agreed
         )
 
-    def replicated(self, x: mx.array) -> mx.array:
-        """`x`, which every rank holds, so that its gradient is summed over them."""
-        if self.group is None:
-            return x
-        return map_gradient(x, lambda grad: mx.distributed.all_sum(grad, group=self.group))
+
+def replicated(x: mx.array, group: mx.distributed.Group | None) -> mx.array:
+    """`x`, which every rank holds, so that its gradient is summed over them."""
+    if group is None:
+        return x
+    return with_vjp(lambda x: x, lambda _, grad, __: mx.distributed.all_sum(grad, group=group))(x)
 
 
 def find_shard(
@@ -71,7 +70,7 @@ def find_shard(
 
 def pack(statistics: Statistics, labels: mx.array) -> mx.array:
     """One array to send. It ends in the labels, by which `unpack` knows the rows."""
-    return mx.stack([*arrays_of(statistics), labels.astype(statistics.max.dtype)])
+    return mx.stack([*named(statistics).values(), labels.astype(statistics.max.dtype)])
 
 
 def unpack(messages: mx.array, labels: mx.array, agreed: mx.array | bool = True) -> Statistics:

@@ -16,13 +16,14 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from . import arguments, backends, differentiable
+from . import arguments
+from .autodiff import not_differentiable
 from .backends.interface import Statistics
-from .linear import modules
-from .linear.projection import Projection
-from .objective import Objective
+from .formula import Objective, terms_of
+from .logits import Logits
+from .options import Options
 from .ranks import Shard, pack, unpack
-from .transforms import not_differentiable
+from .row_loss import loss_of_rows, shard_statistics
 
 __all__ = ["gradients", "loss", "statistics"]
 
@@ -44,21 +45,16 @@ def statistics(
 
     Returns an array shaped `(floats, *rows)`, to be given unchanged to the other steps.
     """
-    shard = _shard(hidden, head, bias, vocab_start, vocab_size)
-    if head is None:
-        objective, inputs = _objective(hidden, shard, targets, options), [hidden]
-        rows = shard.rows(objective, mx.stop_gradient(hidden))
-        local = backends.select(rows).statistics(rows)
-    else:
-        projection = Projection(hidden, head, bias, shard, targets, max_logit_bytes, **options)
-        objective, inputs = projection.objective, list(projection.inputs.values())
-        local = projection.statistics()
+    logits = Logits(hidden, head, bias, max_logit_bytes=max_logit_bytes).replace(group=None)
+    shard = _shard(logits, vocab_start, vocab_size)
+    objective = _objective(logits.shape, logits.dtype, shard.classes, targets, **options)
+    local = shard_statistics(logits, objective, shard)
     bounds = [
         mx.full((1, *objective.shape), at, objective.dtype)
         for at in (vocab_start, vocab_start + shard.width)
     ]
     message = mx.concatenate([pack(local, objective.labels), *bounds])
-    return not_differentiable([message], inputs, _USE_GRADIENTS)[0]
+    return not_differentiable({0: message}, logits._parts.arrays.values(), _USE_GRADIENTS)[0]
 
 
 def loss(
@@ -73,8 +69,9 @@ def loss(
     classes = arguments.integer("vocab_size", vocab_size, 0)
     is_soft = arguments.array("targets", targets).ndim > len(rows)
     shape = (*rows, targets.shape[-1] if is_soft else classes)
-    objective = Objective(shape, messages.dtype, len(rows), classes, targets, **options)
-    return objective.loss(objective.terms(_merged(messages, objective)))
+    objective = _objective(shape, messages.dtype, classes, targets, **options)
+    coefficients = objective.coefficients()
+    return objective.loss(terms_of(_merged(messages, objective), coefficients), coefficients)
 
 
 def gradients(
@@ -95,7 +92,7 @@ def gradients(
     Returns this shard's share of the gradient of `hidden`, and that of the head: a tree
     like a module's `trainable_parameters()`, or `{"weight": ..., "bias": ...}` for arrays.
     """
-    shard = _shard(hidden, head, bias, vocab_start, vocab_size)
+    shard = _shard(Logits(hidden, head, bias), vocab_start, vocab_size)
     messages = _stacked(statistics)
     parameters: dict[str, Any]
     if isinstance(head, nn.Module):
@@ -104,17 +101,12 @@ def gradients(
         parameters = {k: v for k, v in (("weight", head), ("bias", bias)) if v is not None}
 
     def value(hidden: mx.array, parameters: dict[str, Any]) -> mx.array:
-        if head is None:
-            objective = _objective(hidden, shard, targets, options)
-            whole = _merged(messages, objective)
-            result = objective.loss(differentiable.terms(objective, shard, hidden, whole))
-        else:
-            mine = head.update(parameters) if isinstance(head, nn.Module) else parameters["weight"]
-            my_bias = None if bias is None else parameters["bias"]
-            projection = Projection(
-                hidden, mine, my_bias, shard, targets, max_logit_bytes, **options
-            )
-            result = projection.loss(_merged(messages, projection.objective))
+        layer = head.update(parameters) if isinstance(head, nn.Module) else parameters.get("weight")
+        own_bias = None if bias is None else parameters["bias"]
+        logits = Logits(hidden, layer, own_bias, max_logit_bytes=max_logit_bytes)
+        objective = _objective(logits.shape, logits.dtype, shard.classes, targets, **options)
+        whole = _merged(messages, objective)
+        result = loss_of_rows(logits.replace(group=None), objective, shard, whole)
         if cotangent is None:
             return result.sum()
         return (arguments.array("cotangent", cotangent, result.shape, "the loss's") * result).sum()
@@ -126,19 +118,25 @@ def gradients(
             head.update(parameters)
 
 
-def _shard(hidden: mx.array, head: Any, bias: mx.array | None, start: int, size: int) -> Shard:
-    if head is not None:
-        width = modules.check(hidden, head, bias)
-    elif bias is not None:
-        arguments.reject("bias", "is given", "None when head is None")
-    else:
-        width = arguments.float_array("hidden", hidden).shape[-1]
+def _shard(logits: Logits, start: int, size: int) -> Shard:
+    width = logits.shape[-1]
     size = arguments.integer("vocab_size", size, width)
     return Shard(width, size, arguments.integer("vocab_start", start, 0, size - width))
 
 
-def _objective(logits: mx.array, shard: Shard, targets: mx.array, options: Any) -> Objective:
-    return Objective(logits.shape, logits.dtype, logits.ndim - 1, shard.classes, targets, **options)
+def _objective(
+    shape: tuple[int, ...],
+    dtype: mx.Dtype,
+    classes: int | mx.array,
+    targets: mx.array,
+    weights: mx.array | None = None,
+    class_weights: mx.array | None = None,
+    **options: Any,
+) -> Objective:
+    if options.get("max_rows") is not None:
+        arguments.reject("max_rows", "is given", "None here: index the rows that count first")
+    arrays = targets, weights, class_weights
+    return Objective.checked(shape, dtype, len(shape) - 1, classes, Options(**options), *arrays)
 
 
 def _stacked(statistics: mx.array | Sequence[mx.array]) -> mx.array:

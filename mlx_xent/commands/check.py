@@ -7,8 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..arithmetic import to_numpy
-from ..linear import linear_cross_entropy
-from ..losses import cross_entropy
+from ..losses import cross_entropy, linear_cross_entropy
 from . import machine
 
 LOSS_TOLERANCE = 1e-5

@@ -1,47 +1,80 @@
-"""Losses for mlx-lm's models: `train(model, ..., loss=mlx_xent.lm.loss)`."""
+"""A model's logits without storing them, and losses for mlx-lm's trainer."""
 
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments
-from ..linear import linear_cross_entropy
+from ..arithmetic import ceildiv
 from ..losses import cross_entropy
-from .split import Split, run
+from .split import logits
 
-__all__ = ["loss", "token_losses"]
+__all__ = ["iterate_batches", "logits", "loss", "token_losses"]
 
 _IGNORED = -100
+_BOUNDS_PER_SHAPE = 8
 
 
-def loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
+def loss(
+    model: nn.Module,
+    batch: mx.array,
+    lengths: mx.array,
+    max_rows: int | None = None,
+    **options: Any,
+) -> tuple[mx.array, mx.array]:
     """The mean loss of a batch and its number of tokens, as mlx-lm's trainer wants them.
 
     Args:
         batch: Tokens, shaped `(sequences, length)`.
         lengths: For each sequence, the first and last position that count.
+        max_rows: An upper bound on the tokens that count, such as `iterate_batches` gives.
+        options: As in `token_losses`.
+
+    Example:
+        >>> train(model, optimizer, data, loss=lm.loss, iterate_batches=lm.iterate_batches)
     """
     if arguments.array("batch", batch).ndim != 2:
         arguments.reject("batch", f"has shape {batch.shape}", "(sequences, length)")
     arguments.array("lengths", lengths, (len(batch), 2), "an offset and a length per sequence")
-    position = mx.arange(1, batch.shape[1])
+    position, targets = mx.arange(1, batch.shape[1]), batch[:, 1:].astype(mx.int64)
     counts = mx.logical_and(lengths[:, :1] <= position, position <= lengths[:, 1:])
-    targets = mx.where(counts, batch[:, 1:].astype(mx.int64), _IGNORED)
-    return _loss(model, batch[:, :-1], targets, reduction="mean"), counts.sum()
+    if (ignored := options.get("ignore_index")) is None:
+        ignored = _IGNORED
+    targets = mx.where(counts, targets, arguments.integer("ignore_index", ignored))
+    options = {"reduction": "mean"} | options | {"ignore_index": ignored, "max_rows": max_rows}
+    return token_losses(model, batch[:, :-1], targets, **options), (targets != ignored).sum()
 
 
-def token_losses(model: nn.Module, inputs: mx.array, targets: mx.array) -> mx.array:
-    """`cross_entropy(model(inputs), targets)`: one loss per token, and 0 for a target of -100."""
+def token_losses(model: nn.Module, inputs: mx.array, targets: mx.array, **options: Any) -> mx.array:
+    """`cross_entropy(model(inputs), targets)`: one loss per token, and 0 for a target of -100.
+
+    `options` are those of `cross_entropy`, and `max_logit_bytes` and `precompute` of `Logits`.
+    """
     arguments.array("targets", targets, arguments.array("inputs", inputs).shape, "that of inputs")
-    return _loss(model, inputs, targets)
+    costs = {
+        name: options.pop(name) for name in ("max_logit_bytes", "precompute") if name in options
+    }
+    return cross_entropy(logits(model, inputs).replace(**costs), targets, **options)
 
 
-def _loss(model: nn.Module, inputs: mx.array, targets: mx.array, **options: Any) -> mx.array:
-    result = run(model, inputs)
-    if not isinstance(result, Split):
-        return cross_entropy(result, targets, **options)
-    hidden, head, scale, softcap = result
-    return linear_cross_entropy(
-        hidden, head, targets, logit_scale=scale, softcap=softcap, **options
-    )
+def iterate_batches(*args: Any, **kwargs: Any) -> Iterator[tuple[mx.array, mx.array, int]]:
+    """mlx-lm's `iterate_batches`, with its arguments, yielding `(batch, lengths, max_rows)`.
+
+    `max_rows` is rounded up to an eighth of the batch, since each new value traces the step again.
+    """
+    from mlx_lm.tuner import trainer
+
+    for batch, lengths in trainer.iterate_batches(*args, **kwargs):
+        last = batch.shape[1] - 1
+        spans: Any = lengths.tolist()
+        counted = sum(max(min(stop, last) - max(start, 1) + 1, 0) for start, stop in spans)
+        if not counted:
+            why = "its prompts fill max_seq_length, or its completions are empty"
+            message = f"mlx_xent: no token of a batch counts, so its loss is 0: {why}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        n_rows = len(batch) * last
+        step = max(ceildiv(n_rows, _BOUNDS_PER_SHAPE), 1)
+        yield batch, lengths, min(max(ceildiv(counted, step), 1) * step, n_rows)

@@ -1,138 +1,143 @@
-"""Splitting a model into hidden states, head, scale and cap, by observing it.
+"""Splitting one call of a model into hidden states, head, scale and cap.
 
-Arrays are lazy, so the model can be run in full: its logits are never evaluated.
+Arrays are lazy, so the model is called as usual: its logits are never evaluated.
 """
 
 import copy
-import math
-import re
 import warnings
-from typing import NamedTuple
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
-from ..arithmetic import to_numpy
-from ..graph import LANDMARK, SOURCE, ancestors, is_traced
-from .spy import Forward, candidates, evaluating, watching
-
-# The primitives that may follow the head, alone or compiled into one.
-_HARMLESS = re.compile("(Compiled|AsType|Broadcast|Divide|Multiply|Tanh)+")
-_NOT_SCALE_OR_CAP = "what follows its head is not a scale or a soft-cap"
-_PROBE_SHAPE = (2, 3)
-_TINY, _HUGE = 2.0**-12, 2.0**40
-
-_warned: set[type] = set()
+from .. import arguments, modules
+from ..logits import Logits
+from . import spy
+from .tail import NOT_SCALE_OR_CAP, Output, Tail, Unsure, read_tail
 
 
 class Call(NamedTuple):
+    """One call of a layer that could be the head."""
+
+    path: spy.Path
+    number: int  # among that layer's calls
     layer: nn.Module
-    input: mx.array
-    output: mx.array
-    random_key: mx.array  # MLX's, before the call
+    snapshot: nn.Module  # the layer as it was, with the dropout that it drew
+    x: mx.array
+    dtype: mx.Dtype  # of its output
 
 
-class Split(NamedTuple):
-    hidden: mx.array
-    head: nn.Module
-    scale: float
-    softcap: float | None
+class Hints(NamedTuple):
+    """What the last call of a model showed. They save time, and never decide a result."""
+
+    paths: list[spy.Path]  # where its head may be
+    needs_copy: bool
 
 
-class Unsure(Exception):
-    """The model's logits are not known to be a head's, scaled and capped."""
+_hints: dict[tuple[int, bool], Hints | None] = {}  # by model and mode
+_warned: set[type] = set()
 
 
-def run(model: nn.Module, inputs: mx.array) -> Split | mx.array:
-    """The model's output as a `Split`, or else as logits, with one warning per model class."""
-    calls: list[Call] = []
+def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Logits:
+    """`model(*args, **kwargs)`, or its `.logits`, as a `Logits`.
 
-    def record(layer: nn.Module, x: mx.array, forward: Forward) -> mx.array:
-        # New handles, because `x *= ...` in the model would change what the old ones mean.
-        key = copy.copy(_random_key())
-        y = forward(x)
-        calls.append(Call(layer, copy.copy(x), copy.copy(y), key))
-        return y
+    The model and its arguments see exactly one call. If its result is not known to be a head's
+    output, scaled and capped, the `Logits` holds it stored, and a warning says why, once.
 
-    with watching(candidates(model), record):
-        logits = model(inputs)
-    if not isinstance(logits, mx.array):
-        raise ValueError(f"model returned a {type(logits).__name__}; it needs to return logits.")
+    Example:
+        >>> loss = cross_entropy(lm.logits(model, tokens[:, :-1], cache=cache), tokens[:, 1:])
+    """
+    if not isinstance(model, nn.Module):
+        arguments.reject("model", f"is a {type(model).__name__}", "an nn.Module")
+    key = id(model), getattr(model, "_training", True)  # some models skip Module.__init__
+    hints = _hints.get(key)
+    watched: Any = {path: spy.layer_at(model, path) for path in hints.paths} if hints else {}
+    if not hints or None in watched.values():
+        hints, watched = None, dict(spy.layers(model))
+    twin = _twin(model, args, kwargs) if not hints or hints.needs_copy else None
+
+    counts, last_calls = Counter[spy.Path](), dict[tuple[int, ...], Call]()
+
+    def record(
+        path: spy.Path, layer: nn.Module, x: mx.array, forward: Callable[..., Any]
+    ) -> Output:
+        snapshot = spy.snapshot(layer)
+        if modules.is_adapter(layer):
+            dropped = copy.copy(y) if (y := layer.dropout(x)) is not x else None
+            snapshot.dropout = lambda x: x if dropped is None else dropped
+        y = forward(snapshot, x)
+        counts[path] += 1
+        last_calls[y.shape] = Call(path, counts[path], layer, snapshot, copy.copy(x), y.dtype)
+        return Output.of(y, last_calls[y.shape])
+
+    with spy.listening(watched, record):
+        result = _logits_of(model(*args, **kwargs))
+
+    source = result.source if isinstance(result, Output) else None
+    call = source or last_calls.get(result.shape)
+    if key not in _hints:
+        weakref.finalize(model, _hints.pop, key, None)
+    paths = [path for path in watched if not counts[path] or (call and path == call.path)]
+    _hints[key] = Hints(paths, needs_copy=source is None) if call else None
     try:
-        call = _last_call(calls, logits)
-        scale, softcap = _scale_and_cap(model, call, logits, inputs.dtype)
+        if call is None:
+            raise Unsure("they do not come from a linear or embedding layer that it knows")
+        tail = result.tail if source else _probe(twin, call, result)  # type: ignore[attr-defined]
     except Unsure as reason:
         if type(model) not in _warned:
             _warned.add(type(model))
             message = f"mlx_xent is storing the full logits of {type(model).__module__}: {reason}."
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        return logits
-    if "dropout" in call.layer:
-        # The head runs again in the loss. Rewind, so that a seed gives the same masks as ever.
-        _random_key()[...] = call.random_key
-    return Split(call.input, call.layer, scale, softcap)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return Logits(result, None)
+    found = Logits(call.x, call.snapshot, scale=tail.scale, softcap=tail.softcap)
+    return found._with(dtype=result.dtype, _given=found._given | {"head": call.layer})
 
 
-def _random_key() -> mx.array:
-    return mx.random.state[0]  # type: ignore[index]
+def _logits_of(output: Any) -> mx.array:
+    if not isinstance(result := getattr(output, "logits", output), mx.array):
+        needs = "logits, or an output with .logits"
+        raise ValueError(f"model returned a {type(output).__name__}; it needs to return {needs}.")
+    return arguments.float_array("the model's result", result)
 
 
-def _last_call(calls: list[Call], logits: mx.array) -> Call:
-    if not calls or calls[-1].output.shape != logits.shape:
-        raise Unsure("they do not come from a linear or embedding layer that it knows")
-    return calls[-1]
-
-
-def _scale_and_cap(
-    model: nn.Module, call: Call, logits: mx.array, dtype: mx.Dtype
-) -> tuple[float, float | None]:
-    steps = ancestors(logits, call.output)
-    if steps == {LANDMARK}:
-        return 1.0, None
-    if LANDMARK not in steps or not all(map(_HARMLESS.fullmatch, steps - {LANDMARK, SOURCE})):
-        raise Unsure(_NOT_SCALE_OR_CAP)
-    return _fit(*_probe(model, call.layer, dtype))
-
-
-def _probe(model: nn.Module, head: nn.Module, dtype: mx.Dtype) -> tuple[np.ndarray, mx.array]:
-    """Run the model with a ramp in place of its head's output. Returns ramp and result."""
-    ramps: list[np.ndarray] = []
-
-    def substitute(_: nn.Module, x: mx.array, forward: Forward) -> mx.array:
-        ramps.append(_ramp(forward(x).shape))
-        return mx.array(ramps[-1])
-
-    tokens = mx.array(np.zeros(_PROBE_SHAPE, np.int32)).astype(dtype)
+def _twin(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A copy of the model and its arguments from before the call, or the reason why not."""
     try:
-        with watching([head], substitute), evaluating(model):
-            result = model(tokens)
+        return spy.copied([model, list(args), list(kwargs), list(kwargs.values())], {})
     except Exception as error:
-        raise Unsure(f"it fails on a short input ({error})") from error
-
-    if len(ramps) != 1 or result.shape != ramps[0].shape:
-        raise Unsure("it ends differently on a short input")
-    if is_traced(result) or LANDMARK in ancestors(result, tokens):
-        raise Unsure("what follows its head depends on its parameters or its input")
-    return ramps[0], result
+        return error
 
 
-def _ramp(shape: tuple[int, ...]) -> np.ndarray:
-    """Values of both signs and all sizes, neighbours far apart, led by a tiny and a huge one."""
-    index = np.arange(math.prod(shape))
-    ramp = np.exp2(index * 0.618034 % 1 * 22 - 8) * (1 - 2 * (index % 2))
-    ramp[:2] = _TINY, _HUGE
-    return ramp.astype(np.float32).reshape(shape)
+def _probe(twin: Any, call: Call, result: mx.array) -> Tail:
+    """Call the twin with a stand-in for the head's output, and read what follows it."""
+    if twin is None:
+        raise Unsure("it ends differently than in its last call")
+    if isinstance(twin, Exception):
+        raise Unsure(f"it or its arguments cannot be copied ({twin})")
+    model, args, names, values = twin
+    if (head := spy.layer_at(model, call.path)) is None:
+        raise Unsure("its head changes during the call")
 
+    def run(z: mx.array) -> mx.array:
+        calls = Counter[spy.Path]()
 
-def _fit(ramp: np.ndarray, result: mx.array) -> tuple[float, float | None]:
-    """The scale and cap that take every value of the ramp to the result."""
-    x, y = ramp.astype(float).ravel(), to_numpy(result).ravel()
-    tolerance = max(1e-5, 2 * mx.finfo(result.dtype).eps)
-    if np.isfinite(y).all() and y[0] > 0:
-        scale = 1.0 if math.isclose(y[0], x[0], rel_tol=1e-6) else float(y[0] / x[0])
-        if np.allclose(y, scale * x, tolerance, 0):
-            return scale, None
-        if y[1] > 0 and np.allclose(y, y[1] * np.tanh(scale * x / y[1]), tolerance, 0):
-            return scale, float(y[1])
-    raise Unsure(_NOT_SCALE_OR_CAP)
+        def substitute(path: spy.Path, layer: nn.Module, x: mx.array, forward: Any) -> mx.array:
+            calls[path] += 1
+            y = forward(layer, x)
+            return mx.broadcast_to(z, y.shape) if calls[path] == call.number else y
+
+        with spy.listening({call.path: head}, substitute):
+            found = _logits_of(model(*args, **dict(zip(names, values, strict=True))))
+        if calls[call.path] < call.number or (found.shape, found.dtype) != ends:
+            raise Unsure(NOT_SCALE_OR_CAP)
+        return found
+
+    # MLX's random state is global, so the twin has to hand it back as it found it.
+    ends, key = (result.shape, result.dtype), copy.copy(mx.random.state[0])  # type: ignore[index]
+    try:
+        return read_tail(run, call.dtype)
+    finally:
+        mx.random.state[0][...] = key  # type: ignore[index]

@@ -1,60 +1,118 @@
-"""Watching the layers of a model that could be its head."""
+"""Listening in on the layers that could be a model's head, for one call and one thread."""
 
+import copy
+import functools
+import threading
+import types
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from contextvars import ContextVar
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..linear import modules
+from .. import modules
 
-Forward = Callable[[mx.array], mx.array]
-# Is given a layer, its input and its own method, and returns the output that the model gets.
-Observer = Callable[[nn.Module, mx.array, Forward], mx.array]
+Path = tuple[str | int, ...]
+# Is given a layer's path, the layer, its input and its own method. Returns what the model gets.
+Listener = Callable[[Path, nn.Module, mx.array, Callable[..., mx.array]], mx.array]
+
+_listening: ContextVar[tuple[dict[int, Path], Listener] | None] = ContextVar("spy", default=None)
+_lock, _listeners = threading.Lock(), Counter[int]()
+_SHARED = (int, float, str, bool, type(None), mx.Dtype, mx.distributed.Group, mx.Stream)
 
 
-def candidates(model: nn.Module) -> list[nn.Module]:
-    """The outermost modules that `linear_cross_entropy` takes as a head."""
-    supported = {id(m): m for m in model.modules() if modules.is_supported(m)}
-    inner = {id(child) for m in supported.values() for child in m.modules() if child is not m}
-    return [m for key, m in supported.items() if key not in inner]
+def layers(node: Any, path: Path = ()) -> Iterator[tuple[Path, nn.Module]]:
+    """The outermost modules that `Logits` takes as a head."""
+    if modules.is_supported(node):
+        yield path, node
+    elif isinstance(node, (dict, list, tuple)):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            if not isinstance(child, mx.array):
+                yield from layers(child, (*path, key))
+
+
+def layer_at(node: Any, path: Path) -> nn.Module | None:
+    try:
+        layer = functools.reduce(lambda parent, key: parent[key], path, node)
+    except (LookupError, TypeError):
+        return None
+    return layer if modules.is_supported(layer) else None
 
 
 @contextmanager
-def watching(layers: list[nn.Module], observer: Observer) -> Iterator[None]:
-    """Give each layer a subclass that reports its calls, for the length of the block."""
-    classes = [type(layer) for layer in layers]
-    spies = {cls: _spy(cls, observer) for cls in set(classes)}
+def listening(watched: dict[Path, nn.Module], listener: Listener) -> Iterator[None]:
+    """Within the block, this thread's calls of these layers go to `listener`.
+
+    A layer has a subclass for as long as any thread listens. Other threads' calls pass through.
+    """
+    unique = {id(layer): layer for layer in watched.values()}
+    with _lock:
+        for key, layer in unique.items():
+            _listeners[key] += 1
+            object.__setattr__(layer, "__class__", _spy(own_class(layer)))
+    token = _listening.set(({id(layer): path for path, layer in watched.items()}, listener))
     try:
-        for layer, cls in zip(layers, classes, strict=True):
-            object.__setattr__(layer, "__class__", spies[cls])
         yield
     finally:
-        for layer, cls in zip(layers, classes, strict=True):
-            object.__setattr__(layer, "__class__", cls)
+        _listening.reset(token)
+        with _lock:
+            for key, layer in unique.items():
+                _listeners[key] -= 1
+                if not _listeners[key]:
+                    del _listeners[key]
+                    object.__setattr__(layer, "__class__", own_class(layer))
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Leave training mode for the block, so that no random number or running mean moves."""
-    # A module that skips `Module.__init__`, as RecurrentGemma does, has no mode yet.
-    training = [module for module in model.modules() if getattr(module, "_training", False)]
-    try:
-        for module in training:
-            module._training = False
-        yield
-    finally:
-        for module in training:
-            module._training = True
+def own_class(layer: nn.Module) -> Any:
+    return vars(type(layer)).get("_own_class", type(layer))
 
 
-def _spy(cls: type, observer: Observer) -> type:
-    name = modules.method_name(cls)
-    original = getattr(cls, name)
+@functools.cache
+def _spy(cls: Any) -> type:
+    name = modules.method_name(cls.__new__(cls))
 
     def method(self: nn.Module, x: mx.array) -> Any:
-        return observer(self, x, partial(original, self))
+        paths, listener = _listening.get() or ({}, None)
+        if listener is None or id(self) not in paths:
+            return getattr(cls, name)(self, x)
+        return listener(paths[id(self)], self, x, getattr(cls, name))
 
-    return type(cls.__name__, (cls,), {name: method})
+    method.watched = getattr(cls, name)  # type: ignore[attr-defined]
+    return type(cls.__name__, (cls,), {name: method, "_own_class": cls})
+
+
+def snapshot(layer: nn.Module) -> nn.Module:
+    """The layer as it is now, whatever the model assigns to it or to its arrays later."""
+    new: Any = dict.__new__(own_class(layer))
+    vars(new).update(vars(layer))
+    for name, x in layer.items():
+        is_inner = name in ("linear", "embedding") and modules.is_adapter(layer)
+        new[name] = snapshot(x) if is_inner else copy.copy(x) if isinstance(x, mx.array) else x
+    return new
+
+
+def copied(x: Any, memo: dict[int, Any]) -> Any:
+    """`copy.deepcopy`, which takes as long on a model as building its step does."""
+    if isinstance(x, _SHARED):
+        return x
+    if isinstance(x, mx.array):
+        return copy.copy(x)
+    if id(x) in memo:
+        return memo[id(x)]
+    if isinstance(x, nn.Module):
+        new = memo[id(x)] = dict.__new__(own_class(x))
+        vars(new).update({name: copied(value, memo) for name, value in vars(x).items()})
+        dict.update(new, {name: copied(value, memo) for name, value in x.items()})
+    elif type(x) is list:
+        new = memo[id(x)] = []
+        new += [copied(item, memo) for item in x]
+    elif type(x) is set:
+        new = set(x)
+    elif callable(x) and not isinstance(x, (types.MethodType, functools.partial)):
+        new = copy.deepcopy(x, memo) if type(x).__module__[:4] != "mlx." else x  # compiled
+    else:
+        new = copy.deepcopy(x, memo)
+    return new

@@ -39,6 +39,8 @@ def torch_loss(
     logit_scale=1.0,
     softcap=None,
     z_loss=0.0,
+    max_rows=None,  # these two change no result
+    precompute=None,
 ):
     z = logit_scale * logits.movedim(axis, -1)
     if softcap is not None:

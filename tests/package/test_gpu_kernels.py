@@ -8,7 +8,8 @@ import pytest
 from mlx_xent import backends, cross_entropy
 from mlx_xent.backends.gpu import plan as planning
 from mlx_xent.backends.interface import Terms
-from mlx_xent.objective import Objective
+from mlx_xent.formula import Objective, terms_of
+from mlx_xent.options import Options
 
 from .conftest import HAS_GPU
 from .reference import (
@@ -48,7 +49,7 @@ def test_variants(kernels, shape, axis, lanes, split, dtype):
 @pytest.mark.parametrize("classes", [10, 1001, 4099, 50257])
 def test_statistics_and_gradient_in_one_call(kernels, classes):
     logits, targets = problem((7, classes), mx.bfloat16)
-    objective = Objective(logits.shape, logits.dtype, 1, classes, targets)
+    objective = Objective.checked(logits.shape, logits.dtype, 1, classes, Options(), targets)
     coefficients = Terms(mx.ones(7), None, None)
     statistics, grad = backends.current().statistics_and_gradient(
         objective.rows(logits), coefficients
@@ -56,7 +57,7 @@ def test_statistics_and_gradient_in_one_call(kernels, classes):
     exact = to_torch(logits, grad=True)
     want = torch_loss(exact, to_torch(targets))
     want.sum().backward()
-    assert_loss(objective.terms(statistics).nll, want)
+    assert_loss(terms_of(statistics, ["nll"])["nll"], want)
     assert_gradient(grad, exact.grad)
 
 

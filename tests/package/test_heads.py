@@ -48,7 +48,7 @@ def torch_logits(head, x, parameters, dropped=None):
     return logits + parameters.get(prefix + "bias", to_torch(base.get("bias", 0)))
 
 
-def compare(head, reduction, mask=None):
+def compare(head, reduction, mask=None, max_rows=None):
     model = nn.Module()
     model.hidden, model.head = mx.random.normal((ROWS, SIZE)), head
     targets = problem((ROWS, CLASSES))[1]
@@ -64,8 +64,8 @@ def compare(head, reduction, mask=None):
 
     def loss():
         mx.random.seed(7)
-        value = linear_cross_entropy(model.hidden, head, targets, **options, max_logit_bytes=2000)
-        return value.square().sum()
+        given = options | {"max_logit_bytes": 2000, "max_rows": max_rows}
+        return linear_cross_entropy(model.hidden, head, targets, **given).square().sum()
 
     got, grads = nn.value_and_grad(model, loss)()
     assert_near(got, want, 1e-5)

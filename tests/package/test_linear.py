@@ -1,15 +1,11 @@
 """linear_cross_entropy against PyTorch in float64."""
 
-import io
-import re
-
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 import torch
 
 from mlx_xent import linear_cross_entropy
-from mlx_xent.linear import projection
 
 from .reference import (
     assert_loss,
@@ -87,10 +83,13 @@ def test_one_gradient_at_a_time(tuned, name):
     compare({name: fixed.pop(name)}, **fixed, targets=targets(), reduction="mean")
 
 
-@pytest.mark.parametrize("answer", [False, True])
-def test_results_do_not_depend_on_knowing_what_is_differentiated(tuned, answer, monkeypatch):
-    monkeypatch.setattr(projection, "may_need_gradient", lambda *_: answer)
-    compare(arrays(), targets=targets(), reduction="mean")
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("precompute", ["hidden", "all"])
+def test_precompute_changes_no_result(backend, precompute, reduction):
+    options = every_option(ROWS, CLASSES) | {"reduction": reduction, "precompute": precompute}
+    compare(arrays(), targets=targets(), **options)
+    free = arrays() | {name: options.pop(name) for name in ("weights", "class_weights")}
+    compare(free | {"targets": probabilities((*ROWS, CLASSES))}, **options)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(mx.bfloat16, 2**-6), (mx.float16, 2**-9)])
@@ -199,30 +198,6 @@ def test_one_row_or_none(tuned, rows, dtype):
     assert all(grads[k].shape == x.shape and not grads[k].any() for k, x in free.items())
 
 
-def matmuls(*outputs):
-    text = io.StringIO()
-    mx.export_to_dot(text, *outputs)
-    return len(re.findall(r'label ="(?:Matmul|AddMM|QuantizedMatmul)"', text.getvalue()))
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize(
-    ("reduction", "argnums", "per_chunk"),
-    [("mean", None, 1), ("mean", 0, 2), ("sum", (0, 1), 3), ("none", 0, 3), ("none", (0, 1), 4)],
-)
-def test_the_number_of_matmuls(tuned, reduction, argnums, per_chunk, compiled):
-    def loss(hidden, head):
-        options = {"reduction": reduction, "max_logit_bytes": THREE_CHUNKS}
-        head = mx.stop_gradient(head) if argnums == 0 else head
-        return linear_cross_entropy(mx.tanh(hidden), head, targets(), **options).sum()
-
-    step = loss if argnums is None else mx.value_and_grad(loss, argnums)
-    free = arrays()
-    mx.eval(free)
-    result = (mx.compile(step) if compiled else step)(free["hidden"], free["head"])
-    assert matmuls(*(x for _, x in nn.utils.tree_flatten([result]))) == 3 * per_chunk
-
-
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 def test_higher_transforms_raise_rather_than_mislead(tuned, reduction):
     free = arrays()
@@ -235,8 +210,10 @@ def test_higher_transforms_raise_rather_than_mislead(tuned, reduction):
         mx.grad(lambda x: mx.grad(loss)(x).sum())(hidden)
     with pytest.raises(ValueError, match="first derivatives only"):
         mx.jvp(loss, [hidden], [hidden])
-    with pytest.raises(ValueError, match="vmap"):
+    with pytest.raises(ValueError, match="linear_cross_entropy .* vmap"):
         mx.vmap(loss)(hidden[None])
+    with pytest.raises(ValueError, match="linear_cross_entropy .* vmap"):
+        mx.vmap(lambda t: linear_cross_entropy(hidden, **free, targets=t))(targets()[None])
 
 
 class Doubled(nn.Linear):
@@ -247,7 +224,7 @@ class Doubled(nn.Linear):
 BAD = [
     ({"hidden": mx.zeros((*ROWS, 5))}, r"hidden .*\(3, 7, 5\).*32"),
     ({"head": mx.zeros(SIZE)}, r"head .*\(32,\)"),
-    ({"head": Doubled(SIZE, CLASSES), "bias": None}, "head is a Doubled"),
+    ({"head": Doubled(SIZE, CLASSES), "bias": None}, "head is a Doubled whose __call__ was overr"),
     ({"head": nn.Linear(SIZE, CLASSES)}, "bias is given"),
     ({"bias": mx.zeros(3)}, r"bias .*\(3,\).*\(101,\)"),
     ({"targets": mx.zeros(21, mx.int32)}, r"targets .*\(21,\).*\(3, 7\)"),

@@ -104,7 +104,7 @@ def compare(model, compiled):
 def test_splits(tuned, name, compiled):
     finish, scale, softcap = SPLITS[name]
     model = Model(finish)
-    found = split.run(model, BATCH)
+    found = lm.logits(model, BATCH)
     assert found.scale == pytest.approx(scale, rel=1e-6)
     assert found.softcap == (softcap and pytest.approx(softcap, rel=1e-6))
     compare(model, compiled)
@@ -193,7 +193,7 @@ def test_the_model_is_left_as_it_was_found(tuned, fails_on_call):
 def test_a_model_that_skips_module_init(tuned):
     model = Model(SPLITS["capped"][0])
     object.__delattr__(model, "_training")
-    assert split.run(model, BATCH).softcap == pytest.approx(30)
+    assert lm.logits(model, BATCH).softcap == pytest.approx(30)
 
 
 def test_bad_arguments():

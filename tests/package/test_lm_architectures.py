@@ -15,10 +15,8 @@ import pytest
 from mlx.utils import tree_flatten
 from torch.nn.functional import cross_entropy
 
-import mlx_xent
 from mlx_xent import lm
 from mlx_xent.commands.measure import peak_bytes
-from mlx_xent.linear import projection
 from mlx_xent.lm import split
 
 from .architectures import NAMES, TABLE, VOCAB, build, variants
@@ -94,14 +92,11 @@ def check_gradients(model, compiled=False, tolerance=1e-4):
 
 
 def plant(monkeypatch, fault):
-    def faulty(*args, **options):
-        return mlx_xent.linear_cross_entropy(*args, **options | fault(options))
-
-    monkeypatch.setattr(lm, "linear_cross_entropy", faulty)
+    monkeypatch.setattr(lm, "logits", lambda *args: fault(split.logits(*args)))
 
 
-def wrong_scale(options):
-    return {"logit_scale": 1.01 * options["logit_scale"]}
+def wrong_scale(logits):
+    return logits.replace(scale=1.01 * logits.scale)
 
 
 def instances(name):
@@ -143,7 +138,7 @@ def test_gradients(tuned, name, compiled):
             check_gradients(model, compiled)
 
 
-@pytest.mark.parametrize("fault", [wrong_scale, lambda _: {"softcap": None}])
+@pytest.mark.parametrize("fault", [wrong_scale, lambda logits: logits.replace(softcap=None)])
 @pytest.mark.parametrize("check", [check_losses, check_gradients])
 def test_a_wrong_split_fails(tuned, monkeypatch, check, fault):
     model = build("gemma2")
@@ -233,15 +228,14 @@ def test_bfloat16(tuned, name, compiled):
 
 
 @eager_and_compiled
-def test_the_logits_are_never_evaluated(tuned, monkeypatch, compiled):
+def test_the_logits_are_never_evaluated(tuned, compiled):
     rows, classes = 512, 16384
-    monkeypatch.setattr(projection, "default_max_logit_bytes", lambda *_: 1 << 18)
     model = build("gemma2", vocab_size=classes, hidden_size=8)
     model.model.embed_tokens.freeze()
     batch, lengths = mx.ones((rows // 8, 9), mx.int32), mx.array([[0, 9]] * (rows // 8))
 
     def function(batch):
-        return nn.value_and_grad(model, lm.loss)(model, batch, lengths)
+        return nn.value_and_grad(model, lm.loss)(model, batch, lengths, max_logit_bytes=1 << 18)
 
     if compiled:
         function = mx.compile(function, inputs=model.state, outputs=model.state)

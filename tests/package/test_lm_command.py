@@ -40,13 +40,14 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def calls(monkeypatch):
     """For each logit-free loss, whether the model was in training mode."""
-    found, original = [], lm.linear_cross_entropy
+    found, original = [], lm.cross_entropy
 
-    def spy(hidden, head, *args, **options):
-        found.append(head.training)
-        return original(hidden, head, *args, **options)
+    def spy(logits, targets, **options):
+        assert options["max_rows"] < targets.size  # the padding is skipped
+        found.append(logits.head.training)
+        return original(logits, targets, **options)
 
-    monkeypatch.setattr(lm, "linear_cross_entropy", spy)
+    monkeypatch.setattr(lm, "cross_entropy", spy)
     return found
 
 

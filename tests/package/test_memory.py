@@ -6,7 +6,7 @@ import pytest
 
 from mlx_xent import cross_entropy, linear_cross_entropy, nll_loss
 from mlx_xent.commands.measure import peak_bytes
-from mlx_xent.linear import chunks
+from mlx_xent.pacing import Pacer
 
 from .memory import settled_memory
 from .reference import every_option, probabilities, problem
@@ -80,7 +80,7 @@ def test_the_chunks_of_heads_that_add_terms(tuned, kind, bound):
 
 
 def test_the_bound_is_the_pacings_doing(tuned, monkeypatch):
-    monkeypatch.setattr(chunks, "after", lambda arrays, step, *_: mx.depends(arrays, step))
+    monkeypatch.setattr(Pacer, "__init__", lambda self, *_: setattr(self, "is_needed", False))
     assert linear_peak(10) > 4
 
 

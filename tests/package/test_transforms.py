@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from mlx_xent import cross_entropy, nll_loss
-from mlx_xent.graph import ancestors
 
+from .graphs import primitives
 from .memory import settled_memory
 from .reference import (
     assert_gradient,
@@ -189,7 +189,7 @@ def test_held_logits_and_their_views_survive(tuned):
 
 def test_first_derivatives_run_on_the_tuned_back_end(tuned, pair):
     loss, grad = mx.value_and_grad(pair[0])(mx.array(to_numpy(logits()), mx.float32))
-    steps = ancestors(loss), ancestors(grad)
+    steps = set(primitives(loss)), set(primitives(grad))
     if tuned == "gpu":
         assert all("CustomKernel" in step for step in steps)
     else:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mlx_xent
-from mlx_xent.graph import ancestors
+from tests.package.graphs import primitives
 
 from ..reference import assert_loss, assert_near, to_torch, torch_loss
 from .launch import mlx_launch, unsupervised
@@ -94,7 +94,7 @@ def test_a_group_of_one_costs_nothing(tuned):
         (mlx_xent.cross_entropy, (x, targets)),
         (mlx_xent.linear_cross_entropy, (x, x, targets)),
     ):
-        assert ancestors(function(*arguments, group=group)) == ancestors(function(*arguments))
+        assert primitives(function(*arguments, group=group)) == primitives(function(*arguments))
 
 
 def test_the_example_learns():

@@ -1,0 +1,204 @@
+"""One pass over the rows, with only a chunk of their logits alive at a time.
+
+The loop knows heads, chunks, pacing and gradients, and nothing about any loss. Its arrays go by
+the key `(owner, name)`, where the owner is the index of a head, or FN for the row function.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from . import autodiff
+from .arithmetic import ceildiv
+from .autodiff import Named
+from .heads import FLOAT16_ROOM, PER_ROW, Head, largest, power_of_two
+from .pacing import FEW, HALF, MANY, Pacer
+
+FN = -1
+Key = tuple[int, str]
+Arrays = list[mx.array]
+
+_TILE = 64  # rows; matmuls work in whole tiles
+_MAX_BFLOAT16_SUMS = 4  # each rounds a gradient by 0.17%
+_MAX_BLOCKS = 8
+
+
+class RowFunction(NamedTuple):
+    """What to compute from each head's output (n, V), which is not yet scaled or capped."""
+
+    # (logits, arrays) -> outputs with a row per row. Only the gradient of the one named "value"
+    # can be precomputed, if it is shaped (n,).
+    forward: Callable[[Arrays, Named], Named]
+    # (logits, arrays, cotangent of "value") -> the outputs and the gradient of logits[0], from
+    # fewer reads than autodiff would take.
+    with_gradient: Callable[[Arrays, Named, mx.array], tuple[Named, mx.array]] | None = None
+    # For each head, a bound on a row's sum(abs(dlogits)) under cotangents up to 1, or None.
+    # With it, float16 gradients use the dtype's range. Without, they are never precomputed.
+    slopes: Sequence[mx.array | float | None] = ()
+
+
+def owned(arrays: Named, owner: int) -> Named:
+    return {name: x for (i, name), x in arrays.items() if i == owner}
+
+
+def keyed(arrays: Named, owner: int) -> Named:
+    return {(owner, name): x for name, x in arrays.items()}
+
+
+class Loop:
+    """`fn` over chunks of the heads' logits. `rows` names those of its arrays that are chunked."""
+
+    def __init__(
+        self, fn: RowFunction, heads: list[Head], rows: Collection[str], max_bytes: list[int]
+    ) -> None:
+        self.fn, self.max_bytes = fn, max_bytes
+        self.heads = [Head({}, head.quantization) for head in heads]
+        self.per_row = [(i, k) for i, head in enumerate(heads) for k in PER_ROW if k in head.arrays]
+        self.per_row += [(FN, name) for name in rows]
+        sizes = zip(heads, max_bytes, strict=True)
+        most = min(size // max(head.classes * head.dtype.size, 1) for head, size in sizes)
+        self.chunks = _slices(len(heads[0].arrays["x"]), max(most, 1))
+
+    def sweep(
+        self, inputs: Named, wanted: Collection[Key], cotangents: Named, after: Arrays
+    ) -> tuple[Named, dict[Key, Arrays]]:
+        """The outputs, unless the pass comes `after` them, and the wanted gradients.
+
+        A gradient is in parts: one per chunk if it has a row per token, else one per block of
+        classes.
+        """
+        sides = sorted({i for i, _ in wanted if i != FN})
+        blocks = {i: self._blocks(inputs, i) for i in sides if (i, self.heads[i].dense) in wanted}
+        steps = len(self.chunks) + sum(len(classes) - 1 for classes, _ in blocks.values())
+        pacer, step = Pacer(steps, inputs.get((0, "weight"))), after
+        outputs, grads = list[Named](), defaultdict[Key, Arrays](list)
+
+        for rows in self.chunks:
+            chunk = inputs | {k: inputs[k][rows] for k in self.per_row}
+            chunk |= pacer.after({k: x for k, x in chunk.items() if k[1] == "x"}, step, MANY)
+            heads = [self._head(chunk, i, wanted) for i in range(len(self.heads))]
+            logits, products = zip(*(head.forward() for head in heads), strict=True)  # (n, V)
+            ready = pacer.after({(i, "logits"): z for i, z in enumerate(logits)}, logits, FEW)
+
+            free = [(i, "logits") for i in sides] + [k for k in wanted if k[0] == FN]
+            given = {name: c[rows] for name, c in cotangents.items()}  # (n, ...)
+            found, new = self._row_function(chunk | ready, free, given)
+            new, dproducts = pacer.after(new, new.values(), FEW), {}
+            for i in sides:
+                names = [name for owner, name in wanted if owner == i]
+                own, dproducts[i] = heads[i].backward(products[i], new.pop((i, "logits")), names)
+                new |= keyed(own, i)
+
+            for k, g in new.items():
+                grads[k] = [*grads[k], g] if k in self.per_row else [sum(grads[k], g)]
+            step = [grads[k][-1] for k in new]
+            if not after:
+                step += found.values()
+                outputs.append(found)
+
+            for i, (classes, is_wide) in blocks.items():
+                sums = grads[i, heads[i].dense]  # (V, H), in blocks of classes
+                for b, block in enumerate(classes):
+                    dz = pacer.after(dproducts, step, HALF) if len(classes) > 1 else dproducts
+                    total = sums[b] if b < len(sums) else None
+                    sums[b : b + 1] = [heads[i].add_dense(total, dz[i], block, is_wide)]
+                    step = [sums[b]] if len(classes) > 1 else [*step, sums[b]]
+
+        # Whichever result is evaluated first, all the chunks are then done with.
+        joined = {name: mx.concatenate([o[name] for o in outputs]) for name in found if outputs}
+        return Pacer(1).after(joined, step, 0), dict(grads)
+
+    def finished(self, key: Key, parts: Arrays, factor: mx.array | None, inputs: Named) -> mx.array:
+        """A gradient from its parts, times `factor` (a scalar, or one per row), rounded once."""
+        is_dense = key[0] != FN and key[1] == self.heads[key[0]].dense
+        if not is_dense:
+            parts = [mx.concatenate(parts)]
+        if factor is not None and factor.ndim:
+            factor = factor.reshape(-1, *[1] * (inputs[key].ndim - 1))
+        pacer = Pacer(is_dense * len(self.chunks) * len(parts), inputs.get((0, "weight")))
+        done: Arrays = []
+        for part in parts:
+            # The first waits until the last sum but one has been freed.
+            step, tasks = (done[-1:], HALF) if done else (parts, MANY + FEW)
+            part = pacer.after({key: part}, step, tasks)[key]
+            done.append((part if factor is None else part * factor).astype(inputs[key].dtype))
+        return mx.concatenate(done)
+
+    def unit_cotangent(self, inputs: Named) -> Named:
+        """Ones for "value", or nothing if that is not a float per row. Nothing is computed."""
+        chunk = inputs | {k: inputs[k][self.chunks[0]] for k in self.per_row}
+        for i in range(len(self.heads)):
+            chunk[i, "logits"] = self._head(chunk, i).forward()[0]
+        value = self._row_function(chunk, [], {})[0].get("value")
+        if value is None or value.ndim != 1 or not mx.issubdtype(value.dtype, mx.floating):
+            return {}
+        return {"value": mx.ones(len(inputs[0, "x"]), value.dtype)}
+
+    def float16_scale(
+        self, inputs: Named, wanted: Collection[Key], cotangents: Named
+    ) -> mx.array | None:
+        """The factor for the cotangents that takes float16 gradients to the top of their range."""
+        sides = {i for i, _ in wanted if i != FN and inputs[i, "x"].dtype == mx.float16}
+        slopes = dict(enumerate(self.fn.slopes))
+        if not sides or any(slopes.get(i) is None for i in sides):
+            return None
+        bound = mx.stack([self._head(inputs, i).amplification() * slopes[i] for i in sides]).max()  # type: ignore[operator]
+        bound *= sum(largest(mx.where(mx.isfinite(c), c, 0)) for c in cotangents.values())
+        # In a long chunk, leave room to scale the other factor of a sum over its rows.
+        room = min(FLOAT16_ROOM, 2.0**29 / self.chunks[0].stop)
+        return mx.stop_gradient(power_of_two(room / bound.astype(mx.float32)))
+
+    def _row_function(
+        self, chunk: Named, free: list[Key], cotangents: Named
+    ) -> tuple[Named, Named]:
+        """A chunk's outputs, and the gradients of its `free` arrays."""
+        outputs: Named = {}
+
+        def arguments(chunk: Named) -> tuple[Arrays, Named]:
+            return [chunk[i, "logits"] for i in range(len(self.heads))], owned(chunk, FN)
+
+        def forward(chunk: Named) -> Named:
+            outputs.update(self.fn.forward(*arguments(chunk)))
+            return outputs
+
+        if not free:
+            return forward(chunk), {}
+        if self.fn.with_gradient and free == [(0, "logits")] and list(cotangents) == ["value"]:
+            outputs, dlogits = self.fn.with_gradient(*arguments(chunk), cotangents["value"])
+            return outputs, {(0, "logits"): dlogits}
+        return outputs, autodiff.vjp(forward, chunk, free, cotangents)
+
+    def _head(self, chunk: Named, i: int, wanted: Collection[Key] = ()) -> Head:
+        arrays = owned(chunk, i)
+        if (FN, "counts") in chunk and any(k[0] == i and k not in self.per_row for k in wanted):
+            # In a sum over the rows, a NaN would get past its row's gradient of 0.
+            arrays["x"] = mx.where(chunk[FN, "counts"][:, None], arrays["x"], 0)
+        return self.heads[i].updated(arrays)
+
+    def _blocks(self, inputs: Named, i: int) -> tuple[list[slice], bool]:
+        """The blocks of classes in which to sum a dense gradient, and whether in float32.
+
+        A float32 sum is twice a half-precision weight, as an old and a new sum together are. In
+        blocks of half a chunk, the rest of its work fits in the room that the logits left.
+        """
+        head = self._head(inputs, i)
+        x = head.arrays["x"]
+        is_wide = bool(head.quantization) or x.dtype == mx.float16
+        is_wide |= x.dtype == mx.bfloat16 and len(self.chunks) > _MAX_BFLOAT16_SUMS
+        in_chunks = head.classes * x.shape[1] * x.itemsize / self.max_bytes[i]
+        if not is_wide and (x.itemsize > 2 or in_chunks <= 1.25):
+            return [slice(None)], False
+        n_blocks = min(int(2 * in_chunks) + 1, _MAX_BLOCKS)
+        size = max(ceildiv(head.classes, n_blocks * _TILE), 1) * _TILE
+        return [slice(at, at + size) for at in range(0, max(head.classes, 1), size)], is_wide
+
+
+def _slices(n_rows: int, most: int) -> list[slice]:
+    """As few chunks as fit, of about the same size."""
+    tile = _TILE if most >= _TILE else 1
+    n_tiles = max(ceildiv(n_rows, tile), 1)
+    n_chunks = 1 if n_rows <= most else ceildiv(n_tiles, most // tile)
+    size = ceildiv(n_tiles, n_chunks) * tile
+    return [slice(start, start + size) for start in range(0, max(n_rows, 1), size)]

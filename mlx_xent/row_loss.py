@@ -1,0 +1,102 @@
+"""Cross-entropy as a row function of a `Logits`: of whole rows, or of one rank's shard."""
+
+import math
+
+import mlx.core as mx
+
+from . import backends, differentiable
+from .autodiff import Named, named
+from .backends.interface import IGNORED, Rows, Statistics
+from .chunks import Arrays, RowFunction
+from .formula import Objective, as_terms, row_losses, terms_of
+from .heads import largest
+from .logits import Logits
+from .mapping import map_rows
+from .ranks import Shard
+
+
+def loss_of_rows(
+    logits: Logits, objective: Objective, shard: Shard, whole: Statistics | None = None
+) -> mx.array:
+    """The reduced loss. `whole` are the statistics of all shards, if the caller has them."""
+    if whole is None and not shard.is_whole:
+        whole = shard.merge(shard_statistics(logits, objective, shard), objective.labels)
+    reader, coefficients = _Reader(logits, objective, shard), objective.coefficients()
+    known, names = named(whole) if whole else {}, list(coefficients)
+    known_names = list(known)
+
+    def forward(chunks: Arrays, a: Named) -> Named:
+        whole = Statistics(**{name: a[name] for name in known_names}) if known_names else None
+        terms = differentiable.terms(reader.rows(chunks[0], a), names, whole)
+        return {"value": row_losses(terms, {name: a[name] for name in names})}
+
+    def with_gradient(chunks: Arrays, a: Named, cotangent: mx.array) -> tuple[Named, mx.array]:
+        rows, factors = reader.rows(chunks[0], a), {name: a[name] for name in names}
+        scaled = as_terms({name: cotangent * factor for name, factor in factors.items()})
+        statistics, dlogits = backends.select(rows).statistics_and_gradient(rows, scaled)
+        return {"value": row_losses(terms_of(statistics, names), factors)}, dlogits
+
+    is_fused = not whole and reader.first_cap is None
+    fn = RowFunction(forward, with_gradient if is_fused else None, [reader.slope(coefficients)])
+    # With known statistics, the forward pass has no logits at hand.
+    side = logits.replace(precompute="none") if whole else logits
+    total = objective.options.reduction != "none"
+    outputs = reader.map(fn, side, coefficients | known, total)
+    return objective.divided(outputs["value"])
+
+
+def shard_statistics(logits: Logits, objective: Objective, shard: Shard) -> Statistics:
+    """Those of this shard's classes, as constants."""
+    reader = _Reader(logits, objective, shard)
+
+    def forward(chunks: Arrays, a: Named) -> Named:
+        rows = reader.rows(mx.stop_gradient(chunks[0]), a)
+        return named(backends.select(rows).statistics(rows))
+
+    found = reader.map(RowFunction(forward), logits.replace(precompute="none"), {})
+    return Statistics(**{name: mx.stop_gradient(x) for name, x in found.items()})
+
+
+class _Reader:
+    """How a back end is to read the head's output: the objective's `Rows`, a chunk at a time."""
+
+    def __init__(self, logits: Logits, objective: Objective, shard: Shard) -> None:
+        rows = shard.localized(objective.rows(logits.hidden))
+        self.counts, self.max_rows = objective.labels != IGNORED, objective.options.max_rows
+        self.arrays = {name: x for name, x in named(rows).items() if name != "logits"}
+        self.classes, self.is_stored = shard.classes, logits.head is None
+        self.is_float16 = logits._parts.arrays["x"].dtype == mx.float16
+        self.axis, self.scale, self.softcap = rows.axis, logits.scale * rows.scale, rows.softcap
+        self.total_scale, self.first_cap = self.scale, None
+        # A kernel takes one scale and one cap.
+        if logits.softcap and rows.softcap:
+            self.first_cap, self.scale = (logits.scale, logits.softcap), rows.scale
+        elif logits.softcap and rows.scale:
+            self.softcap = logits.softcap * abs(rows.scale)
+
+    def rows(self, z: mx.array, a: Named) -> Rows:
+        if self.first_cap:
+            scale, cap = self.first_cap
+            z = cap * mx.tanh(z.astype(mx.result_type(z.dtype, mx.float32)) * (scale / cap))
+        given = {name: a[name] for name in Rows._fields if name in a}
+        axis = self.axis if self.is_stored else 1
+        return Rows(z, axis=axis, scale=self.scale, softcap=self.softcap, **given)
+
+    def map(self, fn: RowFunction, logits: Logits, rows: Named, total: bool = False) -> Named:
+        shared = {k: x for k, x in self.arrays.items() if k in ("mix", "class_weights")}
+        rows = rows | {k: x for k, x in self.arrays.items() if k not in shared}
+        return map_rows(
+            fn, [logits], rows, shared, counts=self.counts, max_rows=self.max_rows, total=total
+        )
+
+    def slope(self, coefficients: Named) -> mx.array | float | None:
+        """A bound on a row's `sum(abs(dlogits))`, which only float16 needs."""
+        if not self.is_float16 or self.is_stored:
+            return None
+        a, scale = self.arrays, abs(self.total_scale)
+        q_sum = largest(a["class_weights"]) if "class_weights" in a else 1
+        if "probabilities" in a:
+            q_sum *= 1 + largest(mx.abs(a["probabilities"]).astype(mx.float32).sum(-1))
+        lse = min(self.softcap or math.inf, 65504 * scale) + 32
+        bounds = {"nll": 1, "spread": q_sum, "lse_squared": lse}
+        return 2 * scale * sum(largest(c) * bounds[name] for name, c in coefficients.items())
