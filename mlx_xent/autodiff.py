@@ -79,11 +79,12 @@ def fused(
         return dict(zip(outputs, found, strict=True)), tree_map(mx.zeros_like, saved)
 
     def vmap(inputs: Named, axes: dict[Any, int | None]) -> tuple[Any, Any]:
-        def single(inputs: Named) -> tuple[Named, Any]:
-            found, (outputs, saved) = reference(inputs), fast(inputs)
+        def single(*values: mx.array) -> tuple[Named, Any]:
+            one = dict(zip(inputs, values, strict=True))
+            found, (outputs, saved) = reference(one), fast(one)
             return {name: found[name] for name in outputs}, tree_map(mx.zeros_like, saved)
 
-        outputs = mx.vmap(single, (axes,))(inputs)
+        outputs = mx.vmap(single, tuple(axes.values()))(*inputs.values())
         return outputs, tree_map(lambda _: 0, outputs)
 
     # Without stop_gradient, MLX 0.32.2 also asks the kernels for their jvp.
