@@ -122,8 +122,8 @@ class Head:
         elif "biases" in a:
             bound = largest(a["biases"]) + largest(a["scales"]) * 2 ** q["bits"]
         else:  # ones get a code within a factor of 2 of the largest
-            codes = mx.quantize(mx.ones((1, q["group_size"])), **q)[0]
-            top = a["scales"].max(keepdims=True)
+            codes = mx.quantize(mx.ones((1, 32)), **q)[0]
+            top = mx.broadcast_to(a["scales"].max(), (1, 32 // q["group_size"]))
             bound = 2 * largest(mx.dequantize(codes, top, **q, dtype=mx.float32))
         return mx.maximum(bound, 1) * (mx.maximum(largest(a["gain"]), 1) if "gain" in a else 1)
 

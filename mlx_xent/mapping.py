@@ -144,7 +144,7 @@ def _through_loop(
     for name, y in outputs.items():
         if y.ndim and index is not None:
             y = mx.zeros((n_rows, *y.shape[1:]), y.dtype).at[index].add(y)
-        outputs[name] = y.reshape(*leading, *y.shape[1:]) if y.ndim else y
+        outputs[name] = y.reshape(leading + y.shape[1:]) if y.ndim else y
     return outputs
 
 

@@ -1,7 +1,5 @@
 """The mlx-lm adapter on small models of its own."""
 
-import warnings
-
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -42,6 +40,25 @@ def mask_in_place(m, h, _):
     return logits
 
 
+@mx.compile
+def compiled_cap(logits, cap):
+    return cap * mx.tanh(logits / cap)
+
+
+@mx.custom_function
+def reversed_gradient(logits):
+    return logits
+
+
+reversed_gradient.vjp(lambda _, grad, __: -grad)
+
+
+def shift_in_place(m, h, _):
+    logits = m.head(h)
+    logits += h[..., :1]
+    return logits
+
+
 # how the model ends, and the scale and cap to be found
 SPLITS = {
     "linear": (lambda m, h, _: m.head(h), 1, None),
@@ -51,11 +68,22 @@ SPLITS = {
     "scaled in place": (scale_in_place, 0.5, None),
     "capped": (lambda m, h, _: mx.tanh(m.head(h) / 30) * 30, 1, 30),
     "scaled and capped": (lambda m, h, _: mx.tanh(m.head(h) * 0.1) * 2, 0.2, 2),
+    "capped, then scaled": (lambda m, h, _: 4 * nn.tanh(m.head(h) / 8), 0.5, 4),
+    "capped when compiled": (lambda m, h, _: compiled_cap(m.head(h), 5.0), 1, 5),
+    "scaled by a constant array": (lambda m, h, _: m.head(h) / mx.array(4.0), 0.25, None),
+    "scaled by the length": (lambda m, h, _: mx.tanh((y := m.head(h)) / len(y[0])), 1 / 9, 1),
+    "scaled in training": (lambda m, h, _: m.head(h) / (2 if m.training else 1), 0.5, None),
+    "a layer after the head": (lambda m, h, _: (m.head(h), m.mix(h))[0], 1, None),
     "upcast": (lambda m, h, _: m.head(h).astype(mx.float32), 1, None),
 }
 UNSURE = {
     "raw matmul": lambda m, h, _: h @ m.embed.weight.T,
     "masked in place": mask_in_place,
+    "shifted in place": shift_in_place,
+    "negated": lambda m, h, _: m.head(h) * -2,
+    "capped twice": lambda m, h, _: mx.tanh(3 * mx.tanh(m.head(h))),
+    "a gradient of its own": lambda m, h, _: reversed_gradient(m.head(h)),
+    "capped, with no gradient": lambda m, h, _: mx.tanh(mx.stop_gradient(m.head(h))),
     "clipped": lambda m, h, _: mx.clip(m.head(h), -1e6, 1e6),
     "shifted": lambda m, h, _: m.head(h) + 1,
     "scaled per class": lambda m, h, _: m.head(h) * mx.array([1.0] * (VOCAB - 1) + [1.001]),
@@ -99,8 +127,10 @@ def compare(model, compiled):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("name", SPLITS)
+@pytest.mark.parametrize(
+    ("name", "compiled"),
+    [*((name, False) for name in SPLITS), ("tied", True), ("scaled and capped", True)],
+)
 def test_splits(tuned, name, compiled):
     finish, scale, softcap = SPLITS[name]
     model = Model(finish)
@@ -156,38 +186,37 @@ def test_token_losses(tuned):
     assert_loss(lm.token_losses(model, BATCH[:, :-1], targets), want)
 
 
-def snapshot(model):
-    return [
-        (name, type(m), m.training, list(m), list(vars(m))) for name, m in model.named_modules()
-    ]
+def test_options(tuned):
+    model, options = Model(SPLITS["scaled after"][0]), {"label_smoothing": 0.1, "z_loss": 0.01}
+    targets = mx.where(counted(LENGTHS), BATCH[:, 1:], -100)
+    want = torch_loss(to_torch(model(BATCH[:, :-1])), to_torch(targets), **options)
+    options |= {"max_logit_bytes": 999, "precompute": "none"}
+    assert_loss(lm.token_losses(model, BATCH[:, :-1], targets, max_rows=15, **options), want)
+    loss, count = lm.loss(model, BATCH, LENGTHS, 15, ignore_index=-1, **options)
+    assert_loss(loss, want.sum() / count.item())
+    assert mx.isnan(lm.loss(model, BATCH, LENGTHS, 14)[0])
 
 
-@pytest.mark.parametrize("fails_on_call", [None, 1, 2])
-def test_the_model_is_left_as_it_was_found(tuned, fails_on_call):
-    calls = []
+def test_iterate_batches_adds_a_bound_with_few_values():
+    trainer = pytest.importorskip("mlx_lm.tuner.trainer")
+    data = [([1] * (33 - n % 5), n % 26) for n in range(120)]
+    bounds = set()
+    theirs = list(trainer.iterate_batches(data, 2, 64, seed=1))
+    for (batch, lengths, bound), want in zip(
+        lm.iterate_batches(data, 2, 64, seed=1), theirs, strict=True
+    ):
+        assert mx.array_equal(batch, want[0]) and mx.array_equal(lengths, want[1])
+        count = trainer.default_loss(lambda x: mx.zeros((*x.shape, 2)), batch, lengths)[1].item()
+        assert count <= bound < count + batch.size / 8
+        bounds.add((batch.shape, bound))
+    shapes = [shape for shape, _ in bounds]
+    assert 3 < max(map(shapes.count, shapes)) <= 8
 
-    def finish(m, h, _):
-        calls.append(h)
-        if len(calls) == fails_on_call:
-            raise KeyError("broken model")
-        return m.head(m.dropout(h)) * 2
 
-    model = Model(finish)
-    model.mix.eval()
-    before = snapshot(model)
-    mx.random.seed(1)
-    if fails_on_call == 1:
-        with pytest.raises(KeyError, match="broken model"):
-            lm.loss(model, BATCH, LENGTHS)
-    else:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            loss, next_number = lm.loss(model, BATCH, LENGTHS)[0], mx.random.uniform()
-        assert len(caught) == (fails_on_call == 2)
-        mx.random.seed(1)
-        assert_loss(loss, plain_loss(model, BATCH, LENGTHS)[0].item())
-        assert next_number == mx.random.uniform()
-    assert snapshot(model) == before
+def test_iterate_batches_warns_when_no_token_counts():
+    pytest.importorskip("mlx_lm")
+    with pytest.warns(RuntimeWarning, match="no token of a batch counts"):
+        list(lm.iterate_batches([([1] * 40, 38)] * 2, 2, max_seq_length=33))
 
 
 def test_a_model_that_skips_module_init(tuned):

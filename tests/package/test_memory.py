@@ -4,9 +4,9 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from mlx_xent import cross_entropy, linear_cross_entropy, nll_loss
+from mlx_xent import Logits, cross_entropy, linear_cross_entropy, map_logits, nll_loss
 from mlx_xent.commands.measure import peak_bytes
-from mlx_xent.pacing import Pacer
+from mlx_xent.pacing import Pacer, platform
 
 from .memory import settled_memory
 from .reference import every_option, probabilities, problem
@@ -15,12 +15,13 @@ CLASSES, SIZE, CHUNK = 16384, 4, 8 << 20
 BYTES_PER_ROW = 256
 
 
-def extra_bytes(function, *inputs):
-    """The peak beyond the inputs."""
+def extra_bytes(function, *inputs, paced=True):
+    """The peak beyond the inputs, and beyond the ballast that paces a small head on a GPU."""
     mx.eval(inputs)
     mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
     before = settled_memory()
-    return peak_bytes(lambda: function(*inputs)) - before
+    ballast = Pacer(2)._copies[0].nbytes if paced and platform() != "cpu" else 0
+    return peak_bytes(lambda: function(*inputs)) - before - ballast
 
 
 @pytest.mark.parametrize("layout", ["rows", "channels", "view", "probabilities", "nll"])
@@ -40,20 +41,21 @@ def test_a_loss_needs_only_the_gradient(tuned, layout):
 
     # A GPU keeps five floats for each part of a long strided row.
     parts = 5 * 4 * 65536 * 3 if (tuned, layout) == ("gpu", "channels") else 0
-    extra = extra_bytes(mx.value_and_grad(loss), logits, targets, options)
+    extra = extra_bytes(mx.value_and_grad(loss), logits, targets, options, paced=False)
     assert logits.nbytes <= extra < logits.nbytes + 512 * BYTES_PER_ROW + parts
 
 
-def linear_peak(n_chunks, reduction="mean", argnums=(0, 1), wrap=lambda f: f):
+def linear_peak(n_chunks, reduction="mean", argnums=(0, 1), wrap=lambda f: f, inside=lambda f: f):
     """The peak in chunks, beyond what grows with the rows or the head."""
     rows = n_chunks * CHUNK // (4 * CLASSES)
     hidden, head = mx.random.normal((rows, SIZE)), mx.random.normal((CLASSES, SIZE))
 
     def loss(hidden, head, targets):
         options = {"reduction": reduction, "max_logit_bytes": CHUNK}
-        return linear_cross_entropy(hidden, head, targets, **options).sum()
+        precompute = "none" if argnums is None or reduction == "none" else "all"
+        return linear_cross_entropy(hidden, head, targets, **options, precompute=precompute).sum()
 
-    step = wrap(loss if argnums is None else mx.value_and_grad(loss, argnums))
+    step = wrap(loss if argnums is None else mx.value_and_grad(inside(loss), argnums))
     extra = extra_bytes(step, hidden, head, mx.zeros(rows, mx.int32))
     return (extra - rows * BYTES_PER_ROW - 2 * head.nbytes) / CHUNK
 
@@ -80,7 +82,8 @@ def test_the_chunks_of_heads_that_add_terms(tuned, kind, bound):
 
 
 def test_the_bound_is_the_pacings_doing(tuned, monkeypatch):
-    monkeypatch.setattr(Pacer, "__init__", lambda self, *_: setattr(self, "is_needed", False))
+    init = Pacer.__init__
+    monkeypatch.setattr(Pacer, "__init__", lambda self, _, *ballast: init(self, 1, *ballast))
     assert linear_peak(10) > 4
 
 
@@ -116,3 +119,46 @@ def test_a_frozen_head_gets_no_buffer_of_its_size(tuned, kind):
         return linear_cross_entropy(model.layers[0](x), head, mx.arange(24), **options)
 
     assert extra_bytes(nn.value_and_grad(model, loss), model, mx.ones((24, 256))) < dense_bytes / 2
+
+
+def test_a_users_row_function_has_the_same_bound(tuned):
+    """Its own temporaries are those of one chunk."""
+    head = nn.Linear(SIZE, CLASSES, bias=False).freeze()
+
+    def peak(n_chunks):
+        def loss(hidden):
+            logits = Logits(hidden, head, max_logit_bytes=CHUNK)
+            return map_logits(lambda z: mx.logsumexp(z, -1), logits).sum()
+
+        hidden = mx.random.normal((n_chunks * CHUNK // (4 * CLASSES), SIZE))
+        return extra_bytes(mx.value_and_grad(loss), hidden) / CHUNK
+
+    assert peak(10) < 5
+
+
+@pytest.mark.parametrize("how", ["checkpoint", "compilation off"])
+def test_the_bound_holds_under(tuned, how):
+    if how == "checkpoint":
+        assert linear_peak(10, inside=mx.checkpoint) < 3
+        return
+    mx.disable_compile()
+    try:
+        assert linear_peak(10, wrap=mx.compile) < 3
+    finally:
+        mx.enable_compile()
+
+
+@pytest.mark.parametrize("n_chunks", [4, 8])
+def test_a_bfloat16_weights_gradient_takes_twice_the_weight(tuned, n_chunks):
+    """Also when it is summed in float32. The weight is 4 chunks, as on a Mac."""
+    rows, classes = 16, 8192
+    head = nn.Linear(4 * rows, classes, bias=False)
+    head.set_dtype(mx.bfloat16)
+    hidden, chunk = mx.ones((n_chunks * rows, 4 * rows), mx.bfloat16), rows * classes * 2
+
+    def loss(head, hidden):
+        options = {"reduction": "mean", "max_logit_bytes": chunk}
+        return linear_cross_entropy(hidden, head, mx.zeros(len(hidden), mx.int32), **options)
+
+    extra = extra_bytes(nn.value_and_grad(head, loss), head, hidden)
+    assert extra < 2 * head.weight.nbytes + 5 * chunk
