@@ -7,6 +7,7 @@ from benchmarks.download import unpack_wheel
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
 BASE_VERSION = "0.32.2"  # the release whose files are those of the series' base
+LATER_VERSION = "0.32.5"  # one that has a Metal kernel of its own
 
 # The Metal wheel is fetched on Linux too, for its headers.
 PLATFORMS = {"mlx-metal": "macosx_14_0_arm64"}

@@ -1,17 +1,16 @@
-"""Builds the series' kernels and launches them with a choice of variant, threads and layout."""
+"""Builds the series' kernels and launches them with a choice of threads and layout."""
 
 import math
-import re
 
 import numpy as np
 
+from benchmarks.series_on_cuda import group_size
 from tests.kernels.reference import dtype_of
 from tests.simulator import UTILS, allocate, compile_library, jit_source
-from tests.wheels import ROOT
+from tests.wheels import BASE_VERSION, ROOT
 
 METAL_FILE = (ROOT / "src/mlx/backend/metal/kernels/cross_entropy.metal").read_text()
 HEADER = jit_source("cross_entropy.h")
-BLOCK_N_READS, N_READS = map(int, re.findall(r"N_READS = (\d+)", HEADER))
 METAL_TYPES = {"float32": "float", "float16": "float16_t", "bfloat16": "bfloat16_t"}
 
 
@@ -23,9 +22,7 @@ def instantiation(name, function, *arguments):
 
 def jit_library(function, dtype, header=HEADER):
     """The text that the JIT getter assembles. tests/series/test_host.py holds the two equal."""
-    block = instantiation(f"block_{function}_{dtype}", function, METAL_TYPES[dtype], "false")
-    looped = instantiation(f"looped_{function}_{dtype}", function, METAL_TYPES[dtype], "true")
-    return UTILS + header + block + looped
+    return UTILS + header + instantiation(f"{function}_{dtype}", function, METAL_TYPES[dtype])
 
 
 def placed(array, offset=0):
@@ -36,22 +33,20 @@ def placed(array, offset=0):
 
 
 class Kernels:
-    """The block variant if `threads` is None and a row fits it, and otherwise the looped one."""
+    """As built with MLX `version`. `threads` defaults to what the host code would choose."""
 
-    def __init__(self, jit=False, threads=None, header=HEADER):
-        self.jit, self.threads, self.header = jit, threads, header
+    def __init__(self, jit=False, threads=None, header=HEADER, version=BASE_VERSION):
+        self.jit, self.threads, self.header, self.version = jit, threads, header, version
+
+    def kernel(self, function, dtype):
+        source = jit_library(function, dtype, self.header) if self.jit else METAL_FILE
+        return compile_library(source, self.version)[f"{function}_{dtype}"]
 
     def launch(self, function, arrays, only):
         logits = arrays[0]
-        dtype, size = dtype_of(logits), logits.shape[-1]
-        variant, threads = "looped", self.threads or 512
-        if self.threads is None and size <= 4096:
-            extent = size + 16 // logits.itemsize - 1
-            variant, threads = "block", 32 * math.ceil(extent / (32 * BLOCK_N_READS))
-        source = jit_library(function, dtype, self.header) if self.jit else METAL_FILE
-        kernel = compile_library(source)[f"{variant}_{function}_{dtype}"]
-        depth, height = (1, 1, *logits.shape[:-1])[-2:]
-        kernel(arrays, (threads, height, depth), (threads, 1, 1), only=only)
+        threads = self.threads or group_size(logits.shape[-1] * logits.itemsize)
+        grid = (threads * math.prod(logits.shape[:-1]), 1, 1)
+        self.kernel(function, dtype_of(logits))(arrays, grid, (threads, 1, 1), only=only)
 
     def forward(self, logits, targets, only=None):
         loss = allocate(targets.shape, np.float32)
@@ -61,8 +56,7 @@ class Kernels:
 
     def backward(self, logits, targets, loss, cotangent, gradient, only=None):
         size = np.array(logits.shape[-1], np.int32)
-        stride = np.array(cotangent.size > 1, np.int32)
-        arrays = [logits, placed(targets), loss, placed(cotangent), gradient, size, stride]
+        arrays = [logits, placed(targets), loss, placed(cotangent), gradient, size]
         self.launch("cross_entropy_vjp", arrays, only)
         return gradient
 

@@ -3,14 +3,14 @@ import tempfile
 import numpy as np
 import pytest
 
-from tests.kernels.launch import N_READS, Kernels
+from tests.kernels.launch import Kernels
 from tests.kernels.reference import DTYPES, assert_matches, decode, encode, random_case
 
 pytestmark = [
     pytest.mark.parametrize("dtype", DTYPES),
     pytest.mark.parametrize("jit", [False, True], ids=["metal", "jit"]),
 ]
-both_variants = pytest.mark.parametrize("size", [37, 4099], ids=["block", "looped"])
+short_and_long = pytest.mark.parametrize("size", [37, 4099], ids=["short", "long"])
 
 
 def check(kernels, *case, **options):
@@ -29,11 +29,11 @@ def test_sizes(jit, dtype, size):
 
 @pytest.mark.parametrize("threads", [32, 64, 448, 896, 1024])
 def test_thread_limits(jit, dtype, threads):
-    for size in [5, threads * N_READS - 1, 9001]:
+    for size in [5, 8 * threads - 1, 16 * threads + 8, 9001]:
         check(Kernels(jit, threads), *random_case((3, size), dtype), donate=True)
 
 
-@both_variants
+@short_and_long
 def test_every_alignment_of_logits_and_gradient(jit, dtype, size):
     case = random_case((1, size), dtype)
     for offset in range(8):
@@ -54,12 +54,7 @@ def test_donation_gives_the_same_bits(jit, dtype, size):
     np.testing.assert_array_equal(donated, separate)
 
 
-def test_rows_along_two_grid_axes_with_a_scalar_cotangent(jit, dtype):
-    logits, targets, _ = random_case((3, 5, 37), dtype)
-    check(Kernels(jit), logits, targets, np.array(0.25, np.float32))
-
-
-@both_variants
+@short_and_long
 def test_target_out_of_range_spoils_only_its_row(jit, dtype, size):
     logits, _, cotangent = random_case((7, size), dtype)
     targets = np.array([-size - 1, -size, 2**31 - 1, -1, -(2**31), size - 1, size], np.int32)
@@ -68,7 +63,7 @@ def test_target_out_of_range_spoils_only_its_row(jit, dtype, size):
     assert np.isfinite(loss[1::2]).all() and np.isfinite(gradient[1::2]).all()
 
 
-@both_variants
+@short_and_long
 @pytest.mark.parametrize(
     "columns, value",
     [(5, np.inf), (-1, np.inf), (5, np.nan), (0, np.nan), (-1, np.nan), (slice(None), -np.inf)],
@@ -83,7 +78,7 @@ def test_row_without_a_softmax_spoils_only_itself(jit, dtype, size, columns, val
     assert np.isfinite(loss[::2]).all() and np.isfinite(gradient[::2]).all()
 
 
-@both_variants
+@short_and_long
 def test_nan_among_masked_logits(jit, dtype, size):
     logits = np.full((1, size), -np.inf)
     logits[0, [0, -1]] = [1, np.nan]
@@ -91,7 +86,7 @@ def test_nan_among_masked_logits(jit, dtype, size):
     assert np.isnan(loss).all()
 
 
-@both_variants
+@short_and_long
 def test_masked_target_has_infinite_loss_and_finite_gradient(jit, dtype, size):
     logits, targets, cotangent = random_case((3, size), dtype)
     logits[np.arange(3), targets] = encode(-np.inf, dtype)
@@ -99,7 +94,7 @@ def test_masked_target_has_infinite_loss_and_finite_gradient(jit, dtype, size):
     assert np.isposinf(loss).all() and np.isfinite(gradient).all()
 
 
-@both_variants
+@short_and_long
 def test_masked_runs_merge_as_empty(jit, dtype, size):
     logits, _, cotangent = random_case((3, size), dtype)
     logits[0, :-3] = logits[1, 3:] = logits[2, 1:] = encode(-np.inf, dtype)
@@ -107,7 +102,7 @@ def test_masked_runs_merge_as_empty(jit, dtype, size):
     assert loss[2] == 0 and not gradient[2].any()
 
 
-@both_variants
+@short_and_long
 def test_losses_from_tiny_to_huge(jit, dtype, size):
     scores = [60, 40, 30, 20, 0, -15, -20, -25, -30, -100, -6e4]
     scores += [] if dtype == "float16" else [-1e10, -1e30, 1e30]
@@ -123,7 +118,7 @@ def test_small_losses_keep_their_digits(jit, dtype):
     check(Kernels(jit), logits, np.zeros(18, np.int32), np.ones(18, np.float32))
 
 
-@both_variants
+@short_and_long
 def test_equal_logits_give_log_n(jit, dtype, size):
     levels = 10.0 ** np.arange(5 if dtype == "float16" else 21)
     levels = np.concatenate([levels, -levels])
@@ -133,15 +128,15 @@ def test_equal_logits_give_log_n(jit, dtype, size):
     np.testing.assert_allclose(loss, np.log(size), rtol=3e-7)
 
 
-@pytest.mark.parametrize("size", [4093, 262145], ids=["block", "looped"])
+@pytest.mark.parametrize("size", [4093, 262145], ids=["short", "long"])
 def test_rows_past_32_bit_offsets(jit, dtype, size):
     row, target, cotangent = random_case((1, size), dtype)
     rows = 2**32 // size + 2
-    targets, last = np.full(rows, target[0]), [(0, rows - 1, 0)]
+    targets, last = np.full(rows, target[0]), [(rows - 1, 0, 0)]
     # The file is sparse: only the last row, whose threadgroup alone runs, takes space.
     with tempfile.TemporaryFile() as file:
         logits = np.memmap(file, row.dtype, "w+", shape=(rows, size))
         logits[-1] = row
         loss = Kernels(jit).forward(logits, targets, only=last)
-        Kernels(jit).backward(logits, targets, loss, cotangent, logits, only=last)
+        Kernels(jit).backward(logits, targets, loss, cotangent.repeat(rows), logits, only=last)
         assert_matches(loss[-1:], np.array(logits[-1:]), row, target, cotangent)

@@ -6,8 +6,7 @@ import pytest
 from tests.kernels.launch import METAL_TYPES, Kernels, instantiation
 from tests.kernels.reference import DTYPES, ROUNDING, assert_matches, decode, random_case
 from tests.simulator import UTILS, Fault, compile_library, jit_source
-
-LATER_VERSION = "0.32.5"
+from tests.wheels import LATER_VERSION
 
 
 def logsumexp(function, logits, dtype, threads):

@@ -15,14 +15,14 @@ UNDEFINED = {
     "donation barrier on threadgroup memory": (DONATION, SCRATCH, "race: .* grad"),
     "no scratch barrier": (SCRATCH, "", "(race|unwritten memory): .* scratch"),
     "scratch barrier on device memory": (SCRATCH, DONATION, "race: .* scratch"),
-    "barrier in one SIMD group": (DONATION, f"if (simd_group_id == 0) {DONATION}", "divergent"),
+    "barrier in one SIMD group": (DONATION, f"if (p.simd_id == 0) {DONATION}", "divergent"),
     "scratch reused": ("scratch + SIMD_SIZE", "scratch", "race: .* scratch"),
     "scratch too small": ("scratch[2 * xent::", "scratch[xent::", "out of bounds: .* scratch"),
     "idle SIMD groups read": ("p.lane < p.n_simds", "p.lane < 32", "unwritten memory"),
     "wide loads unaligned": ("% 16 / sizeof(T)", "% 8 / sizeof(T)", "misaligned"),
-    "read past the row": ("first + i < size ?", "first + i <= size ?", "race|out of bounds"),
+    "read past the row": ("s.edge < size ?", "s.edge <= size ?", "race|out of bounds"),
     "target unchecked": ("target < size ?", "size > 0 ?", "out of bounds: read"),
-    "last reads skipped": ("i < size + lead", "i < size", "unwritten output: grad"),
+    "unpaired read skipped": ("i < s.end; i += s.stride", "false;", "unwritten output: grad"),
 }
 
 WRONG = {
@@ -33,16 +33,18 @@ WRONG = {
         "(n.maxval + precise::log(n.sum)) - score",
     ),
     "softmax always from the loss": ("LOSS = 32.0f", "LOSS = INFINITY"),
+    "target at an edge counted twice": (" && s.edge != target", ""),
     "bare log of a small loss": ("precise::log(xp1)", "log(xp1)"),
     "fast log of an empty sum": ("precise::log(n.sum)", "fast::log(n.sum)"),
 }
 
 
 def run(header):
-    # One pass of 64 threads falls just short of a row that starts unaligned.
-    logits, _, cotangent = random_case((6, 511), "float32")
-    targets = np.int32([3, -2, 7, 7, 0, 600])
+    # Rows start at every alignment, and 64 threads take a pair of reads and one more.
+    logits, _, cotangent = random_case((6, 767), "float32")
+    targets = np.int32([3, -1, 7, 7, 0, 900])
     logits[0, 3] = 19
+    logits[1, -1] = 9
     logits[2] = 1e8
     logits[3, :300] = -np.inf
     logits[4] = -np.inf

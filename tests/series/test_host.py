@@ -1,18 +1,21 @@
 """The series' eval_gpu and kernel getters, run against the wheel's library and a fake device."""
 
+import re
 import sys
 
 import numpy as np
 import pytest
 
+from benchmarks.series_on_cuda import group_size
 from tests.kernels.launch import jit_library
 from tests.kernels.reference import DTYPES, assert_matches, encode, random_case
 from tests.series.host import View, evaluate
 from tests.series.host.build import CXX, HOST_CODE, build_driver, build_for_mac
 from tests.simulator import CompileError, Fault
+from tests.wheels import BASE_VERSION, LATER_VERSION, unpacked
 
 both_modes = pytest.mark.parametrize("jit", [False, True], ids=["nojit", "jit"])
-both_variants = pytest.mark.parametrize("size", [37, 4099], ids=["block", "looped"])
+short_and_long = pytest.mark.parametrize("size", [37, 4099], ids=["short", "long"])
 
 
 @pytest.fixture(scope="module")
@@ -48,43 +51,51 @@ def test_only_the_cpu_falls_back(driver):
 
 @both_modes
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    "size, variant", [(1, "block"), (255, "block"), (4096, "block"), (4097, "looped")]
-)
-def test_kernels_and_grids(driver, jit, dtype, size, variant):
-    run = check(driver, *random_case((8, size), dtype), jit=jit)
+@pytest.mark.parametrize("size", [1, 1024, 1025, 4096, 16385])
+def test_kernels_and_grids(driver, jit, dtype, size):
+    case = random_case((8, size), dtype)
+    run = check(driver, *case, jit=jit)
     functions = ["cross_entropy", "cross_entropy_vjp"]
-    expected = [(f"{variant}_{function}_{dtype}", (1, 8, 1)) for function in functions]
-    assert [dispatch[:2] for dispatch in run.dispatches] == expected
+    threads = (group_size(case[0][0].nbytes), 1, 1)
+    assert run.dispatches == [(f"{f}_{dtype}", (8, 1, 1), threads) for f in functions]
     assert run.copies == []
     # Libraries are cached by name, so each function and dtype needs its own.
     assert run.sources == {f"{f}_{dtype}": jit_library(f, dtype) for f in functions if jit}
 
 
+@pytest.mark.usefixtures("driver")
 @both_modes
-@pytest.mark.parametrize(
-    "size, limits, variant",
-    [
-        (4096, (896, 896), "block"),
-        (4096, (128, 1024), "looped"),
-        (4096, (32, 32), "looped"),
-        (50257, (896, 896), "looped"),
-        (50257, (1024, 100), "looped"),
-    ],
-)
-def test_thread_limits(driver, jit, size, limits, variant):
-    run = check(driver, *random_case((2, size), "bfloat16"), jit=jit, limits=limits)
-    assert [name.split("_")[0] for name, _, _ in run.dispatches] == [variant] * 2
-    assert all(threads[0] % 32 == 0 for _, _, threads in run.dispatches)
+def test_on_a_release_with_its_own_kernel(jit):
+    later = build_driver(version=LATER_VERSION)
+    for dtype in DTYPES:
+        logits, targets, cotangent = random_case((3, 4099), dtype)
+        assert check(later, logits, targets, cotangent, jit=jit, loss_first=True).donated
+    run = check(later, as_view(logits, "strided"), targets, cotangent, jit=jit)
+    assert run.copies == [dtype] * 2
 
 
-@pytest.mark.parametrize("rows, groups", [((), (1, 1, 1)), ((3, 1, 5, 2), (1, 15, 2))])
+@pytest.mark.parametrize("limit, expected", [(32, 32), (100, 96), (448, 448), (896, 512)])
+def test_thread_limits(driver, limit, expected):
+    run = check(driver, *random_case((2, 50257), "bfloat16"), limit=limit)
+    assert [threads for _, _, threads in run.dispatches] == [(expected, 1, 1)] * 2
+
+
+@pytest.mark.parametrize("rows, groups", [((), 1), ((3, 1, 5, 2), 30)])
 def test_leading_axes(driver, rows, groups):
     run = check(driver, *random_case((*rows, 37), "float32"))
-    assert [dispatch[1] for dispatch in run.dispatches] == [groups] * 2
+    assert [dispatch[1] for dispatch in run.dispatches] == [(groups, 1, 1)] * 2
 
 
-@both_variants
+@pytest.mark.slow
+@pytest.mark.usefixtures("driver")
+@pytest.mark.parametrize("loss_first", [False, True])
+def test_more_rows_than_one_dispatch_takes(loss_first):
+    driver = build_driver(planted("1 << 22", "4"))
+    run = check(driver, *random_case((9, 37), "float16"), loss_first=loss_first)
+    assert [groups[0] for _, groups, _ in run.dispatches] == [4, 4, 1] * 2
+
+
+@short_and_long
 @pytest.mark.parametrize("name", ["transposed", "strided", "reversed"])
 @pytest.mark.parametrize(
     "index, copies",
@@ -97,7 +108,7 @@ def test_non_contiguous_input_is_copied(driver, size, name, index, copies):
     assert check(driver, *inputs).copies == copies
 
 
-@both_variants
+@short_and_long
 @pytest.mark.parametrize("loss_first", [False, True])
 def test_inputs_that_begin_inside_their_buffers(driver, size, loss_first):
     inputs = [as_view(x, "offset") for x in random_case((3, size), "bfloat16")]
@@ -111,11 +122,11 @@ def test_broadcast_logits_and_targets(driver):
     assert not check(driver, *inputs, loss_first=True).donated
 
 
-@pytest.mark.parametrize("shape, copies", [((), []), ((2,), ["float32"]), ((3, 1), ["float32"])])
-def test_broadcast_cotangent_is_copied_unless_a_scalar(driver, shape, copies):
+@pytest.mark.parametrize("shape", [(), (2,), (3, 1)])
+def test_broadcast_cotangent_is_copied(driver, shape):
     logits, targets, _ = random_case((3, 2, 37), "float16")
     cotangent = View(random_case((*shape, 1), "float32")[2], shape=(3, 2))
-    assert check(driver, logits, targets, cotangent).copies == copies
+    assert check(driver, logits, targets, cotangent).copies == ["float32"]
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0, 5), (0, 0), (3, 0)])
@@ -154,9 +165,9 @@ FAULTS = {
         "ensure_row_contiguous(inputs[0], s)",
         "has no fence",
     ),
-    "wrong buffer index": ("(axis_size, 3)", "(axis_size, 4)", "takes buffers"),
-    "output set as an input": ("set_output_array(grad", "set_input_array(grad", "as its outputs"),
-    "wrong kernel name": ('"block_"', '"block"', "has no kernel"),
+    "wrong buffer index": ("(axis_size, index)", "(axis_size, index + 1)", "takes buffers"),
+    "output set as an input": ("set_output_array(out", "set_input_array(out", "as its outputs"),
+    "wrong kernel name": ('name + "_"', 'name + "-"', "has no kernel"),
 }
 
 
@@ -175,8 +186,20 @@ def test_planted_fault_is_caught(name):
         evaluate(build_driver(planted(old, new)), as_view(logits, "strided"), targets, cotangent)
 
 
-def test_compiles_for_a_mac():
-    assert b"15CrossEntropyVJP8eval_gpu" in build_for_mac().read_bytes()
+@pytest.mark.parametrize(
+    "version", [BASE_VERSION, pytest.param(LATER_VERSION, marks=pytest.mark.slow)]
+)
+def test_compiles_for_a_mac(version):
+    assert b"15CrossEntropyVJP8eval_gpu" in build_for_mac(version=version).read_bytes()
+
+
+@pytest.mark.slow
+def test_the_getter_that_the_host_code_calls_is_in_the_later_library():
+    # A mangled name holds the parameter types.
+    pattern = rb"__ZN3mlx4core24get_cross_entropy_kernel\w+"
+    library = unpacked("mlx-metal", LATER_VERSION) / "lib/libmlx.dylib"
+    (ours,) = set(re.findall(pattern, build_for_mac(version=LATER_VERSION).read_bytes()))
+    assert ours in re.findall(pattern, library.read_bytes())
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Runs the series' kernels in the simulator on a language model's logits, against float64."""
 
 import argparse
+import itertools
 import sys
 
 import mlx.core as mx
@@ -10,6 +11,7 @@ from mlx_lm import load
 from tests.kernels.launch import Kernels
 from tests.kernels.reference import DTYPES, assert_matches, decode, reference
 from tests.simulator.custom_kernel import to_numpy
+from tests.wheels import BASE_VERSION, LATER_VERSION
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = (
@@ -26,14 +28,15 @@ def model_logits():
     return model(mx.array([tokens[:-1]]))[0], np.array(tokens[1:], np.int32)
 
 
-def report(dtype, logits, targets):
+def report(dtype, logits, targets, version, jit):
     """Prints one line of the table, and returns whether every element is within tolerance."""
     case = logits, targets, np.ones(len(targets), np.float32)
-    loss, gradient = Kernels()(*case, donate=True)
+    loss, gradient = Kernels(jit, version=version)(*case, donate=True)
     expected_loss, expected_gradient = reference(*case)
     loss_error = np.abs(loss / expected_loss - 1).max()
     gradient_error = np.abs(decode(gradient) - expected_gradient).max()
-    print(f"{dtype:10}{loss.mean():10.6f}{loss_error:22.1e}{gradient_error:26.1e}")
+    build = f"MLX {version}, JIT {'on' if jit else 'off'}"
+    print(f"{dtype:10}{loss.mean():10.6f}{loss_error:22.1e}{gradient_error:26.1e}  {build}")
     try:
         assert_matches(loss, gradient, *case)
     except AssertionError as error:
@@ -50,10 +53,13 @@ def main(arguments=()):
     if args.save:
         mx.savez(args.save, logits=logits, targets=mx.array(targets))
     print(f"{MODEL}: {len(targets)} tokens, {logits.shape[1]} classes, Metal kernels simulated")
-    print(
-        f"{'dtype':10}{'mean loss':>10}{'loss error (max rel)':>22}{'gradient error (max abs)':>26}"
-    )
-    passed = [report(d, to_numpy(logits.astype(getattr(mx, d))), targets) for d in DTYPES]
+    errors = f"{'loss error (max rel)':>22}{'gradient error (max abs)':>26}"
+    print(f"{'dtype':10}{'mean loss':>10}{errors}  built as in")
+    builds = itertools.product([BASE_VERSION, LATER_VERSION], [False, True], DTYPES)
+    passed = [
+        report(dtype, to_numpy(logits.astype(getattr(mx, dtype))), targets, version, jit)
+        for version, jit, dtype in builds
+    ]
     return 0 if all(passed) else 1
 
 

@@ -18,15 +18,16 @@ def real_logits():
 
 def test_kernels_match_float64_on_a_real_model(real_logits, capsys):
     assert real_logits.main() == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
-    assert [row[0] for row in rows] == DTYPES
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-12:]]
+    assert [row[0] for row in rows] == DTYPES * 4
+    assert {row[5] for row in rows} == {"0.32.2,", "0.32.5,"}
     # Guessing among this model's classes would lose 10.8.
     assert all(0 < float(row[1]) < 4 for row in rows)
 
 
 def test_a_mismatch_fails(real_logits, monkeypatch, capsys):
     header = HEADER.replace("precise::log(n.sum)", "precise::log(1.001f * n.sum)")
-    monkeypatch.setattr(real_logits, "Kernels", lambda: Kernels(jit=True, header=header))
+    monkeypatch.setattr(real_logits, "Kernels", lambda *_, **__: Kernels(jit=True, header=header))
     monkeypatch.setattr(real_logits, "model_logits", lambda: (mx.eye(2, 9), np.int32([0, 5])))
     assert real_logits.main() == 1
     assert "does not match float64" in capsys.readouterr().err

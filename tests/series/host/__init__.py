@@ -44,7 +44,8 @@ def from_word(word):
 class Run:
     """What the host code did. Each `on_` method handles one kind of line from the driver."""
 
-    thread_limits: dict  # by variant
+    version: str
+    thread_limit: int
     inputs: list
     sources: dict = field(default_factory=dict)  # by JIT library
     copies: list = field(default_factory=list)  # the dtype of each
@@ -64,14 +65,12 @@ class Run:
         self.sources[name] = from_word(source).decode()
 
     def on_pipeline(self, name, library):
-        kernels = compile_library(
-            METAL_FILE if library == "mlx.metallib" else self.sources[library]
-        )
+        source = METAL_FILE if library == "mlx.metallib" else self.sources[library]
+        kernels = compile_library(source, self.version)
         if name not in kernels:
             raise Fault(f"{library} has no kernel {name}")
-        limit = self.thread_limits[name.split("_")[0]]
-        self.pipelines[name] = kernels[name], limit
-        return [limit]
+        self.pipelines[name] = kernels[name]
+        return [self.thread_limit]
 
     def on_bind(self, index, is_output, address, offset, item_size, data):
         # A buffer that is bound twice must be one array. Metal's buffers begin aligned.
@@ -85,13 +84,15 @@ class Run:
 
     def on_dispatch(self, name, *sizes):
         groups, threads = tuple(map(int, sizes[:3])), tuple(map(int, sizes[3:]))
-        kernel, limit = self.pipelines[name]
+        kernel, limit = self.pipelines[name], self.thread_limit
         if 0 in groups or np.prod(threads) > limit:
             raise Fault(f"{name}: {groups} threadgroups of {threads}, with a limit of {limit}")
         # MLX places its barriers and fences by which arrays are set as outputs.
         if self.outputs != sorted(p.index for p in kernel.buffers if p.writable):
             raise Fault(f"{name}: buffers {self.outputs} are set as its outputs")
-        kernel(self.bindings, np.multiply(groups, threads).tolist(), threads)
+        # A dispatch that is one of several leaves rows to the next.
+        partial = groups[0] < self.bindings[1].size
+        kernel(self.bindings, np.multiply(groups, threads).tolist(), threads, initialized=partial)
         self.dispatches.append((name, groups, threads))
         reply = [to_word(self.bindings[index].tobytes()) for index in self.outputs]
         self.bindings, self.outputs, self.memory = {}, [], {}
@@ -104,20 +105,20 @@ class Run:
         self.donated, self.peak_bytes = donated == "1", int(peak)
 
 
-def evaluate(driver, *inputs, jit=False, loss_first=False, keep_logits=False, limits=(1024, 1024)):
+def evaluate(driver, *inputs, jit=False, loss_first=False, keep_logits=False, limit=1024):
     """Evaluates the loss and gradient for logits, targets and a cotangent.
 
     `loss_first` evaluates the loss and synchronizes before the gradient. `keep_logits` holds on
-    to them, as a caller's variable does. `limits` are the block and looped thread limits.
+    to them, as a caller's variable does. `limit` is a pipeline's thread limit.
     """
     views = [x if isinstance(x, View) else View(x) for x in inputs]
-    run = Run({"block": limits[0], "looped": limits[1]}, [view.array for view in views])
+    run = Run(driver.version, limit, [view.array for view in views])
     request = [int(jit), int(loss_first), int(keep_logits)]
     request += [to_word(UTILS.encode()), to_word(HEADER.encode())]
     request += [word for view in views for word in view.words()]
 
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    with subprocess.Popen([driver], text=True, **pipes) as process:
+    with subprocess.Popen([driver.path], text=True, **pipes) as process:
         print(*request, file=process.stdin, flush=True)
         for line in process.stdout:
             event, *words = line.split()

@@ -3,10 +3,11 @@
 import os
 import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 from tests.series.patch_text import added_lines
 from tests.simulator.toolchain import ZIG, cached, run
-from tests.wheels import ROOT, unpacked
+from tests.wheels import BASE_VERSION, ROOT, unpacked
 
 HERE = Path(__file__).parent
 METAL = "mlx/backend/metal"
@@ -14,6 +15,11 @@ HOST_CODE = (ROOT / "src" / METAL / "cross_entropy.cpp").read_text()
 PATCHED = ["kernels.h", "jit/includes.h", "jit_kernels.cpp", "nojit_kernels.cpp"]
 FLAGS = ["-std=c++20", "-Wall", "-Werror"]
 CXX = shutil.which(os.environ.get("CXX", "c++"))
+
+
+class Driver(NamedTuple):
+    path: Path
+    version: str  # of the MLX that it is linked to
 
 
 def compile_with(name, host_code, command):
@@ -34,17 +40,17 @@ def compile_with(name, host_code, command):
     return cached(name, [*files.values(), *harness, *map(str, command)], build)
 
 
-def build_driver(host_code=HOST_CODE):
+def build_driver(host_code=HOST_CODE, version=BASE_VERSION):
     # The wheel's library uses libstdc++, which zig does not ship.
-    mlx = unpacked("mlx-cpu")
+    mlx = unpacked("mlx-cpu", version)
     command = [CXX, *FLAGS, "-I", HERE / "fake", "-isystem", mlx / "include", HERE / "driver.cpp"]
     command += ["-L", mlx / "lib", "-lmlx", f"-Wl,-rpath,{mlx / 'lib'}"]
-    return compile_with("driver", host_code, command)
+    return Driver(compile_with("driver", host_code, command), version)
 
 
-def build_for_mac(host_code=HOST_CODE):
+def build_for_mac(host_code=HOST_CODE, version=BASE_VERSION):
     """An arm64 macOS object file, made with MLX's real Metal headers and metal-cpp."""
-    include = unpacked("mlx-metal") / "include"
+    include = unpacked("mlx-metal", version) / "include"
     command = [ZIG, "c++", "-target", "aarch64-macos", "-fblocks", "-g0", *FLAGS]
     for folder in [include, include / "metal_cpp", HERE / "apple"]:
         command += ["-isystem", folder]

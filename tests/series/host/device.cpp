@@ -27,11 +27,15 @@ MTL::ComputePipelineState* Device::get_kernel(
   return &(kernels_[name] = {name, receive<size_t>()});
 }
 
-Binding::Binding(Kind kind, const array& a)
+Binding::Binding(Kind kind, const array& a, size_t skip)
     : kind(kind),
-      offset(a.offset()),
-      size(std::min(a.data_size() * a.itemsize(), a.buffer_size() - offset)),
+      offset(a.offset() + skip),
+      size(
+          std::min(
+              a.data_size() * a.itemsize() - skip,
+              a.buffer_size() - offset)),
       item_size(a.itemsize()),
+      start(a.data<char>() + skip),
       buffer(a.data_shared_ptr()) {}
 
 Binding::Binding(const void* value, size_t size)
@@ -47,7 +51,7 @@ char* Binding::data() {
   if (buffer.expired()) {
     throw std::runtime_error("A buffer was freed before its command ran.");
   }
-  return static_cast<char*>(buffer.lock()->buffer.raw_ptr()) + offset;
+  return const_cast<char*>(start);
 }
 
 void CommandEncoder::dispatch_threadgroups(MTL::Size n, MTL::Size size) {

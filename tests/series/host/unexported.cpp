@@ -21,17 +21,6 @@ std::string get_type_string(Dtype dtype) {
   return dtype == float32 ? "float" : name.str();
 }
 
-// MLX moves axes to the second dimension past 2^32 rows, and this past 16.
-MTL::Size get_2d_grid_dims(const Shape& shape, const Strides& strides) {
-  size_t width = 1, height = 1;
-  for (size_t i = 0; i < shape.size(); i++) {
-    if (strides[i] != 0) {
-      (width * shape[i] <= 16 ? width : height) *= shape[i];
-    }
-  }
-  return MTL::Size(width, height, 1);
-}
-
 namespace {
 
 void enqueue_copy(const array& in, Strides strides, array& out, Stream s) {

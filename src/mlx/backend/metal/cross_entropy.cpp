@@ -11,12 +11,14 @@ namespace mlx::core::fast {
 
 namespace {
 
-constexpr int CROSS_ENTROPY_LOOPED_LIMIT = 4096;
-constexpr size_t LOOPED_GROUP_SIZE = 512;
-
-// These match kernels/cross_entropy.h.
 constexpr size_t SIMD_SIZE = 32;
-constexpr size_t BLOCK_N_READS = 16;
+constexpr size_t MAX_GROUP_SIZE = 512;
+
+// Enough for two rounds of reads, which outweigh the reduction that follows.
+constexpr size_t MIN_BYTES_PER_THREAD = 64;
+
+// A grid dimension holds fewer than 2^32 threads.
+constexpr size_t MAX_ROWS_PER_DISPATCH = 1 << 22;
 
 array ensure_row_contiguous(const array& x, const Stream& s) {
   if (x.flags().row_contiguous) {
@@ -27,31 +29,37 @@ array ensure_row_contiguous(const array& x, const Stream& s) {
   return x_copy;
 }
 
-// The kernel for a row of logits and its number of threads.
-std::pair<MTL::ComputePipelineState*, size_t>
-select_kernel(const std::string& name, const array& logits, const Stream& s) {
-  auto& d = metal::device(s.device);
-  std::string suffix = name + "_" + type_to_name(logits);
+// Runs a threadgroup for each row of the logits, which are the first input.
+void dispatch_rows(
+    const std::string& name,
+    const std::vector<array>& inputs,
+    array& out,
+    const Stream& s) {
+  const array& logits = inputs[0];
   int axis_size = logits.shape(-1);
+  size_t n_rows = logits.size() / axis_size;
 
-  // Reads are aligned to 16 bytes, so they can begin before the row.
-  size_t extent = axis_size + 16 / logits.itemsize() - 1;
-  size_t n_threads = SIMD_SIZE * ceildiv(extent, SIMD_SIZE * BLOCK_N_READS);
-  if (axis_size <= CROSS_ENTROPY_LOOPED_LIMIT) {
-    auto kernel = get_cross_entropy_kernel(d, "block_" + suffix, logits);
-    if (n_threads <= kernel->maxTotalThreadsPerThreadgroup()) {
-      return {kernel, n_threads};
+  auto kernel = get_cross_entropy_kernel(
+      metal::device(s.device), name + "_" + type_to_name(logits), logits);
+  size_t limit =
+      std::min<size_t>(MAX_GROUP_SIZE, kernel->maxTotalThreadsPerThreadgroup());
+  size_t n_simds = std::min(
+      ceildiv(axis_size * logits.itemsize(), SIMD_SIZE * MIN_BYTES_PER_THREAD),
+      limit / SIMD_SIZE);
+
+  auto& compute_encoder = metal::get_command_encoder(s);
+  compute_encoder.set_compute_pipeline_state(kernel);
+  for (size_t row = 0; row < n_rows; row += MAX_ROWS_PER_DISPATCH) {
+    int index = 0;
+    for (const array& in : inputs) {
+      compute_encoder.set_input_array(in, index++, in.nbytes() / n_rows * row);
     }
+    compute_encoder.set_output_array(out, index++, out.nbytes() / n_rows * row);
+    compute_encoder.set_bytes(axis_size, index);
+    compute_encoder.dispatch_threadgroups(
+        MTL::Size(std::min(n_rows - row, MAX_ROWS_PER_DISPATCH), 1, 1),
+        MTL::Size(n_simds * SIMD_SIZE, 1, 1));
   }
-  auto kernel = get_cross_entropy_kernel(d, "looped_" + suffix, logits);
-  size_t limit = kernel->maxTotalThreadsPerThreadgroup();
-  return {kernel, std::min(LOOPED_GROUP_SIZE, limit - limit % SIMD_SIZE)};
-}
-
-// Rows go along y and z, since x is limited to 2^32 threads in all.
-MTL::Size one_group_per_row(const array& loss) {
-  auto rows = get_2d_grid_dims(loss.shape(), loss.strides());
-  return MTL::Size(1, rows.width, rows.height);
 }
 
 } // namespace
@@ -64,7 +72,6 @@ void CrossEntropy::eval_gpu(
     const std::vector<array>& inputs,
     std::vector<array>& outputs) {
   auto& s = stream();
-  auto& compute_encoder = metal::get_command_encoder(s);
   auto& loss = outputs[0];
 
   if (loss.size() == 0) {
@@ -76,30 +83,20 @@ void CrossEntropy::eval_gpu(
   if (inputs[0].size() == 0) {
     array nan(std::numeric_limits<float>::quiet_NaN());
     fill_gpu(nan, loss, s);
-    compute_encoder.add_temporary(std::move(nan));
+    metal::get_command_encoder(s).add_temporary(std::move(nan));
     return;
   }
 
   array logits = ensure_row_contiguous(inputs[0], s);
   array targets = ensure_row_contiguous(inputs[1], s);
   loss.set_data(allocator::malloc(loss.nbytes()));
-
-  int axis_size = logits.shape(-1);
-  auto [kernel, n_threads] = select_kernel("cross_entropy", logits, s);
-  compute_encoder.set_compute_pipeline_state(kernel);
-  compute_encoder.set_input_array(logits, 0);
-  compute_encoder.set_input_array(targets, 1);
-  compute_encoder.set_output_array(loss, 2);
-  compute_encoder.set_bytes(axis_size, 3);
-  compute_encoder.dispatch_threadgroups(
-      one_group_per_row(loss), MTL::Size(n_threads, 1, 1));
+  dispatch_rows("cross_entropy", {logits, targets}, loss, s);
 }
 
 void CrossEntropyVJP::eval_gpu(
     const std::vector<array>& inputs,
     std::vector<array>& outputs) {
   auto& s = stream();
-  auto& compute_encoder = metal::get_command_encoder(s);
   auto& grad = outputs[0];
 
   if (grad.size() == 0) {
@@ -120,24 +117,9 @@ void CrossEntropyVJP::eval_gpu(
 
   array targets = ensure_row_contiguous(inputs[1], s);
   array loss = ensure_row_contiguous(inputs[2], s);
-
-  // A sum or mean gives a broadcast scalar, which needs no copy.
-  int cotangent_stride = inputs[3].data_size() == 1 ? 0 : 1;
-  array cotangent =
-      cotangent_stride == 0 ? inputs[3] : ensure_row_contiguous(inputs[3], s);
-
-  int axis_size = logits.shape(-1);
-  auto [kernel, n_threads] = select_kernel("cross_entropy_vjp", logits, s);
-  compute_encoder.set_compute_pipeline_state(kernel);
-  compute_encoder.set_input_array(logits, 0);
-  compute_encoder.set_input_array(targets, 1);
-  compute_encoder.set_input_array(loss, 2);
-  compute_encoder.set_input_array(cotangent, 3);
-  compute_encoder.set_output_array(grad, 4);
-  compute_encoder.set_bytes(axis_size, 5);
-  compute_encoder.set_bytes(cotangent_stride, 6);
-  compute_encoder.dispatch_threadgroups(
-      one_group_per_row(loss), MTL::Size(n_threads, 1, 1));
+  array cotangent = ensure_row_contiguous(inputs[3], s);
+  dispatch_rows(
+      "cross_entropy_vjp", {logits, targets, loss, cotangent}, grad, s);
 }
 
 } // namespace mlx::core::fast

@@ -4,9 +4,8 @@ namespace xent {
 
 static constant constexpr int SIMD_SIZE = 32;
 
-// The elements that a thread holds at once.
-static constant constexpr int BLOCK_N_READS = 16;
-static constant constexpr int LOOPED_N_READS = 8;
+// The 16 byte reads that a thread has under way at once, to hide their latency.
+static constant constexpr int IN_FLIGHT = 2;
 
 // Above this the loss has too few fractional bits to recover the softmax from.
 static constant constexpr float MAX_INVERTIBLE_LOSS = 32.0f;
@@ -37,19 +36,10 @@ inline uint pack<float>(const thread float* vals) {
   return as_type<uint>(vals[0]);
 }
 
-// The number of elements by which a row starts past a 16 byte boundary. Rows
-// are walked from index -skew, which aligns every read but the outer two.
+// The number of elements by which a row starts past a 16 byte boundary.
 template <typename T>
 inline uint skew(const device T* row) {
   return uint(reinterpret_cast<ulong>(row) % 16 / sizeof(T));
-}
-
-// Whether the 16 bytes from `first` on are aligned and inside the row. Indices
-// are unsigned, so those before the row wrap and fail as those after it do.
-template <typename T>
-inline bool is_wide(const device T* row, uint first, uint size) {
-  constexpr uint WIDTH = 16 / sizeof(T);
-  return first < size && first + WIDTH <= size && skew(row + first) == 0;
 }
 
 template <typename T>
@@ -62,24 +52,12 @@ inline void load_wide(const device T* src, thread float* vals) {
   unpack<T>(words.w, vals + 3 * PER_WORD);
 }
 
-// Reads 16 bytes from `first` on. Elements outside the row are -inf.
-template <typename T>
-inline void
-load(const device T* row, uint first, uint size, thread float* vals) {
-  if (is_wide(row, first, size)) {
-    load_wide(row + first, vals);
-  } else {
-    for (uint i = 0; i < 16 / sizeof(T); i++) {
-      vals[i] = first + i < size ? float(row[first + i]) : -INFINITY;
-    }
-  }
-}
-
 // Writes what is inside the row of 16 bytes from `first` on.
 template <typename T>
 inline void
 store(device T* row, uint first, uint size, const thread float* vals) {
-  if (is_wide<T>(row, first, size)) {
+  constexpr uint WIDTH = 16 / sizeof(T);
+  if (first < size && first + WIDTH <= size && skew(row + first) == 0) {
     constexpr int PER_WORD = 4 / sizeof(T);
     uint4 words;
     words.x = pack<T>(vals);
@@ -88,7 +66,7 @@ store(device T* row, uint first, uint size, const thread float* vals) {
     words.w = pack<T>(vals + 3 * PER_WORD);
     *reinterpret_cast<device uint4*>(row + first) = words;
   } else {
-    for (uint i = 0; i < 16 / sizeof(T); i++) {
+    for (uint i = 0; i < WIDTH; i++) {
       if (first + i < size) {
         row[first + i] = T(vals[i]);
       }
@@ -197,58 +175,131 @@ inline float target_score(const device T* row, uint target, uint size) {
   return score == INFINITY ? NAN : score;
 }
 
+// A thread's elements of a row. The aligned part is read 16 bytes at a time.
+// Fewer than SIMD_SIZE elements lie around it, and a thread takes at most one.
+struct Share {
+  uint first;
+  uint stride;
+  uint end;
+  uint edge; // past the row if there is none
+};
+
+template <typename T>
+inline Share share_of(const device T* row, uint size, Place p) {
+  constexpr uint WIDTH = 16 / sizeof(T);
+  uint id = p.simd_id * SIMD_SIZE + p.lane;
+  uint begin = min((WIDTH - skew(row)) % WIDTH, size);
+  uint end = size - (size - begin) % WIDTH;
+  uint edge = id < begin ? id : end + (id - begin);
+  return {begin + id * WIDTH, p.n_simds * SIMD_SIZE * WIDTH, end, edge};
+}
+
+// Adds N reads, `stride` apart, but for the target.
+template <int N, typename T>
+inline Normalizer
+add_reads(Normalizer n, const device T* row, uint i, uint stride, uint target) {
+  constexpr int WIDTH = 16 / sizeof(T);
+  float vals[N * WIDTH];
+  MLX_MTL_PRAGMA_UNROLL
+  for (int j = 0; j < N; j++) {
+    load_wide(row + (i + j * stride), vals + j * WIDTH);
+  }
+  MLX_MTL_PRAGMA_UNROLL
+  for (int j = 0; j < N; j++) {
+    replace<WIDTH>(vals + j * WIDTH, target - (i + j * stride), -INFINITY);
+  }
+  return accumulate<N * WIDTH>(n, vals);
+}
+
 // The normalizer of every class but the target. Leaving the target out keeps
 // the digits of a small loss.
-template <typename T, bool LOOPED>
+template <typename T>
 inline Normalizer other_classes(
     const device T* row,
     uint target,
     uint size,
     threadgroup float* scratch,
     Place p) {
-  constexpr int N = LOOPED ? LOOPED_N_READS : BLOCK_N_READS;
-  constexpr int WIDTH = 16 / sizeof(T);
-  uint lead = skew(row);
-  uint i = (p.simd_id * SIMD_SIZE + p.lane) * WIDTH;
+  Share s = share_of(row, size, p);
+  float edge = -INFINITY;
+  if (s.edge < size && s.edge != target) {
+    edge = float(row[s.edge]);
+  }
   Normalizer n = empty_normalizer();
-  do {
-    float vals[N];
-    MLX_MTL_PRAGMA_UNROLL
-    for (int j = 0; j < N; j += WIDTH) {
-      load(row, i - lead, size, vals + j);
-      replace<WIDTH>(vals + j, target - (i - lead), -INFINITY);
-      i += p.n_simds * SIMD_SIZE * WIDTH;
-    }
-    n = accumulate<N>(n, vals);
-  } while (LOOPED && i < size + lead);
-  return group_merge(n, scratch, p);
+  uint i = s.first;
+  for (; i + (IN_FLIGHT - 1) * s.stride < s.end; i += IN_FLIGHT * s.stride) {
+    n = add_reads<IN_FLIGHT>(n, row, i, s.stride, target);
+  }
+  for (; i < s.end; i += s.stride) {
+    n = add_reads<1>(n, row, i, s.stride, target);
+  }
+  return group_merge(accumulate<1>(n, &edge), scratch, p);
+}
+
+// A row's gradient: scale * exp((x - shift) - log_sum), but at the target.
+struct RowGradient {
+  float scale;
+  float shift;
+  float log_sum;
+  uint target;
+  float at_target;
+};
+
+// Turns the N logits from class `first` on into their gradient.
+template <int N>
+inline void to_gradient(RowGradient g, uint first, thread float* vals) {
+  for (int i = 0; i < N; i++) {
+    vals[i] = g.scale * fast::exp((vals[i] - g.shift) - g.log_sum);
+  }
+  replace<N>(vals, g.target - first, g.at_target);
+}
+
+// Writes the gradient of N reads, `stride` apart.
+template <int N, typename T>
+inline void write_reads(
+    RowGradient g,
+    const device T* row,
+    device T* out,
+    uint i,
+    uint stride) {
+  constexpr int WIDTH = 16 / sizeof(T);
+  float vals[N * WIDTH];
+  MLX_MTL_PRAGMA_UNROLL
+  for (int j = 0; j < N; j++) {
+    load_wide(row + (i + j * stride), vals + j * WIDTH);
+  }
+  MLX_MTL_PRAGMA_UNROLL
+  for (int j = 0; j < N; j++) {
+    to_gradient<WIDTH>(g, i + j * stride, vals + j * WIDTH);
+    store(out + (i + j * stride), 0, WIDTH, vals + j * WIDTH);
+  }
 }
 
 } // namespace xent
 
-// Without LOOPED the threadgroup must cover the row and its skew at once.
-template <typename T, bool LOOPED>
+// Both kernels take any whole number of SIMD groups. Whatever AccT and N_READS
+// are instantiated with, sums are in float and reads are 16 bytes wide.
+template <typename T, typename AccT = float, int N_READS = 4>
 [[kernel]] void cross_entropy(
     const device T* logits,
     const device int* targets,
     device float* loss,
     constant int& axis_size,
-    uint3 gid [[threadgroup_position_in_grid]],
-    uint3 gsize [[threadgroups_per_grid]],
+    uint row [[threadgroup_position_in_grid]],
+    uint lid [[thread_position_in_threadgroup]],
+    uint lsize [[threads_per_threadgroup]],
     uint simd_lane_id [[thread_index_in_simdgroup]],
-    uint simd_group_id [[simdgroup_index_in_threadgroup]],
-    uint simd_groups [[simdgroups_per_threadgroup]]) {
+    uint simd_group_id [[simdgroup_index_in_threadgroup]]) {
   threadgroup float scratch[2 * xent::SIMD_SIZE];
-  xent::Place p = {simd_lane_id, simd_group_id, simd_groups};
+  xent::Place p = {simd_lane_id, simd_group_id, lsize / xent::SIMD_SIZE};
 
-  size_t row = gid.z * size_t(gsize.y) + gid.y;
   uint size = axis_size;
-  logits += row * size;
+  logits += size_t(row) * size;
   uint target = xent::wrap_target(targets[row], size);
   float score = xent::target_score(logits, target, size);
-  auto n = xent::other_classes<T, LOOPED>(logits, target, size, scratch, p);
+  auto n = xent::other_classes(logits, target, size, scratch, p);
 
-  if (simd_group_id == 0 && simd_lane_id == 0) {
+  if (lid == 0) {
     // Subtract first: added to a large maxval the log would be rounded away.
     float odds = (n.maxval - score) + precise::log(n.sum);
     loss[row] = xent::logaddexp(odds, 0.0f);
@@ -256,7 +307,7 @@ template <typename T, bool LOOPED>
 }
 
 // grad may be the same buffer as logits.
-template <typename T, bool LOOPED>
+template <typename T, typename AccT = float, int N_READS = 4>
 [[kernel]] void cross_entropy_vjp(
     const device T* logits,
     const device int* targets,
@@ -264,55 +315,49 @@ template <typename T, bool LOOPED>
     const device float* cotangent,
     device T* grad,
     constant int& axis_size,
-    constant int& cotangent_stride,
-    uint3 gid [[threadgroup_position_in_grid]],
-    uint3 gsize [[threadgroups_per_grid]],
-    uint simd_lane_id [[thread_index_in_simdgroup]],
-    uint simd_group_id [[simdgroup_index_in_threadgroup]],
-    uint simd_groups [[simdgroups_per_threadgroup]]) {
+    uint row [[threadgroup_position_in_grid]],
+    uint lid [[thread_position_in_threadgroup]],
+    uint lsize [[threads_per_threadgroup]]) {
   threadgroup float scratch[2 * xent::SIMD_SIZE];
-  xent::Place p = {simd_lane_id, simd_group_id, simd_groups};
+  xent::Place p = {
+      lid % xent::SIMD_SIZE, lid / xent::SIMD_SIZE, lsize / xent::SIMD_SIZE};
 
-  size_t row = gid.z * size_t(gsize.y) + gid.y;
   uint size = axis_size;
-  logits += row * size;
-  grad += row * size;
-  uint target = xent::wrap_target(targets[row], size);
+  logits += size_t(row) * size;
+  grad += size_t(row) * size;
   float row_loss = loss[row];
-  float g = cotangent[row * cotangent_stride];
 
-  // The softmax is exp((x - shift) - log_sum).
-  float shift = xent::target_score(logits, target, size);
-  float log_sum = row_loss;
+  xent::RowGradient g;
+  g.scale = cotangent[row];
+  g.target = xent::wrap_target(targets[row], size);
+  g.shift = xent::target_score(logits, g.target, size);
+  g.log_sum = row_loss;
   if (row_loss > xent::MAX_INVERTIBLE_LOSS) {
     // The target's share is below exp(-32), so the others make up the sum.
-    auto n = xent::other_classes<T, LOOPED>(logits, target, size, scratch, p);
-    shift = n.maxval;
-    log_sum = precise::log(n.sum);
+    auto n = xent::other_classes(logits, g.target, size, scratch, p);
+    g.shift = n.maxval;
+    g.log_sum = precise::log(n.sum);
   }
 
   // expm1(-loss), which Metal lacks, keeps the digits that softmax - 1 loses.
   float t = precise::tanh(0.5f * row_loss);
-  float target_grad = -2.0f * t / (1.0f + t) * g;
+  g.at_target = -2.0f * t / (1.0f + t) * g.scale;
 
   // Every thread has to read the target's logit before it is overwritten.
   threadgroup_barrier(mem_flags::mem_device);
 
-  constexpr int N = LOOPED ? xent::LOOPED_N_READS : xent::BLOCK_N_READS;
-  constexpr int WIDTH = 16 / sizeof(T);
-  uint lead = xent::skew(logits);
-  uint i = (simd_group_id * xent::SIMD_SIZE + simd_lane_id) * WIDTH;
-  do {
-    MLX_MTL_PRAGMA_UNROLL
-    for (int j = 0; j < N; j += WIDTH) {
-      float vals[WIDTH];
-      xent::load(logits, i - lead, size, vals);
-      for (int k = 0; k < WIDTH; k++) {
-        vals[k] = g * fast::exp((vals[k] - shift) - log_sum);
-      }
-      xent::replace<WIDTH>(vals, target - (i - lead), target_grad);
-      xent::store(grad, i - lead, size, vals);
-      i += simd_groups * xent::SIMD_SIZE * WIDTH;
-    }
-  } while (LOOPED && i < size + lead);
+  constexpr int N = xent::IN_FLIGHT;
+  xent::Share s = xent::share_of(logits, size, p);
+  float edge = s.edge < size ? float(logits[s.edge]) : 0.0f;
+  uint i = s.first;
+  for (; i + (N - 1) * s.stride < s.end; i += N * s.stride) {
+    xent::write_reads<N>(g, logits, grad, i, s.stride);
+  }
+  for (; i < s.end; i += s.stride) {
+    xent::write_reads<1>(g, logits, grad, i, s.stride);
+  }
+  if (s.edge < size) {
+    xent::to_gradient<1>(g, s.edge, &edge);
+    grad[s.edge] = T(edge);
+  }
 }

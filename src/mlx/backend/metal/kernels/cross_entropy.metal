@@ -7,13 +7,9 @@ using namespace metal;
 #include "mlx/backend/metal/kernels/utils.h"
 #include "mlx/backend/metal/kernels/cross_entropy.h"
 
-#define instantiate_variants(func, tname, type)                     \
-  instantiate_kernel("block_" #func "_" #tname, func, type, false)  \
-  instantiate_kernel("looped_" #func "_" #tname, func, type, true)
-
-#define instantiate_cross_entropy(tname, type)         \
-  instantiate_variants(cross_entropy, tname, type)     \
-  instantiate_variants(cross_entropy_vjp, tname, type)
+#define instantiate_cross_entropy(tname, type)                      \
+  instantiate_kernel("cross_entropy_" #tname, cross_entropy, type)  \
+  instantiate_kernel("cross_entropy_vjp_" #tname, cross_entropy_vjp, type)
 
 instantiate_cross_entropy(float32, float)
 instantiate_cross_entropy(float16, half)

@@ -63,7 +63,7 @@ class Device {
 // As on Metal, binding a buffer does not keep it alive.
 struct Binding {
   enum Kind { Input, Output, Bytes };
-  Binding(Kind kind, const array& a);
+  Binding(Kind kind, const array& a, size_t skip = 0);
   Binding(const void* value, size_t size);
 
   // Throws if the buffer has been freed.
@@ -73,6 +73,7 @@ struct Binding {
   size_t offset = 0;
   size_t size;
   size_t item_size;
+  const char* start = nullptr;
   std::weak_ptr<array::Data> buffer;
   std::string bytes;
 };
@@ -84,11 +85,11 @@ class CommandEncoder {
   void set_compute_pipeline_state(MTL::ComputePipelineState* kernel) {
     kernel_ = kernel;
   }
-  void set_input_array(const array& a, int index) {
-    bindings_.insert_or_assign(index, Binding(Binding::Input, a));
+  void set_input_array(const array& a, int index, int64_t offset = 0) {
+    bindings_.insert_or_assign(index, Binding(Binding::Input, a, offset));
   }
-  void set_output_array(array& a, int index) {
-    bindings_.insert_or_assign(index, Binding(Binding::Output, a));
+  void set_output_array(array& a, int index, int64_t offset = 0) {
+    bindings_.insert_or_assign(index, Binding(Binding::Output, a, offset));
   }
   template <typename T>
   void set_bytes(const T& value, int index) {
@@ -98,6 +99,7 @@ class CommandEncoder {
     temporaries_.push_back(std::move(a));
   }
   void dispatch_threadgroups(MTL::Size groups, MTL::Size group_size);
+  void dispatch_threads(MTL::Size, MTL::Size); // named by MLX's utils.h
   void synchronize();
 
   // These two are for the stand-ins of MLX's other GPU code.
