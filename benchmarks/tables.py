@@ -37,6 +37,23 @@ def pivot(
     return "\n".join("| " + " | ".join(line) + " |" for line in table)
 
 
+def with_ratios(series: list[Row]) -> list[Row]:
+    """Where MLX's Metal kernel was timed, two more columns: ours in copies, and its over ours."""
+
+    def problem(row: Row) -> str:
+        return f"{row['shape']} {row['dtype']} {row['logits']}"
+
+    ms = {(problem(r), r["method"]): r["queued_ms"] for r in series if r["passes"] != "forward"}
+    ratios = [
+        {key: row[key] for key in ("shape", "dtype", "logits", "passes")}
+        | {"method": f"{a} / {b}", "queued_ms": ms[problem(row), a] / ms[problem(row), b]}
+        for row in series
+        if (row["method"], row["passes"]) == ("MLX Metal", "both")
+        for a, b in [("series", "copy"), ("MLX Metal", "series")]
+    ]
+    return series + ratios
+
+
 def tables() -> dict[str, str]:
     def method(row: Row) -> str:
         return row["method"] + (f", {row['chunk_mib']} MiB" if "chunk_mib" in row else "")
@@ -59,7 +76,7 @@ def tables() -> dict[str, str]:
     small = [row for row in load("loss-cpu-small") if not row["options"]]
     ranks = load("sharded-2", "sharded-3")
     return {
-        "series": pivot(series, typed, passes, "queued_ms", "ms"),
+        "series": pivot(with_ratios(series), typed, passes, "queued_ms", "ms"),
         "gpu": loss("loss-gpu", False, "queued_ms", "ms"),
         "gpu-options": loss("loss-gpu", True, "queued_ms", "ms"),
         "gpu-memory": pivot(
