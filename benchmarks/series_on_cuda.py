@@ -27,8 +27,8 @@ MLX_HEADER = "mlx/backend/metal/kernels/cross_entropy.h"
 # What MLX's own header takes from the headers around it. A bare log is at best the fast one.
 MLX_UTILS = """
 template <typename T> struct Limits {
-  static constexpr float min = -__builtin_huge_valf();
-  static constexpr float finite_min = -3.40282347e38f;
+  static constexpr T min = -cuda::std::numeric_limits<T>::infinity();
+  static constexpr T finite_min = cuda::std::numeric_limits<T>::lowest();
 };
 inline uint ceildiv(uint a, uint b) { return (a + b - 1) / b; }
 #define log __logf
