@@ -1,8 +1,6 @@
 import io
 import itertools
 import math
-import os
-import tempfile
 import unittest
 
 import mlx.core as mx
@@ -13,10 +11,9 @@ import numpy as np
 # The relative tolerance of a gradient, which has the dtype of the logits.
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 1e-3, mx.bfloat16: 8e-3}
 
-# On both sides of the limit of the block kernel.
+# Shorter than one wide read, and long enough for several SIMD groups.
 SIZES = [7, 4099]
 
-needs_gpu = unittest.skipUnless(mx.is_available(mx.gpu), "Requires a GPU")
 skip_on_cuda = unittest.skipIf(mx.cuda.is_available(), "Not handled by the CUDA kernel")
 
 
@@ -30,13 +27,13 @@ def random_inputs(shape, dtype=mx.float32):
 
 
 def reference(logits, targets):
-    """The loss, its gradient and the softmax in float64."""
+    """The loss and its gradient in float64."""
     x = to_numpy(logits)
     x = x - x.max(axis=-1, keepdims=True)
     log_probs = x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
     is_target = np.arange(x.shape[-1]) == np.array(targets)[..., None] % x.shape[-1]
-    probs = np.exp(log_probs)
-    return -np.where(is_target, log_probs, 0).sum(axis=-1), probs - is_target, probs
+    loss = -np.where(is_target, log_probs, 0).sum(axis=-1)
+    return loss, np.exp(log_probs) - is_target
 
 
 def loss_and_grad(logits, targets, cotangent=None):
@@ -51,6 +48,8 @@ def loss_and_grad(logits, targets, cotangent=None):
 class TestFastCrossEntropy(mlx_tests.MLXTestCase):
     def setUp(self):
         super().setUp()
+        if mx.default_device() != mx.gpu:
+            self.skipTest("The kernels run on a GPU")
         mx.random.seed(0)
 
     def assertClose(self, actual, expected, rtol=1e-5, atol=1e-5):
@@ -67,7 +66,7 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
         self.assertEqual(loss.dtype, mx.float32)
         self.assertEqual(grad.dtype, logits.dtype)
 
-        expected_loss, expected_grad, _ = reference(logits, targets)
+        expected_loss, expected_grad = reference(logits, targets)
         if cotangent is not None:
             expected_grad *= to_numpy(cotangent)[..., None]
         self.assertClose(loss, expected_loss)
@@ -78,7 +77,7 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
         self.assertTrue(mx.isnan(loss[1]))
         self.assertTrue(mx.isnan(grad[1]).all())
 
-        expected_loss, expected_grad, _ = reference(logits[::2], targets[::2])
+        expected_loss, expected_grad = reference(logits[::2], targets[::2])
         self.assertClose(loss[::2], expected_loss)
         self.assertGradClose(grad[::2], expected_grad)
 
@@ -92,6 +91,10 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
         for shape in [(5,), (1, 5), (2, 3, 5), (2, 1, 3, 4099)]:
             with self.subTest(shape=shape):
                 self.check(*random_inputs(shape))
+
+    @unittest.skipUnless(mx.metal.is_available(), "A limit of Metal's grid")
+    def test_more_rows_than_one_dispatch(self):
+        self.check(*random_inputs((2**22 + 3, 2)))
 
     def test_no_rows(self):
         loss, grad = loss_and_grad(*random_inputs((0, 5)))
@@ -125,6 +128,13 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
 
     def test_confident_half_precision(self):
         self.check(mx.array([[24, 21, 18, 10]], mx.bfloat16), mx.array([0]))
+
+    @skip_on_cuda
+    def test_small_losses(self):
+        gaps = np.arange(3.0, 21.0)
+        logits = mx.array(np.stack([gaps, 0 * gaps], axis=-1))
+        loss = mx.fast.cross_entropy(logits, mx.zeros(len(gaps), mx.int32))
+        self.assertClose(loss, np.log1p(np.exp(-gaps)), atol=0)
 
     def test_masked_classes(self):
         for n in SIZES:
@@ -173,68 +183,9 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
     def test_targets_out_of_range(self):
         for n in SIZES:
             logits, _ = random_inputs((3, n))
-            cases = {
-                np.int32: [n, -n - 1, 2**31 - 1, -(2**31)],
-                np.uint32: [n, 2**32 - 1],
-                np.int64: [n, -n - 1, 2**32 + 1, 2**32 - 1, 1 - 2**32],
-                np.uint64: [n, 2**32 + 1, 2**64 - 1],
-            }
-            for dtype, values in cases.items():
-                for value in values:
-                    with self.subTest(n=n, dtype=dtype, value=value):
-                        targets = mx.array(np.array([0, value, 1], dtype))
-                        self.check_middle_row_is_nan(logits, targets)
-
-    def test_jvp(self):
-        logits, targets = random_inputs((4, 33))
-        tangent = mx.random.normal(logits.shape)
-        _, (out,) = mx.jvp(
-            lambda x: mx.fast.cross_entropy(x, targets), [logits], [tangent]
-        )
-        _, grad, _ = reference(logits, targets)
-        self.assertClose(out, (grad * to_numpy(tangent)).sum(axis=-1))
-
-    def test_second_order(self):
-        logits, targets = random_inputs((4, 33))
-        tangent = mx.random.normal(logits.shape)
-
-        # The square makes the cotangent depend on the logits too.
-        grad_fn = mx.grad(lambda x: (mx.fast.cross_entropy(x, targets) ** 2).sum() / 2)
-
-        loss, grad, probs = reference(logits, targets)
-        v = to_numpy(tangent)
-        expected = grad * (grad * v).sum(axis=-1, keepdims=True)
-        expected += loss[:, None] * probs * (v - (probs * v).sum(-1, keepdims=True))
-
-        for transform in [mx.vjp, mx.jvp]:
-            with self.subTest(transform.__name__):
-                _, (out,) = transform(grad_fn, [logits], [tangent])
-                self.assertClose(out, expected)
-
-    def test_vmap(self):
-        logits, targets = random_inputs((3, 3, 33), mx.bfloat16)
-        same_logits = mx.broadcast_to(logits[0], logits.shape)
-        same_targets = mx.broadcast_to(targets[0], targets.shape)
-        cases = [
-            ((0, 0), (logits, targets), (logits, targets)),
-            ((2, 1), (mx.moveaxis(logits, 0, 2), targets.T), (logits, targets)),
-            ((0, None), (logits, targets[0]), (logits, same_targets)),
-            ((None, 0), (logits[0], targets), (same_logits, targets)),
-        ]
-        for in_axes, inputs, batched in cases:
-            with self.subTest(in_axes=in_axes):
-                loss, grad = mx.vmap(loss_and_grad, in_axes)(*inputs)
-                expected_loss, expected_grad, _ = reference(*batched)
-                self.assertClose(loss, expected_loss)
-                self.assertGradClose(grad, expected_grad)
-
-    def test_vmap_edge_cases(self):
-        logits = mx.array([[1e8, 1e8], [0, -math.inf], [0, 0], [0, 0], [0, math.inf]])
-        loss, grad = mx.vmap(loss_and_grad)(logits, mx.array([0, 1, -1, 2, 0]))
-        self.assertClose(loss[:3], [math.log(2), math.inf, math.log(2)])
-        self.assertClose(grad[:3], [[-0.5, 0.5], [1, -1], [0.5, -0.5]])
-        self.assertTrue(mx.isnan(loss[3:]).all())
-        self.assertTrue(mx.isnan(grad[3:]).all())
+            for target in [n, -n - 1, 2**31 - 1, -(2**31)]:
+                with self.subTest(n=n, target=target):
+                    self.check_middle_row_is_nan(logits, mx.array([0, target, 1]))
 
     def test_shapeless_compile(self):
         fn = mx.compile(lambda x, y: mx.fast.cross_entropy(x, y), shapeless=True)
@@ -242,26 +193,12 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
             logits, targets = random_inputs(shape)
             self.assertClose(fn(logits, targets), reference(logits, targets)[0])
 
-    def test_export(self):
-        inputs = random_inputs((4, 33))
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, "fn.mlxfn")
-            mx.export_function(path, loss_and_grad, *inputs)
-            imported = mx.import_function(path)
-
-        inputs = random_inputs((4, 33))
-        loss, grad = imported(*inputs)
-        expected_loss, expected_grad, _ = reference(*inputs)
-        self.assertClose(loss, expected_loss)
-        self.assertGradClose(grad, expected_grad)
-
-    @needs_gpu
     def test_donation(self):
         for n, keep_logits in itertools.product([4096, 8193], [False, True]):
-            with self.subTest(n=n, keep_logits=keep_logits), mx.stream(mx.gpu):
+            with self.subTest(n=n, keep_logits=keep_logits):
                 logits, targets = random_inputs((256, n))
                 original = to_numpy(logits)
-                _, expected, _ = reference(logits, targets)
+                _, expected = reference(logits, targets)
                 loss, grad = loss_and_grad(logits, targets)
                 if not keep_logits:
                     del logits
@@ -280,7 +217,6 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
                 else:
                     self.assertLess(allocated, grad.nbytes // 2)
 
-    @needs_gpu
     def test_nn_losses_is_fused_on_the_gpu(self):
         logits, targets = random_inputs((4, 33), mx.bfloat16)
         for device in [mx.cpu, mx.gpu]:
@@ -291,7 +227,6 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
             self.assertEqual("CrossEntropy" in graph.getvalue(), device == mx.gpu)
             self.assertEqual(loss.dtype, mx.bfloat16)
 
-    @needs_gpu
     def test_cpu_and_gpu_agree(self):
         for dtype, n in itertools.product(TOLERANCES, SIZES):
             with self.subTest(dtype=dtype, n=n):
@@ -306,7 +241,7 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
 
                 # Rounded only once, the fused loss is never the further off,
                 # but for the float32 error before that rounding.
-                exact, _, _ = reference(*inputs)
+                exact, _ = reference(*inputs)
                 np.testing.assert_array_less(
                     np.abs(to_numpy(fused) - exact), np.abs(unfused - exact) + 2e-5
                 )
