@@ -1,124 +1,71 @@
 #!/usr/bin/env bash
-# Usage: scripts/apply.sh [--undo] [MLX_DIR]
+# Usage: scripts/apply.sh [--onto REV] [--undo] [MLX_DIR]
 #
 # Applies patches/ to MLX, one commit each, on a detached HEAD. MLX_DIR is a
 # checkout at the base commit; by default the submodule, fetched if need be.
 #
-#   --undo  go back to the base commit
+#   --onto  carry the series over to a tag, branch or commit of MLX, such as
+#           v0.32.5, fetched if need be. MLX_DIR may then be at any commit.
+#   --undo  go back to the commit that the series was put on
 
-. "$(dirname "$0")/common.sh"
+. "$(dirname "$0")/checkout.sh"
+. "$root/scripts/commits.sh"
 
-undo=false
-dir=
-for arg in "$@"; do
-  case $arg in
-    -h | --help) usage 0 ;;
-    --undo) undo=true ;;
-    -* | '') usage 2 ;;
-    *)
-      [ -z "$dir" ] || usage 2
-      dir=$arg
-      ;;
-  esac
-done
-
-# The identity and the dates are fixed, so the same patches give the same commits.
-name='The mlx-xent contributors'
-email='mlx-xent@example.invalid'
-read -r base <"$root/patches/base"
+parse_arguments 0 1 --undo "$@"
+dir=${operands[0]}
 export LC_ALL=C
 
 command -v git >/dev/null || die "git is needed."
+url=$(git config --file "$root/.gitmodules" submodule.mlx.url)
 mkdir -p "$root/build"
 scratch=$(mktemp -d "$root/build/apply.XXXXXX")
 trap 'rm -rf "$scratch"' EXIT
-
-mlx() {
-  git -C "$repo" "$@"
-}
-
-switch_to() {
-  mlx checkout --quiet --no-overwrite-ignore --detach "$1" ||
-    die "git could not check out $1 in $dir."
-}
 
 # But for what the Finder leaves behind.
 is_empty() {
   [ -z "$(find "$1/" -mindepth 1 -maxdepth 1 ! -name .DS_Store 2>/dev/null)" ]
 }
 
-fetch_base() {
-  local url
-  url=$(git config --file "$root/.gitmodules" submodule.mlx.url)
-  echo "Fetching MLX from $url"
-  git init --quiet "$repo"
-  mlx remote add origin "$url"
-  mlx fetch --quiet --depth 1 origin "$base" ||
-    die "Could not fetch $base from $url. Check the network, or pass a checkout as MLX_DIR."
-  switch_to "$base"
-}
-
-# The hunks have no context, so they are only right for these exact files.
-check_blobs() {
-  local blob path
-  sed 1d "$root/patches/base" | while read -r blob path; do
-    [ "$(mlx rev-parse --quiet --verify "$base:$path")" = "$blob" ] ||
-      die "$path is not the file that the series was written for. Nothing was changed."
-  done || exit
-}
-
-# Whether HEAD is the base plus only commits that this script made.
-has_only_our_commits() {
-  [ "$(mlx rev-list "$base..HEAD")" = "$(mlx rev-list -F --committer="<$email>" "$base..HEAD")" ]
-}
-
-# Drops the lines $2 (first-last) of the file $1 from the index.
-remove_lines() {
-  local mode blob
-  mode=$(mlx ls-files --stage -- "$1")
-  mlx cat-file blob ":$1" >"$scratch/file" &&
-    [ -n "$(sed -n "${2#*-}=" "$scratch/file")" ] &&
-    blob=$(sed "${2%-*},${2#*-}d" "$scratch/file" | mlx hash-object -w --stdin) &&
-    mlx update-index --cacheinfo "${mode%% *},$blob,$1"
-}
-
-# Applies the patch $1 to the index, and writes its message to $scratch/message.
-stage_patch() {
-  local path range
-  mlx mailinfo "$scratch/body" "$scratch/diff" <"$1" >"$scratch/headers" || return
-  mlx apply --cached --unidiff-zero --whitespace=nowarn "$scratch/diff" || return
-  sed -n 's/^Remove-Lines: //p' "$scratch/body" | while read -r path range; do
-    remove_lines "$path" "$range" || exit
-  done || return
-  {
-    sed -n 's/^Subject: //p' "$scratch/headers"
-    echo
-    sed '/^Remove-Lines: /d' "$scratch/body"
-  } | git stripspace >"$scratch/message"
-}
-
-# Prints the last commit of the series. The commits are made in an index of
-# their own, so a patch that fails leaves the checkout as it was.
-commit_series() {
-  local date patch commit=$base
-  date=$(mlx cat-file commit "$base" | sed -n -e '/^$/q' -e 's/^committer .*> //p')
-  export GIT_INDEX_FILE=$scratch/index
-  export GIT_AUTHOR_NAME=$name GIT_AUTHOR_EMAIL=$email GIT_AUTHOR_DATE=$date
-  export GIT_COMMITTER_NAME=$name GIT_COMMITTER_EMAIL=$email GIT_COMMITTER_DATE=$date
-  mlx read-tree "$base" || exit
-  for patch in "$root"/patches/*.patch; do
-    stage_patch "$patch" || die "${patch##*/} does not apply. Nothing was changed."
-    commit=$(mlx commit-tree -p "$commit" -F "$scratch/message" "$(mlx write-tree)") || exit
+# Prints the commit that MLX calls $1. It adds no ref, and cuts no history short.
+fetch() {
+  local remote remotes=("$url") depth=
+  ! $is_new && [ "$(mlx rev-parse --is-shallow-repository)" = false ] || depth=--depth=1
+  # A fork may lack MLX's tags.
+  [ "$(mlx config remote.origin.url || echo "$url")" = "$url" ] || remotes=(origin "$url")
+  for remote in "${remotes[@]}"; do
+    echo "Fetching $1 from $remote" >&2
+    ! mlx fetch --quiet --no-tags --refmap= $depth "$remote" "$1" ||
+      ! mlx rev-parse --verify 'FETCH_HEAD^{commit}' || return 0
   done
-  echo "$commit"
+  die "Could not fetch $1 from $url. Check the name and the network, or pass a checkout" \
+    "that has it as MLX_DIR."
+}
+
+# Refuses to move HEAD away from work of the user's.
+check_nothing_is_lost() {
+  local ours loose keep="Keep them on a branch, then: cd '$dir' && git checkout --detach $revision"
+  if [ -z "$onto" ] || $undo; then
+    loose=$(mlx rev-list "$revision..HEAD")
+    ours=$(our_commits "$revision..HEAD")
+  else
+    ours=$(our_commits -1 "$revision..HEAD")
+    [ -z "$ours" ] || [ "$ours" = "$(mlx rev-parse HEAD)" ] ||
+      die "$dir has commits on top of the series that are not the series'. $keep"
+    # shellcheck disable=SC2046 # a word for each
+    set -- HEAD --not --branches --tags --remotes "$base" "$revision" $(fetched_revisions '')
+    loose=$(mlx rev-list "$@")
+    ours=$(our_commits "$@")
+  fi
+  [ "$loose" = "$ours" ] || die "$dir has commits that are not the series'. $keep"
 }
 
 repo=${dir:-$root/mlx}
+is_new=false
 if { [ -z "$dir" ] || [ "$dir" -ef "$root/mlx" ]; } && ! $undo && is_empty "$repo"; then
-  dir=
   # It is moved into place once the series has applied.
-  repo=$scratch/mlx
-  fetch_base
+  is_new=true dir='' repo=$scratch/mlx
+  new_repository "$repo"
+  mlx remote add origin "$url"
 fi
 dir=${dir:-$root/mlx}
 
@@ -134,34 +81,56 @@ done
 edits=$(mlx status --porcelain --untracked-files=no)
 [ -z "$edits" ] || die "$dir has local edits. Commit or stash them first."$'\n'"$edits"
 
-to_base="cd '$dir' && git fetch origin $base && git checkout --detach $base"
-mlx merge-base --is-ancestor "$base" HEAD 2>/dev/null ||
-  die "$dir is not at the series' base. To get there: $to_base"
-
+# $revision is the commit that the series goes on.
+fetched_as=
 if $undo; then
-  target=$base
-else
-  check_blobs
-  target=$(commit_series)
+  revision=$(named_or_current_revision)
+elif [ -z "$onto" ]; then
+  revision=$base
+elif ! revision=$(find_revision "$onto"); then
+  revision=$(fetch "$onto")
+  fetched_as=$onto
+fi
+if $is_new || { [ -n "$onto" ] && ! $undo; }; then
+  mlx cat-file -e "$base^{commit}" 2>/dev/null || fetch "$base" >/dev/null
+elif ! $undo && is_applied && [ "$(current_revision)" != "$base" ]; then
+  die "$dir has the series on $(current_revision), which is not the base." \
+    "Name the revision that you want with --onto. The base is $base."
+elif ! mlx merge-base --is-ancestor "$revision" HEAD 2>/dev/null; then
+  ! $undo || die "$dir is not at ${onto:-the base of the series}, nor has it the series on it."
+  die "$dir is not at the series' base. Pass --onto HEAD to patch it where it is, or:" \
+    "cd '$dir' && git fetch origin $base && git checkout --detach $base"
+fi
+
+target=$revision
+if ! $undo; then
+  commit_series
+  [ "$revision" = "$base" ] || carry_series "$revision"
   # The user's own commits may sit on top.
-  if [ "$(mlx rev-list -1 -F --committer="<$email>" "$base..HEAD")" = "$target" ]; then
+  if ! $is_new && [ "$(our_commits -1 "$revision..HEAD")" = "$target" ]; then
+    [ -z "$fetched_as" ] || record_revision "$revision" "$fetched_as"
     echo "The series is already applied in $dir."
     exit
   fi
 fi
 
-has_only_our_commits ||
-  die "$dir has commits after the series' base that are not the series'." \
-    "Keep them on a branch, then: cd '$dir' && git checkout --detach $base"
-[ "$(mlx rev-parse HEAD)" = "$target" ] || switch_to "$target"
+$is_new || check_nothing_is_lost
+if $is_new || [ "$(mlx rev-parse HEAD)" != "$target" ]; then
+  mlx checkout --quiet --no-overwrite-ignore --detach "$target" ||
+    die "git could not check out $target in $dir."
+fi
+$undo || record_revision "$revision" "$fetched_as"
 
-if [ "$repo" != "$dir" ]; then
+if $is_new; then
   rm -f "$dir/.DS_Store"
   [ ! -e "$dir" ] || rmdir "$dir"
   mv "$repo" "$dir"
+  repo=$dir
 fi
-if $undo; then
+if ! $undo; then
+  echo "Applied $(mlx rev-list --count "$revision..HEAD") patches${onto:+ on $onto} in $dir."
+elif [ "$revision" = "$base" ]; then
   echo "$dir is at the base."
 else
-  echo "Applied $(git -C "$dir" rev-list --count "$base..HEAD") patches in $dir."
+  echo "$dir is at ${onto:-$revision}."
 fi

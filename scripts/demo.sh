@@ -2,7 +2,7 @@
 # Usage: scripts/demo.sh [--simulator]
 #
 # Installs the package into a virtual environment of its own, checks it on this
-# machine and times it.
+# machine and times it. It fails if the package has to fall back on plain ops.
 #
 #   --simulator  instead, run the Metal kernels in the simulator on the logits
 #                of a small language model, which is downloaded
@@ -13,7 +13,7 @@ case $#:$1 in
   0:)
     enter_package_venv demo "$(extras)"
     cd "$root"
-    python -m mlx_xent check
+    python -m mlx_xent check --require-tuned
     python -m mlx_xent bench
     ;;
   1:--simulator)

@@ -1,21 +1,15 @@
 #!/usr/bin/env bash
-# Usage: scripts/report.sh [MLX_DIR]
+# Usage: scripts/report.sh [--onto REV] [MLX_DIR]
 #
 # On a Mac: builds MLX with JIT off and on, runs the tests and benchmarks in
 # both, and writes build/report.md to paste into a pull request. A step that
-# fails is reported and makes the exit status 1. MLX_DIR is as for apply.sh.
+# fails is reported and makes the exit status 1. The arguments are build.sh's.
 
-. "$(dirname "$0")/common.sh"
+. "$(dirname "$0")/checkout.sh"
 
-case $#:$1 in
-  1:-h | 1:--help) usage 0 ;;
-  0: | 1:[!-]*) ;;
-  *) usage 2 ;;
-esac
-
+parse_arguments 0 1 '' "$@"
 require_metal
-"$root/scripts/apply.sh" "$@"
-dir=$(cd "${1:-$root/mlx}" && pwd)
+apply_series "${operands[0]}"
 report=$root/build/report.md
 log=$root/build/report.log
 status=0
@@ -28,7 +22,7 @@ step() {
   "$@" 2>&1 | tee "$log" || outcome=FAILED
   # The report is for the public, so it leaves out the user's folders.
   output=$(tail -n 100 "$log")
-  output=${output//"$dir"/mlx}
+  output=${output//"$repo"/mlx}
   output=${output//"$root"/.}
   [ "${#HOME}" -le 1 ] || output=${output//"$HOME"/HOME}
   printf '\n### %s: %s\n\n%s\n%s\n%s\n' "$title" "$outcome" '```' "$output" '```' >>"$report"
@@ -36,27 +30,35 @@ step() {
   [ $outcome = passed ]
 }
 
-read -r base <"$root/patches/base"
+# The package's CPU back end needs the nanobind that MLX was built with.
+nanobind=$(sed -n '/nanobind/,/)/s/.*GIT_TAG *v\([0-9][0-9.]*\).*/nanobind==\1/p' \
+  "$repo/CMakeLists.txt" 2>/dev/null | sed -n 1p) || true
+[ "$(current_revision)" != "$base" ] || nanobind=$base_nanobind
+
 cat >"$report" <<END
 # Fused cross entropy on Metal
 
 - Chip: $(sysctl -n machdep.cpu.brand_string), $(($(sysctl -n hw.memsize) >> 30)) GB
 - macOS: $(sw_vers -productVersion)
 - Compiler: $(xcrun -sdk macosx metal --version 2>&1 | sed -n 1p)
-- MLX: $base, patched to $(git -C "$dir" rev-parse --short HEAD)
+- MLX: $(current_revision)${onto:+ ($onto)}, patched to $(mlx rev-parse --short HEAD):
+$(mlx log --reverse --format='  - %s' "$(current_revision)..HEAD")
 END
 
 for mode in off on; do
   work=$root/build/jit-$mode
   python=$work/venv/bin/python
   printf '\n## JIT %s\n' $mode >>"$report"
-  step "Build and tests" "$root/scripts/build.sh" --jit $mode "$dir" || continue
+  step "Build and tests" "$root/scripts/build.sh" --jit $mode ${onto:+--onto "$onto"} "$repo" ||
+    continue
 
   # From here Python imports the installed package and not the checkout's.
   cd "$work"
   step "Benchmark" "$python" source/benchmarks/python/fast_cross_entropy_bench.py || true
-  step "Installing mlx_xent" "$python" -m pip install --quiet "$root" "$base_nanobind" || continue
-  step "mlx_xent check" "$python" -m mlx_xent check || true
+  step "Installing mlx_xent" "$python" -m pip install --quiet "$root" "${nanobind:-nanobind}" ||
+    continue
+  # If Apple's compiler rejects the kernels, the fallback is right and would be timed.
+  step "mlx_xent check" "$python" -m mlx_xent check --require-tuned || continue
   step "mlx_xent bench" "$python" -m mlx_xent bench || true
 done
 

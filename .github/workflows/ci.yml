@@ -30,6 +30,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
+        mlx: [base, v0.32.5]
         jit: ["on", "off"]
     runs-on: macos-15
     steps:
@@ -37,9 +38,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      - run: ci/macos.sh ${{ matrix.jit }}
+      - run: ci/macos.sh ${{ matrix.jit }} ${{ matrix.mlx != 'base' && format('--onto {0}', matrix.mlx) || '' }}
       - uses: actions/upload-artifact@v4
         with:
-          name: patches-jit-${{ matrix.jit }}
+          name: patches-${{ matrix.mlx }}-jit-${{ matrix.jit }}
           path: build/exported
           if-no-files-found: error

@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 
-from tests.wheels import ROOT, unpacked
+from tests.wheels import BASE_VERSION, ROOT, unpacked
 
 BASE = json.loads((ROOT / "tests/data/mlx_base.json").read_text())
 
@@ -27,13 +27,23 @@ def commit_file(repo, path, text):
     git(repo, "commit", "--quiet", "-m", f"Write {path}")
 
 
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+
+
+def wheel_text(path, version=BASE_VERSION):
+    if path.startswith("python/mlx/"):
+        return (unpacked("mlx", version) / path.removeprefix("python/mlx/")).read_text("utf-8")
+    return (unpacked("mlx-metal", version) / "include" / path).read_text("utf-8")
+
+
 def base_text(path):
     """The real file where a wheel has it, and otherwise as many numbered lines."""
     if not BASE["files"][path]["in_wheel"]:
         return "".join(f"line {i + 1}\n" for i in range(BASE["files"][path]["lines"]))
-    if path.startswith("python/mlx/"):
-        return (unpacked("mlx") / path.removeprefix("python/mlx/")).read_text("utf-8")
-    return (unpacked("mlx-metal") / "include" / path).read_text("utf-8")
+    return wheel_text(path)
 
 
 def make_remote(remote):
@@ -87,6 +97,13 @@ class Project:
         )
         assert result.returncode == status, result.stdout
         return result.stdout
+
+    def refusal(self, repo, *args):
+        """What apply.sh says when it fails, having changed nothing."""
+        before = snapshot(repo)
+        output = self.run("scripts/apply.sh", *args, repo, status=1)
+        assert snapshot(repo) == before
+        return output
 
 
 def snapshot(repo):

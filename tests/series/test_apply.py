@@ -3,25 +3,12 @@
 import pytest
 
 from tests.series.patch_text import PATCHES
-from tests.series.stand_in import commit_file, git, snapshot
+from tests.series.stand_in import commit_file, edit, git, snapshot
 
 APPLY = "scripts/apply.sh"
 EXPORT = "scripts/export.sh"
+TRAILERS = ("Remove-Lines:", "Part-Of:")
 NEW_FILE = "mlx/backend/metal/cross_entropy.cpp"
-
-
-def edit(path, old, new):
-    text = path.read_text()
-    assert old in text
-    path.write_text(text.replace(old, new))
-
-
-def refusal(project, repo, *args):
-    """What apply.sh says when it fails, having changed nothing."""
-    before = snapshot(repo)
-    output = project.run(APPLY, *args, repo, status=1)
-    assert snapshot(repo) == before
-    return output
 
 
 def test_each_patch_becomes_a_commit(applied):
@@ -29,7 +16,7 @@ def test_each_patch_becomes_a_commit(applied):
     assert git(applied.mlx, "status", "--porcelain") == ""
     for back, patch in enumerate(reversed(PATCHES)):
         lines = patch.read_text().removeprefix("Subject: [PATCH] ").split("\n---\n")[0].split("\n")
-        message = "\n".join(line for line in lines if not line.startswith("Remove-Lines:"))
+        message = "\n".join(line for line in lines if not line.startswith(TRAILERS))
         assert git(applied.mlx, "log", "-1", "--format=%B", f"HEAD~{back}") == message.strip()
 
 
@@ -62,15 +49,15 @@ def test_a_users_commits_are_kept(project):
     project.run(APPLY)
     commit_file(project.mlx, NEW_FILE, "tuned\n")
     assert "already applied" in project.run(APPLY)
-    assert "not the series'" in refusal(project, project.mlx, "--undo")
+    assert "not the series'" in project.refusal(project.mlx, "--undo")
     edit(project.root / "patches" / PATCHES[0].name, "Fix", "Mend")
-    assert "not the series'" in refusal(project, project.mlx)
+    assert "not the series'" in project.refusal(project.mlx)
 
 
 def test_a_bisect_is_left_alone(project):
     project.run(APPLY)
     git(project.mlx, "bisect", "start", "HEAD", project.base)
-    assert "in the middle of" in refusal(project, project.mlx)
+    assert "in the middle of" in project.refusal(project.mlx)
 
 
 def test_the_empty_submodule_may_be_named_and_hold_a_finder_file(project):
@@ -83,25 +70,25 @@ def test_the_empty_submodule_may_be_named_and_hold_a_finder_file(project):
 def test_wrong_base(project):
     repo = project.clone()
     git(repo, "checkout", "--quiet", "origin/HEAD")
-    assert f"git checkout --detach {project.base}" in refusal(project, repo)
+    assert f"git checkout --detach {project.base}" in project.refusal(repo)
     git(repo, "checkout", "--quiet", "--orphan", "unrelated")
     git(repo, "commit", "--quiet", "-m", "Unrelated")
-    assert "not at the series' base" in refusal(project, repo)
+    assert "not at the series' base" in project.refusal(repo)
 
 
 def test_wrong_blob(project):
     blob = git(project.remote, "rev-parse", "HEAD:mlx/fast.cpp")
     edit(project.root / "patches/base", blob, "0" * 40)
-    assert "mlx/fast.cpp is not the file" in refusal(project, project.clone())
+    assert "mlx/fast.cpp is not the file" in project.refusal(project.clone())
 
 
 def test_local_edits(project):
     repo = project.clone()
     (repo / "mlx/export.cpp").write_text("mine\n")
-    assert "local edits" in refusal(project, repo)
+    assert "local edits" in project.refusal(repo)
     git(repo, "add", ".")
-    assert "local edits" in refusal(project, repo)
-    assert "local edits" in refusal(project, repo, "--undo")
+    assert "local edits" in project.refusal(repo)
+    assert "local edits" in project.refusal(repo, "--undo")
 
 
 @pytest.mark.parametrize("ignored", ["", NEW_FILE])
@@ -110,7 +97,7 @@ def test_untracked_file_in_the_way(project, ignored):
     (repo / NEW_FILE).write_text("mine\n")
     (repo / ".git/info").mkdir(exist_ok=True)
     (repo / ".git/info/exclude").write_text(ignored)
-    assert NEW_FILE in refusal(project, repo)
+    assert NEW_FILE in project.refusal(repo)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +110,7 @@ def test_untracked_file_in_the_way(project, ignored):
 )
 def test_failing_patch(project, old, new):
     edit(project.root / "patches/0007-nn-losses.patch", old, new)
-    assert "0007-nn-losses.patch does not apply" in refusal(project, project.clone())
+    assert "0007-nn-losses.patch does not apply" in project.refusal(project.clone())
     project.run(APPLY, status=1)
     assert list(project.mlx.iterdir()) == []
 
@@ -152,13 +139,14 @@ def test_exported_patches_give_the_same_tree_with_git_am(project, applied):
     assert git(repo, "rev-parse", "HEAD^{tree}") == git(applied.mlx, "rev-parse", "HEAD^{tree}")
 
 
-def test_each_exported_fix_applies_alone(project, applied):
+def test_each_exported_fix_applies_alone_with_its_test(project, applied):
     applied.run(EXPORT, project.root / "out")
     repo = project.clone()
     for patch in sorted((project.root / "out").iterdir())[:4]:
         git(repo, "checkout", "--quiet", "--detach", project.base)
-        git(repo, "am", "--quiet", "-C1", patch)
+        git(repo, "am", "--quiet", patch)
         assert git(repo, "rev-parse", "HEAD~") == project.base
+        assert len(list(repo.glob("python/tests/test_*.py"))) == 1
 
 
 def test_export_refusals(project):

@@ -63,6 +63,7 @@ def test_kernels_and_grids(driver, jit, dtype, size):
     assert run.sources == {f"{f}_{dtype}": jit_library(f, dtype) for f in functions if jit}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("driver")
 @both_modes
 def test_on_a_release_with_its_own_kernel(jit):

@@ -2,10 +2,16 @@
 
 import os
 import shlex
+import shutil
+import subprocess
 
+import mlx.core as mx
 import pytest
 
+from tests.series import releases
 from tests.series.patch_text import PATCHES
+from tests.series.stand_in import ENV, git
+from tests.wheels import ROOT
 
 # Logs its call, copies itself for `-m venv`, and fails if the call matches $FAIL.
 FAKE = r"""#!/usr/bin/env bash
@@ -61,20 +67,78 @@ def test_a_second_build_takes_the_new_patches(project):
     assert not benchmarks.exists()
 
 
+def test_build_notices_a_metal_build_without_a_gpu(project, monkeypatch):
+    project.run("scripts/build.sh")
+    ((*_, args),) = calls(project, "is_available")
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    for count in [0, 1]:
+        monkeypatch.setattr(mx, "device_count", lambda device, count=count: count)
+        with pytest.raises(SystemExit) as stop:
+            exec(args.removeprefix("-c "))
+        assert stop.value.code == (count == 0)
+
+
+def test_build_on_linux_is_for_the_cpu_and_says_so(project):
+    project.env.update(SYSTEM="Linux", FAIL="*/xcrun *")
+    assert "has no Metal" in project.run("scripts/build.sh", "--jit", "both")
+    ((program, _, settings, _),) = calls(project, "pip install")
+    assert (program, settings) == ("./build/cpu/venv/bin/python", "-DMLX_BUILD_METAL=OFF")
+    ((_, _, device, args),) = calls(project, "unittest")
+    assert device == "cpu" and args.count("test_fast_cross_entropy") == 5
+
+    project.env["FAIL"] = "*unittest*"
+    assert "failed on the CPU" in project.run("scripts/build.sh", status=1)
+    project.env["FAIL"] = "*/xcrun *"
+    assert "Metal compiler is needed" in project.run("ci/macos.sh", "on", status=1)
+
+
+@pytest.mark.slow
+def test_building_on_a_release(project):
+    revision = releases.publish(project, "v2", releases.own_kernel, releases.conflict)
+    project.run("scripts/build.sh")
+    left_over = project.root / "build/jit-off/source/built-of-the-base"
+    left_over.touch()
+    project.run("ci/macos.sh", "off", "--onto", "v2")
+    assert not left_over.exists()
+    assert (
+        f"base-commit: {revision}" in min((project.root / "build/exported").iterdir()).read_text()
+    )
+    *_, args = calls(project, "unittest")[-1]
+    assert "_targets.py" in args and "_fallback.py" not in args
+
+    # Without --onto the series stays where it is.
+    project.run("scripts/report.sh")
+    report = (project.root / "build/report.md").read_text()
+    assert f"- MLX: {revision}," in report and "Left out 0003" in report
+    assert len(calls(project, "nanobind==9.8.7")) == 2
+
+
+def test_a_clone_with_autocrlf_starts_its_scripts(project):
+    shutil.copy(ROOT / ".gitattributes", project.root)
+    git(project.root, "add", ".")
+    git(project.root, "commit", "--quiet", "-m", "Project")
+    clone = project.root.with_name("clone")
+    git(project.root, "clone", "--quiet", "-c", "core.autocrlf=true", ".", clone)
+    (clone / "config").write_text("[core]\nautocrlf = true\n")
+    env = ENV | {"GIT_CONFIG_GLOBAL": str(clone / "config")}
+    subprocess.run([clone / "scripts/apply.sh"], env=env, check=True)
+    assert b"\r" not in (clone / "mlx/mlx/fast.cpp").read_bytes()
+
+
 @pytest.mark.parametrize(
     "script, failing, message",
     [
-        ("build.sh", "*xcrun*", "Metal compiler is needed"),
+        ("build.sh", "*/xcrun *", "Metal compiler is needed"),
         ("build.sh", "*pip install*", "pip could not install"),
         ("build.sh", "*metal.is_available*", "no Metal device"),
         ("build.sh", "*| gpu |*", "failed on the GPU"),
         ("build.sh", "*| cpu |*", "failed on the CPU"),
-        ("report.sh", "*xcrun*", "Metal compiler is needed"),
+        ("report.sh", "*/xcrun *", "Metal compiler is needed"),
         ("test.sh", "*version_info*", "Python 3.10 or newer is needed"),
         ("test.sh", "*/c++ *", "C++ compiler is needed"),
         ("test.sh", "*-m venv*", "python3-venv"),
         ("test.sh", "*-m pytest*", "failed in"),
-        ("demo.sh", "*mlx_xent check*", "failed in"),
+        ("demo.sh", "*mlx_xent check --require-tuned", "failed in"),
     ],
 )
 def test_failures(project, script, failing, message):
@@ -106,6 +170,13 @@ def test_report_goes_on_after_a_failure(project):
     _, off, on = (project.root / "build/report.md").read_text().split("\n## JIT ")
     assert "Build and tests: FAILED" in off and "Benchmark" not in off
     assert "mlx_xent bench: passed" in on
+
+
+def test_report_requires_the_tuned_back_end(project):
+    project.env["FAIL"] = "*check --require-tuned"
+    project.run("scripts/report.sh", status=1)
+    report = (project.root / "build/report.md").read_text()
+    assert report.count("mlx_xent check: FAILED") == 2 and "mlx_xent bench" not in report
 
 
 def test_macos_job(project):
