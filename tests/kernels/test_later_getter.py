@@ -19,6 +19,11 @@ def their_header():
     return jit_source("cross_entropy.h", LATER_VERSION, ours=False)
 
 
+def kinds(template):
+    """The kind and the default of each template parameter."""
+    return re.findall(r"(typename|int)\s*\w*\s*(?:=\s*(\w+))?", template)
+
+
 def interface(header):
     """Each kernel's template parameters and function parameters, in the plainest spelling."""
     text = source.preprocess(UTILS + header, LATER_VERSION)
@@ -26,7 +31,7 @@ def interface(header):
     templates = re.findall(r"template <([^<>]*)>\s*\[\[kernel\]\] void (\w+)", text)
     functions = source.kernel_functions(text)
     return {
-        name: (template.split(), [(p.type, p.attribute, p.index) for p in functions[name]])
+        name: (kinds(template), [(p.type, p.attribute, p.index) for p in functions[name]])
         for template, name in templates
     }
 
@@ -34,6 +39,7 @@ def interface(header):
 def test_the_header_declares_the_same_templates():
     ours = interface(HEADER)
     assert list(ours) == FUNCTIONS
+    assert len(ours["cross_entropy"][0]) == 3
     assert ours == interface(their_header())
 
 

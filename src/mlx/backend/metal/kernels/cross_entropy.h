@@ -277,9 +277,9 @@ inline void write_reads(
 
 } // namespace xent
 
-// Both kernels take any whole number of SIMD groups. Whatever AccT and N_READS
-// are instantiated with, sums are in float and reads are 16 bytes wide.
-template <typename T, typename AccT = float, int N_READS = 4>
+// Both kernels take any whole number of SIMD groups. An instantiation may name
+// an accumulator and a number of reads, but they are always float and 16 bytes.
+template <typename T, typename = float, int = 4>
 [[kernel]] void cross_entropy(
     const device T* logits,
     const device int* targets,
@@ -307,7 +307,7 @@ template <typename T, typename AccT = float, int N_READS = 4>
 }
 
 // grad may be the same buffer as logits.
-template <typename T, typename AccT = float, int N_READS = 4>
+template <typename T, typename = float, int = 4>
 [[kernel]] void cross_entropy_vjp(
     const device T* logits,
     const device int* targets,
