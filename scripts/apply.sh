@@ -26,10 +26,13 @@ is_empty() {
   [ -z "$(find "$1/" -mindepth 1 -maxdepth 1 ! -name .DS_Store 2>/dev/null)" ]
 }
 
-# Prints the commit that MLX calls $1. It adds no ref, and cuts no history short.
+# Prints the commit that MLX calls $1, and adds no ref.
 fetch() {
   local remote remotes=("$url") depth=
-  ! $is_new && [ "$(mlx rev-parse --is-shallow-repository)" = false ] || depth=--depth=1
+  # A depth could cut the history of the user's own checkout short.
+  if $is_new || { [ "$repo" -ef "$root/mlx" ] && [ -e "$repo/.git/shallow" ]; }; then
+    depth=--depth=1
+  fi
   # A fork may lack MLX's tags.
   [ "$(mlx config remote.origin.url || echo "$url")" = "$url" ] || remotes=(origin "$url")
   for remote in "${remotes[@]}"; do

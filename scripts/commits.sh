@@ -107,7 +107,7 @@ replace_kernel() {
     echo "Left out the kernel: $onto already has it."
   else
     target=$(commit_tree "$(staged write-tree)" "$target" <"$root/patches/replacement")
-    echo "Replaced the Metal kernel of $onto, and left its wiring alone."
+    echo "$onto has a Metal kernel: ours takes its place, and its wiring stays."
   fi
 }
 
