@@ -194,16 +194,23 @@ inline Share share_of(const device T* row, uint size, Place p) {
   return {begin + id * WIDTH, p.n_simds * SIMD_SIZE * WIDTH, end, edge};
 }
 
-// Adds N reads, `stride` apart, but for the target.
+// N reads, `stride` apart, with no branch between them so that they overlap.
+template <int N, typename T>
+inline void
+load_reads(const device T* row, uint i, uint stride, thread float* vals) {
+  MLX_MTL_PRAGMA_UNROLL
+  for (int j = 0; j < N; j++) {
+    load_wide(row + (i + j * stride), vals + j * (16 / sizeof(T)));
+  }
+}
+
+// Adds N reads, but for the target.
 template <int N, typename T>
 inline Normalizer
 add_reads(Normalizer n, const device T* row, uint i, uint stride, uint target) {
   constexpr int WIDTH = 16 / sizeof(T);
   float vals[N * WIDTH];
-  MLX_MTL_PRAGMA_UNROLL
-  for (int j = 0; j < N; j++) {
-    load_wide(row + (i + j * stride), vals + j * WIDTH);
-  }
+  load_reads<N>(row, i, stride, vals);
   MLX_MTL_PRAGMA_UNROLL
   for (int j = 0; j < N; j++) {
     replace<WIDTH>(vals + j * WIDTH, target - (i + j * stride), -INFINITY);
@@ -254,7 +261,7 @@ inline void to_gradient(RowGradient g, uint first, thread float* vals) {
   replace<N>(vals, g.target - first, g.at_target);
 }
 
-// Writes the gradient of N reads, `stride` apart.
+// Writes the gradient of N reads.
 template <int N, typename T>
 inline void write_reads(
     RowGradient g,
@@ -264,10 +271,7 @@ inline void write_reads(
     uint stride) {
   constexpr int WIDTH = 16 / sizeof(T);
   float vals[N * WIDTH];
-  MLX_MTL_PRAGMA_UNROLL
-  for (int j = 0; j < N; j++) {
-    load_wide(row + (i + j * stride), vals + j * WIDTH);
-  }
+  load_reads<N>(row, i, stride, vals);
   MLX_MTL_PRAGMA_UNROLL
   for (int j = 0; j < N; j++) {
     to_gradient<WIDTH>(g, i + j * stride, vals + j * WIDTH);
