@@ -2,17 +2,37 @@
 
 import mlx.core as mx
 
-from ..arithmetic import exp, weigh
-from .interface import Statistics
+from ..arithmetic import exp, logaddexp, weigh
+from .interface import NO_CLASS, Statistics
 
 
 def merge(parts: Statistics) -> Statistics:
-    """Merge along the first axis."""
+    """Merge along the first axis. Each `argmax` counts from the start of the whole row."""
     top = parts.max.max(0)
     rise = top - parts.max
-    log_sum = mx.log(exp(parts.log_sum - rise).sum(0))
-    score = parts.score.max(0)
-    if parts.qz_sum is None or parts.q_sum is None:
-        return Statistics(top, log_sum, score)
-    qz_sum = (parts.qz_sum + weigh(parts.q_sum, rise)).sum(0)
-    return Statistics(top, log_sum, score, qz_sum, parts.q_sum.sum(0))
+    sums = exp(parts.log_sum - rise)
+    whole = Statistics(top, mx.log(sums.sum(0)), parts.score.max(0))
+    if parts.qz_sum is not None and parts.q_sum is not None:
+        qz_sum = (parts.qz_sum + weigh(parts.q_sum, rise)).sum(0)
+        whole = whole._replace(qz_sum=qz_sum, q_sum=parts.q_sum.sum(0))
+    if parts.pz_sum is not None:
+        whole = whole._replace(pz_sum=(exp(-rise) * parts.pz_sum + weigh(sums, rise)).sum(0))
+    if parts.argmax is not None:
+        whole = whole._replace(argmax=mx.where(rise == 0, parts.argmax, NO_CLASS).min(0))
+    return whole
+
+
+def with_target(s: Statistics) -> tuple[mx.array, mx.array, mx.array]:
+    """Over all classes: the largest z, `lse` less that, and the softmax's mean distance below it.
+
+    The entropy is the sum of the last two.
+    """
+    assert s.pz_sum is not None
+    top = mx.stop_gradient(mx.maximum(s.max, s.score))
+    rise, below = top - s.max, top - s.score
+    log_sum = logaddexp(s.log_sum - rise, -below)
+    rest, own = exp(s.log_sum - rise), exp(-below)
+    # A distance that has no weight may be infinite.
+    rise_of_rest, below = mx.where(rest == 0, 0, rise), mx.where(own == 0, 0, below)
+    pz_sum = exp(-rise) * s.pz_sum + rest * rise_of_rest + own * below
+    return top, log_sum, pz_sum / (rest + own)
