@@ -117,6 +117,12 @@ def test_losses_from_tiny_to_huge(jit, dtype, size):
     assert 0 < loss[0] < 1e-18 and loss[10] > 5e4
 
 
+def test_small_losses_keep_their_digits(jit, dtype):
+    # The losses run from 5e-2 to 2e-9. With the fast log 4.5e-5 is 0.8% off and 3e-7 is 0.
+    logits = encode([[0, -gap] for gap in range(3, 21)], dtype)
+    check(Kernels(jit), logits, np.zeros(18, np.int32), np.ones(18, np.float32))
+
+
 @both_variants
 def test_equal_logits_give_log_n(jit, dtype, size):
     levels = 10.0 ** np.arange(5 if dtype == "float16" else 21)

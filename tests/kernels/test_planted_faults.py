@@ -33,6 +33,7 @@ WRONG = {
         "(n.maxval + precise::log(n.sum)) - score",
     ),
     "softmax always from the loss": ("LOSS = 32.0f", "LOSS = INFINITY"),
+    "bare log of a small loss": ("precise::log(xp1)", "log(xp1)"),
     "fast log of an empty sum": ("precise::log(n.sum)", "fast::log(n.sum)"),
 }
 
@@ -41,6 +42,7 @@ def run(header):
     # One pass of 64 threads falls just short of a row that starts unaligned.
     logits, _, cotangent = random_case((6, 511), "float32")
     targets = np.int32([3, -2, 7, 7, 0, 600])
+    logits[0, 3] = 19
     logits[2] = 1e8
     logits[3, :300] = -np.inf
     logits[4] = -np.inf

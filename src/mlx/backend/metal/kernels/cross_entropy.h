@@ -176,8 +176,12 @@ group_merge(Normalizer n, threadgroup float* scratch, Place p) {
 // Rows
 ///////////////////////////////////////////////////////////////////////////////
 
+// The log1p of utils.h calls a bare log. In source compiled at run time that is
+// the fast one, whose absolute error swamps a small loss.
 inline float logaddexp(float a, float b) {
-  return max(a, b) + log1p(precise::exp(-abs(a - b)));
+  float x = precise::exp(-abs(a - b));
+  float xp1 = 1.0f + x;
+  return max(a, b) + (xp1 == 1.0f ? x : x * (precise::log(xp1) / (xp1 - 1.0f)));
 }
 
 // Negative targets wrap. The result is at least `size` if out of range.
