@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...arithmetic import ceildiv, constant
+from ...arithmetic import ceildiv
 from ..interface import Backend, Formula, Rows, Statistics, Terms
 from ..merge import merge
-from .launch import Inputs, Launcher, Outputs
+from .launch import Arguments, Inputs, Launcher, Outputs
 from .plan import THREADS, Plan, plan
 
 # Metal hands a smaller input over in constant memory, which the helpers do not read.
@@ -51,27 +51,23 @@ class GPU(Backend):
     def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
         (found,) = self._read(rows, {}, formula=formula)
         n_rows, mean = rows.labels.size, formula.reduction == "mean"
-        inputs = _arguments(rows, _present({"weights": formula.weights}), found, formula)
-        inputs.pop("logits"), inputs.pop("probabilities", None)
+        arguments = _arguments(rows, _present({"weights": formula.weights}), found, formula)
+        arguments.arrays.pop("logits"), arguments.arrays.pop("probabilities", None)
         soft = rows.probabilities is not None
-        flags = {"FORMULA": True, "RAW_TARGETS": not soft, "PROBABILITIES": soft}
+        flags = {"NDIM": _ndim(rows), "FORMULA": 1, "RAW_TARGETS": not soft, "PROBABILITIES": soft}
 
         groups = min(ceildiv(n_rows, THREADS), _MAX_LOSS_GROUPS)
+        grid = groups * THREADS, 1, 1
         if formula.reduction == "none":
             outputs: Outputs = {"loss": (rows.labels.shape, mx.float32)}
-            return [
-                *self._launch("loss.metal", (groups * THREADS, 1, 1), inputs, outputs, **flags),
-                found,
-            ]
+            return [*self._launch("loss.metal", grid, arguments, outputs, **flags), found]
         if n_rows > _ONE_GROUP_ROWS:
-            sums = self._launch(
-                "loss.metal", (groups * THREADS, 1, 1), inputs, _sums(groups), **flags
-            )
-            inputs = dict(zip(("partial_loss", "partial_count"), sums, strict=True))
-            inputs["sizes"], flags = constant((groups,), mx.uint32), {}
+            loss, count = self._launch("loss.metal", grid, arguments, _sums(groups), **flags)
+            partial = {"partial_loss": loss, "partial_count": count}
+            arguments, flags = Arguments(partial, {"n_rows": groups}, {}), {}
         outputs = _sums(1) | {"loss": ((), mx.float32)}
         loss, count = self._launch(
-            "loss.metal", (THREADS, 1, 1), inputs, outputs, MEAN=mean, **flags
+            "loss.metal", (THREADS, 1, 1), arguments, outputs, MEAN=mean, **flags
         )
         return [loss, found, count] if mean else [loss, found]
 
@@ -93,7 +89,7 @@ class GPU(Backend):
     ) -> list[mx.array]:
         """The statistics unless they are known, and the gradient if `per_row` scales one."""
         layout = _plan(rows)
-        inputs = _arguments(rows, per_row, known, formula)
+        arguments = _arguments(rows, per_row, known, formula)
         outputs: Outputs = {}
         if known is None:
             fields = 3 if rows.mix is None else 5
@@ -101,12 +97,13 @@ class GPU(Backend):
         if per_row:
             outputs["grad"] = rows.logits.shape, rows.logits.dtype
         if count is not None:
-            inputs["count"] = count
+            arguments.arrays["count"] = count
         return self._launch(
             "rows.metal",
             layout.grid,
-            inputs,
+            arguments,
             outputs,
+            NDIM=_ndim(rows),
             LANES=layout.lanes,
             N_READS=16 // rows.logits.itemsize,
             SCALED=rows.scale != 1,
@@ -115,6 +112,10 @@ class GPU(Backend):
             FORMULA="cotangent" in per_row,
             MEAN=count is not None,
         )
+
+
+def _ndim(rows: Rows) -> int:
+    return max(rows.labels.ndim, 1)
 
 
 def _inner(rows: Rows) -> int:
@@ -128,8 +129,8 @@ def _plan(rows: Rows) -> Plan:
 
 def _arguments(
     rows: Rows, per_row: Inputs, known: mx.array | None, formula: Formula | None
-) -> Inputs:
-    """A kernel's inputs by name. Only tiny ones are copied."""
+) -> Arguments:
+    """Only tiny arrays are copied."""
     inputs = {"labels": rows.labels} | per_row
     for name, x in _present({"logits": rows.logits, "probabilities": rows.probabilities}).items():
         is_last = rows.axis == x.ndim - 1
@@ -142,17 +143,26 @@ def _arguments(
     if class_weights is not None:
         inputs["class_weights"] = _in_device_memory(class_weights)
 
-    layout, classes = _plan(rows), rows.logits.shape[rows.axis]
-    known_parts = 0 if known is None else known.shape[1]
-    sizes = [rows.labels.size, classes, layout.parts, layout.span, _inner(rows), known_parts]
-    scalars = [rows.scale, rows.softcap or 1.0]
+    layout = _plan(rows)
+    uints = {
+        "n_rows": rows.labels.size,
+        "size": rows.logits.shape[rows.axis],
+        "n_parts": layout.parts,
+        "span": layout.span,
+        "inner_size": _inner(rows),
+        "known_parts": 0 if known is None else known.shape[1],
+    }
+    floats = {"scale": rows.scale, "softcap": rows.softcap or 1.0}
     if formula is not None:
         high, low = divmod((formula.ignore_index or 0) % 2**64, 2**32)
-        sizes += [low, high, int(formula.ignore_index is not None), int(formula.ignore_invalid)]
-        scalars += [formula.nll_factor, formula.z_loss]
-    inputs["sizes"] = constant(tuple(sizes), mx.uint32)
-    inputs["scalars"] = constant(tuple(scalars), mx.float32)
-    return inputs
+        uints |= {
+            "has_ignore_index": int(formula.ignore_index is not None),
+            "ignore_index_high": high,
+            "ignore_index_low": low,
+            "ignore_invalid": int(formula.ignore_invalid),
+        }
+        floats |= {"nll_factor": formula.nll_factor, "z_loss": formula.z_loss}
+    return Arguments(inputs, uints, floats)
 
 
 def _in_device_memory(x: mx.array) -> mx.array:

@@ -3,18 +3,23 @@
 
 namespace xent {
 
-// `rule` is the ignored index as two words, whether there is one, and whether
-// invalid targets are ignored.
-template <typename Target, typename Pointer>
-inline int label_of(Target target, uint size, Pointer rule) {
+// Which targets are ignored.
+struct Ignored {
+  bool has_index;
+  ulong index; // as its two's complement, if negative
+  bool invalid;
+};
+
+template <typename Target>
+inline int label_of(Target target, uint size, Ignored ignored) {
   ulong bits = ulong(target);
-  if (rule[2] != 0 && bits == (ulong(rule[1]) << 32 | ulong(rule[0]))) {
+  if (ignored.has_index && bits == ignored.index) {
     return IGNORED;
   }
   if (bits < size) {
     return int(bits);
   }
-  return rule[3] != 0 ? int(IGNORED) : int(INVALID);
+  return ignored.invalid ? int(IGNORED) : int(INVALID);
 }
 
 // weight * x, in which 0 * inf is 0 and NaN stays NaN.
@@ -29,7 +34,7 @@ inline float row_loss(Statistics s, Coefficients c) {
   }
   if (SPREAD) {
     float above_max = logaddexp(s.log_sum, s.score - s.maxval);
-    loss += weigh(c.spread, s.gap + weigh(s.mass, above_max));
+    loss += weigh(c.spread, s.qz_sum + weigh(s.q_sum, above_max));
   }
   if (c.lse_squared != 0.0f) {
     float lse = logaddexp(s.maxval + s.log_sum, s.score);

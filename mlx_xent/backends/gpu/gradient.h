@@ -21,13 +21,13 @@ inline Slope make_slope(Statistics s, Coefficients c, float q_unit) {
   float rest = precise::exp((s.maxval - shift) + s.log_sum);
   float own = precise::exp(s.score - shift);
   float total = rest + own;
-  float pull = c.spread * s.mass;
+  float d_lse = c.spread * s.q_sum;
   if (c.lse_squared != 0.0f) {
-    pull += 2.0f * c.lse_squared * (shift + precise::log(total));
+    d_lse += 2.0f * c.lse_squared * (shift + precise::log(total));
   }
   // At the target, softmax - 1 is -rest / total, which does not cancel.
-  float at_target = (pull * own - c.nll * rest) / total;
-  return {shift, (c.nll + pull) / total, c.spread * q_unit, at_target};
+  float at_target = (d_lse * own - c.nll * rest) / total;
+  return {shift, (c.nll + d_lse) / total, c.spread * q_unit, at_target};
 }
 
 // Turns N values of z, from class `first` on, into the gradient of the logits.

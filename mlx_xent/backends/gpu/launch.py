@@ -3,17 +3,30 @@
 import functools
 import zlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from ...arithmetic import constant
 from . import source
 from .plan import THREADS
 
 Inputs = dict[str, mx.array]
 Outputs = dict[str, tuple[tuple[int, ...], mx.Dtype]]
 
-# The flags that tell the source which arguments it has.
+
+class Arguments(NamedTuple):
+    """What a kernel reads. The source sees each by its name, the numbers as local constants."""
+
+    arrays: Inputs
+    uints: dict[str, int]
+    floats: dict[str, float]
+
+
+_HEADERS = ["cross_entropy.h", "rows.h", "statistics.h", "gradient.h", "formula.h"]
+# The template arguments, and the arrays whose dtypes they are.
+_TYPES = {"T": "logits", "P": "probabilities", "L": "labels"}
+# The flags that tell the source which arrays it has.
 _HAS = {
     "SPREAD": "mix",
     "PROBABILITIES": "probabilities",
@@ -26,6 +39,7 @@ _HAS = {
     "REDUCE": "summed_count",
 }
 _DEFAULTS = {
+    "NDIM": 0,  # the axes that number the rows
     "N_READS": 1,
     "LANES": 1,
     "SCALED": 0,
@@ -44,43 +58,48 @@ class Launcher:
         self._kernel = functools.cache(self._build)
 
     def __call__(
-        self, body: str, grid: tuple[int, int, int], inputs: Inputs, outputs: Outputs, **flags: int
+        self,
+        body: str,
+        grid: tuple[int, int, int],
+        arguments: Arguments,
+        outputs: Outputs,
+        **flags: int,
     ) -> list[mx.array]:
-        kernel = self._kernel(body, tuple(inputs), tuple(outputs), **flags)
-        # CUDA tells specialisations apart by their template arguments alone.
-        dtypes = {"T": "logits", "P": "probabilities", "L": "labels"}
-        template: list[tuple[str, mx.Dtype | int]] = [
-            (key, inputs[name].dtype if name in inputs else mx.float32)
-            for key, name in dtypes.items()
-        ]
+        arrays, uints, floats = arguments
+        names = tuple(arrays), tuple(uints), tuple(floats), tuple(outputs)
+        kernel = self._kernel(body, *names, **flags)
         return kernel(
-            inputs=list(inputs.values()),
-            template=[*template, ("NDIM", inputs["labels"].ndim if "labels" in inputs else 0)],
+            inputs=[
+                *arrays.values(),
+                constant(tuple(uints.values()), mx.uint32),
+                constant(tuple(floats.values()) or (0.0,), mx.float32),
+            ],
+            # CUDA tells specialisations apart by their template arguments alone.
+            template=[
+                (key, arrays[name].dtype if name in arrays else mx.float32)
+                for key, name in _TYPES.items()
+            ],
             grid=grid,
             threadgroup=(THREADS, 1, 1),
             output_shapes=[shape for shape, _ in outputs.values()],
             output_dtypes=[dtype for _, dtype in outputs.values()],
         )
 
-    def _build(
-        self, body: str, inputs: tuple[str, ...], outputs: tuple[str, ...], **flags: int
-    ) -> Any:
-        present = {flag: name in inputs + outputs for flag, name in _HAS.items()}
+    def _build(self, body: str, *names: tuple[str, ...], **flags: int) -> Any:
+        arrays, uints, floats, outputs = names
+        present = {flag: name in arrays + outputs for flag, name in _HAS.items()}
         flags = {"THREADS": THREADS} | _DEFAULTS | present | flags
         header = "".join(f"#define {flag} {int(value)}\n" for flag, value in flags.items())
-        header += "".join(
-            map(
-                source.read,
-                ["cross_entropy.h", "rows.h", "statistics.h", "gradient.h", "formula.h"],
-            )
-        )
-        text = source.read(body)
+        header += "".join(map(source.read, _HEADERS))
+        text = "".join(f"const uint {name} = uints[{i}];\n" for i, name in enumerate(uints))
+        text += "".join(f"const float {name} = floats[{i}];\n" for i, name in enumerate(floats))
+        text += source.read(body)
         if self._for_cuda:
             header = source.read("cuda_prelude.h") + source.to_cuda(header)
             text = source.to_cuda(text)
         return self._make_kernel(
-            name=f"xent_{zlib.crc32(repr((header, text, inputs, outputs)).encode()):08x}",
-            input_names=inputs,
+            name=f"xent_{zlib.crc32(repr((header, text, names)).encode()):08x}",
+            input_names=(*arrays, "uints", "floats"),
             output_names=outputs,
             source=text,
             header=header,

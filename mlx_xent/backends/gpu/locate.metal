@@ -4,7 +4,11 @@
 #define ROW_OFFSET(strides) xent::row_offset<NDIM>(index, labels_shape, strides)
 
 #if RAW_TARGETS
-int label = xent::label_of(labels[ROW_OFFSET(labels_strides)], size, sizes + 6);
+xent::Ignored ignored = {
+    has_ignore_index != 0,
+    ulong(ignore_index_high) << 32 | ulong(ignore_index_low),
+    ignore_invalid != 0};
+int label = xent::label_of(labels[ROW_OFFSET(labels_strides)], size, ignored);
 #else
 int label = labels[ROW_OFFSET(labels_strides)];
 #endif
@@ -20,8 +24,8 @@ if (label >= 0) {
   share = class_weights[label * class_weights_strides[0]];
 }
 #endif
-xent::Coefficients coefficients;
-coefficients.nll = PROBABILITIES ? 0.0f : weight * share * scalars[2];
+xent::Coefficients coefficients = {};
+coefficients.nll = PROBABILITIES ? 0.0f : weight * share * nll_factor;
 coefficients.spread = SPREAD ? weight : 0.0f;
-coefficients.lse_squared = weight * scalars[3];
+coefficients.lse_squared = weight * z_loss;
 #endif

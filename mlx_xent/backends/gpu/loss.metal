@@ -8,7 +8,6 @@ xent::Place place = {
     THREADS / xent::SIMD_SIZE};
 uint lid = place.simd_id * xent::SIMD_SIZE + place.lane;
 uint group = threadgroup_position_in_grid.x;
-uint n_rows = sizes[0];
 
 float total = 0.0f;
 float total_share = 0.0f;
@@ -16,10 +15,9 @@ for (size_t next = group * THREADS + lid; next < n_rows;
      next += threadgroups_per_grid.x * THREADS) {
   uint index = uint(next);
 #if FORMULA
-  uint size = sizes[1];
-  (void)size;
 #include "locate.metal"
-  xent::Statistics s = xent::load_statistics(known + index, sizes[5], n_rows);
+  xent::Statistics s =
+      xent::load_statistics(known + index, known_parts, n_rows);
   float value = xent::row_loss(s, coefficients);
 #else
   float value = partial_loss[index];

@@ -7,10 +7,10 @@ static constant constexpr int ABSENT = -1;
 static constant constexpr int IGNORED = -2;
 static constant constexpr int INVALID = -3;
 
-template <int NDIM, typename Shape, typename Strides>
+template <int N_DIMS, typename Shape, typename Strides>
 inline int64_t row_offset(uint row, Shape shape, Strides strides) {
   int64_t offset = 0;
-  for (int d = NDIM - 1; d > 0; d--) {
+  for (int d = N_DIMS - 1; d > 0; d--) {
     offset += int64_t(row % uint(shape[d])) * strides[d];
     row /= uint(shape[d]);
   }

@@ -1,5 +1,5 @@
 // The kernel that reads rows, for their STATISTICS, their GRADIENT or both.
-// MLX writes the signature. The logits have their class axis last.
+// launch.py declares its arguments. The logits have their class axis last.
 
 threadgroup float scratch[4 * xent::SIMD_SIZE];
 xent::Place place = {
@@ -9,10 +9,6 @@ xent::Place place = {
 
 // LANES threads take one task: a part of a row. Neighbouring tasks take
 // neighbouring rows, which coalesces the reads of a strided class axis.
-uint n_rows = sizes[0];
-uint size = sizes[1];
-uint n_parts = sizes[2];
-uint span = sizes[3];
 uint lid = place.simd_id * xent::SIMD_SIZE + place.lane;
 uint group = threadgroup_position_in_grid.y * threadgroups_per_grid.x +
     threadgroup_position_in_grid.x;
@@ -33,8 +29,8 @@ row.logits = logits + ROW_OFFSET(logits_strides);
 row.logits_stride = logits_strides[NDIM];
 row.size = size;
 row.label = label;
-row.scale = scalars[0];
-row.softcap = scalars[1];
+row.scale = scale;
+row.softcap = softcap;
 #if SPREAD
 row.keep = mix[0];
 row.uniform_share = mix[mix_strides[0]];
@@ -58,7 +54,8 @@ if (part.lane == 0) {
 }
 #else
 (void)scratch;
-xent::Statistics stats = xent::load_statistics(known + index, sizes[5], n_rows);
+xent::Statistics stats =
+    xent::load_statistics(known + index, known_parts, n_rows);
 #endif
 
 #if GRADIENT
@@ -84,7 +81,7 @@ coefficients.lse_squared = lse_squared[ROW_OFFSET(lse_squared_strides)];
 #endif
 
 // The gradient is contiguous, with `inner` elements after the class axis.
-uint inner = LANES > 1 ? 1 : sizes[4];
+uint inner = LANES > 1 ? 1 : inner_size;
 size_t offset = size_t(index / inner) * size * inner + index % inner;
 xent::Slope slope = xent::make_slope(stats, coefficients, xent::q_unit(row));
 xent::gradient(row, part, slope, grad + offset, inner);

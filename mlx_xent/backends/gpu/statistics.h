@@ -6,14 +6,14 @@ struct Statistics {
   float maxval;
   float log_sum;
   float score;
-  float gap;
-  float mass;
+  float qz_sum;
+  float q_sum;
 };
 
 struct Sums {
   Normalizer n;
-  float gap;
-  float mass;
+  float qz_sum;
+  float q_sum;
 };
 
 // total + weight * x, in which 0 * inf is 0.
@@ -22,8 +22,8 @@ inline float add_weighted(float total, float weight, float x) {
 }
 
 inline Sums rebase(Sums s, float maxval) {
-  float gap = add_weighted(s.gap, s.mass, maxval - s.n.maxval);
-  return {rebase(s.n, maxval), gap, s.mass};
+  float qz_sum = add_weighted(s.qz_sum, s.q_sum, maxval - s.n.maxval);
+  return {rebase(s.n, maxval), qz_sum, s.q_sum};
 }
 
 // Adds the N classes from `first` on, but for the target.
@@ -42,13 +42,13 @@ add(Sums s, const thread Row<T, P>& row, uint first, thread float* z) {
   if (!SPREAD) {
     return {n, 0.0f, 0.0f};
   }
-  float gap = add_weighted(0.0f, s.mass, n.maxval - s.n.maxval);
-  float mass = 0.0f;
+  float qz_sum = add_weighted(0.0f, s.q_sum, n.maxval - s.n.maxval);
+  float q_sum = 0.0f;
   for (int i = 0; i < N; i++) {
-    gap = add_weighted(gap, q[i], n.maxval - z[i]);
-    mass += q[i];
+    qz_sum = add_weighted(qz_sum, q[i], n.maxval - z[i]);
+    q_sum += q[i];
   }
-  return {n, s.gap + gap, s.mass + mass};
+  return {n, s.qz_sum + qz_sum, s.q_sum + q_sum};
 }
 
 inline float lanes_max(float val, threadgroup float* scratch, Place p) {
@@ -111,10 +111,10 @@ inline Statistics statistics(
   s = rebase(s, lanes_max(s.n.maxval, scratch, p));
   s.n.sum = lanes_sum(s.n.sum, scratch + SIMD_SIZE, p);
   if (SPREAD) {
-    s.gap = q_unit(row) * lanes_sum(s.gap, scratch + 2 * SIMD_SIZE, p);
-    s.mass = q_unit(row) * lanes_sum(s.mass, scratch + 3 * SIMD_SIZE, p);
+    s.qz_sum = q_unit(row) * lanes_sum(s.qz_sum, scratch + 2 * SIMD_SIZE, p);
+    s.q_sum = q_unit(row) * lanes_sum(s.q_sum, scratch + 3 * SIMD_SIZE, p);
   }
-  return {s.n.maxval, precise::log(s.n.sum), score(row), s.gap, s.mass};
+  return {s.n.maxval, precise::log(s.n.sum), score(row), s.qz_sum, s.q_sum};
 }
 
 // Statistics are stored as (fields, parts, rows). `out` points to one part's.
@@ -123,8 +123,8 @@ inline void store_statistics(device float* out, size_t stride, Statistics s) {
   out[stride] = s.log_sum;
   out[2 * stride] = s.score;
   if (SPREAD) {
-    out[3 * stride] = s.gap;
-    out[4 * stride] = s.mass;
+    out[3 * stride] = s.qz_sum;
+    out[4 * stride] = s.q_sum;
   }
 }
 
@@ -134,8 +134,8 @@ inline Statistics load_statistics(Pointer in, uint n_parts, size_t n_rows) {
   size_t stride = n_parts * n_rows;
   Statistics all = {in[0], in[stride], in[2 * stride], 0.0f, 0.0f};
   if (n_parts == 1) {
-    all.gap = SPREAD ? float(in[3 * stride]) : 0.0f;
-    all.mass = SPREAD ? float(in[4 * stride]) : 0.0f;
+    all.qz_sum = SPREAD ? float(in[3 * stride]) : 0.0f;
+    all.q_sum = SPREAD ? float(in[4 * stride]) : 0.0f;
     return all;
   }
   for (uint part = 1; part < n_parts; part++) {
@@ -146,13 +146,13 @@ inline Statistics load_statistics(Pointer in, uint n_parts, size_t n_rows) {
     size_t i = part * n_rows;
     Sums s = {{in[i], precise::exp(float(in[i + stride]))}, 0.0f, 0.0f};
     if (SPREAD) {
-      s.gap = in[i + 3 * stride];
-      s.mass = in[i + 4 * stride];
+      s.qz_sum = in[i + 3 * stride];
+      s.q_sum = in[i + 4 * stride];
     }
     s = rebase(s, all.maxval);
     sum += s.n.sum;
-    all.gap += s.gap;
-    all.mass += s.mass;
+    all.qz_sum += s.qz_sum;
+    all.q_sum += s.q_sum;
   }
   all.log_sum = precise::log(sum);
   return all;
