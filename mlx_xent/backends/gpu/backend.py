@@ -7,7 +7,17 @@ from typing import Any
 import mlx.core as mx
 
 from ...arithmetic import ceildiv
-from ..interface import Backend, Formula, Rows, Statistics, Terms
+from ..interface import (
+    Backend,
+    Divergence,
+    Formula,
+    Gradients,
+    Pair,
+    Rows,
+    Statistics,
+    Terms,
+    Wanted,
+)
 from ..merge import merge
 from .launch import Arguments, Inputs, Launcher, Outputs
 from .plan import THREADS, Plan, plan
@@ -27,10 +37,10 @@ class GPU(Backend):
         self._launch = Launcher(make_kernel, for_cuda=name == "cuda")
 
     def statistics(self, rows: Rows) -> Statistics:
-        return _unpack(self._read(rows, {})[0], rows)
+        return _unpack(rows, *self._read(rows, {}))
 
     def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
-        known = mx.stack([x.reshape(1, -1) for x in statistics if x is not None])
+        known = mx.stack([getattr(statistics, name).reshape(1, -1) for name in _fields(rows)])
         return self._read(rows, _present(coefficients._asdict()), known)[0]
 
     def statistics_and_gradient(
@@ -39,11 +49,27 @@ class GPU(Backend):
         """Both from one kernel, which rereads a row while it is in the cache."""
         given = _present(coefficients._asdict())
         if _plan(rows).parts == 1:
-            found, grad = self._read(rows, given)
+            *found, grad = self._read(rows, given)
         else:
-            (found,) = self._read(rows, {})
-            (grad,) = self._read(rows, given, found)
-        return _unpack(found, rows), grad
+            found = self._read(rows, {})
+            (grad,) = self._read(rows, given, found[0])
+        return _unpack(rows, *found), grad
+
+    def divergence(self, pair: Pair) -> Divergence:
+        return Divergence(**self._compare(pair))
+
+    def divergence_gradient(
+        self, pair: Pair, divergence: Divergence, cotangent: mx.array, wanted: Wanted
+    ) -> Gradients:
+        grads = self._compare(pair, cotangent, wanted, divergence)
+        return grads.get("student_grad"), grads.get("teacher_grad")
+
+    def divergence_and_gradient(
+        self, pair: Pair, cotangent: mx.array, wanted: Wanted
+    ) -> tuple[Divergence, Gradients]:
+        found = self._compare(pair, cotangent, wanted)
+        grads = found.pop("student_grad", None), found.pop("teacher_grad", None)
+        return Divergence(**found), grads
 
     def runs_formula(self, logits: mx.array, axis: int) -> bool:
         return logits.size > 0
@@ -92,8 +118,9 @@ class GPU(Backend):
         arguments = _arguments(rows, per_row, known, formula)
         outputs: Outputs = {}
         if known is None:
-            fields = 3 if rows.mix is None else 5
-            outputs["found"] = (fields, layout.parts, rows.labels.size), mx.float32
+            outputs["found"] = (len(_fields(rows)), layout.parts, rows.labels.size), mx.float32
+            if rows.with_argmax:
+                outputs["argmax"] = (layout.parts, rows.labels.size), mx.int32
         if per_row:
             outputs["grad"] = rows.logits.shape, rows.logits.dtype
         if count is not None:
@@ -108,10 +135,56 @@ class GPU(Backend):
             N_READS=16 // rows.logits.itemsize,
             SCALED=rows.scale != 1,
             CAPPED=rows.softcap is not None,
+            STATISTICS=known is None,
+            ENTROPY=rows.with_entropy,
             RAW_TARGETS=formula is not None and rows.probabilities is None,
             FORMULA="cotangent" in per_row,
             MEAN=count is not None,
         )
+
+    def _compare(
+        self,
+        pair: Pair,
+        cotangent: mx.array | None = None,
+        wanted: Wanted = (False, False),
+        known: Divergence | None = None,
+    ) -> dict[str, mx.array]:
+        """The divergence's fields unless they are known, and the wanted gradients, by name."""
+        shape, beta = pair.student.logits.shape, pair.beta or 0.0
+        arrays = _present({"mask": pair.mask, "cotangent": cotangent})
+        outputs: Outputs = {}
+        if known is None:
+            outputs |= dict.fromkeys(Divergence._fields, (shape[:-1], mx.float32))
+        else:
+            arrays |= {name: x for name, x in known._asdict().items() if name != "value"}
+        floats, flags = {"student_weight": 1 - beta, "teacher_weight": beta}, {}
+        sides = {"student": pair.student, "teacher": pair.teacher}
+        for (name, side), is_wanted in zip(sides.items(), wanted, strict=True):
+            arrays[name] = _in_device_memory(side.logits)
+            floats |= {f"{name}_scale": side.scale, f"{name}_softcap": side.softcap or 1.0}
+            flags[f"{name.upper()}_SCALED"] = side.scale != 1
+            flags[f"{name.upper()}_CAPPED"] = side.softcap is not None
+            if is_wanted:
+                outputs[f"{name}_grad"] = shape, side.logits.dtype
+        if len(shape) == 1:
+            arrays = {name: x[None] for name, x in arrays.items()}
+
+        # Rows stay whole, so that JS's passes share a launch.
+        n_rows = math.prod(shape[:-1])
+        layout = plan(n_rows, shape[-1], strided=False, split=False)
+        results = self._launch(
+            "divergence.metal",
+            layout.grid,
+            Arguments(arrays, {"n_rows": n_rows, "size": shape[-1]}, floats),
+            outputs,
+            NDIM=max(len(shape) - 1, 1),
+            LANES=layout.lanes,
+            N_READS=16 // min(side.logits.itemsize for side in sides.values()),
+            STATISTICS=known is None,
+            JS=pair.beta is not None,
+            **flags,
+        )
+        return dict(zip(outputs, results, strict=True))
 
 
 def _ndim(rows: Rows) -> int:
@@ -179,8 +252,17 @@ def _sums(groups: int) -> Outputs:
     return {"loss": ((groups,), mx.float32), "summed_count": ((groups,), mx.float32)}
 
 
-def _unpack(found: mx.array, rows: Rows) -> Statistics:
+def _fields(rows: Rows) -> list[str]:
+    """The float statistics, in the order of `store_statistics`."""
+    spread = [] if rows.mix is None else ["qz_sum", "q_sum"]
+    return ["max", "log_sum", "score", *spread, *(["pz_sum"] if rows.with_entropy else [])]
+
+
+def _unpack(rows: Rows, found: mx.array, argmax: mx.array | None = None) -> Statistics:
     fields, parts, _ = found.shape
-    if parts == 1:
-        return Statistics(*found.reshape(fields, *rows.labels.shape))
-    return merge(Statistics(*found.reshape(fields, parts, *rows.labels.shape)))
+    shape = rows.labels.shape if parts == 1 else (parts, *rows.labels.shape)
+    statistics = Statistics(
+        **dict(zip(_fields(rows), found.reshape(fields, *shape), strict=True)),
+        argmax=None if argmax is None else argmax.reshape(shape),
+    )
+    return statistics if parts == 1 else merge(statistics)

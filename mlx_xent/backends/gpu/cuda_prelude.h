@@ -51,6 +51,10 @@ inline float exp(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f));
   return y;
 }
+
+inline float log(float x) {
+  return __logf(x);
+}
 } // namespace fast
 
 namespace precise {

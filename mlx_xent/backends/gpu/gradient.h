@@ -6,12 +6,16 @@ struct Coefficients {
   float nll;
   float spread;
   float lse_squared;
+  float lse;
+  float entropy;
 };
 
-// The gradient in z is softmax * exp(z - shift) - spread * q, or at_target.
+// With x = z - shift, the gradient in z is at_target, or
+// (softmax - entropy * x) * exp(x) - spread * q.
 struct Slope {
   float shift;
   float softmax;
+  float entropy;
   float spread;
   float at_target;
 };
@@ -22,12 +26,25 @@ inline Slope make_slope(Statistics s, Coefficients c, float q_unit) {
   float own = precise::exp(s.score - shift);
   float total = rest + own;
   float d_lse = c.spread * s.q_sum;
+  if (LSE) {
+    d_lse += c.lse;
+  }
   if (c.lse_squared != 0.0f) {
     d_lse += 2.0f * c.lse_squared * (shift + precise::log(total));
   }
+  float d_own = 0.0f;
+  if (ENTROPY_TERM) {
+    float own_x = max(s.score - shift, MIN_EXPONENT);
+    float rest_x = max(s.maxval - shift, MIN_EXPONENT);
+    float pz_sum =
+        precise::exp(rest_x) * s.pz_sum - rest * rest_x - own * own_x;
+    d_lse -= c.entropy * (pz_sum / total);
+    d_own = -c.entropy * own_x;
+  }
   // At the target, softmax - 1 is -rest / total, which does not cancel.
-  float at_target = (d_lse * own - c.nll * rest) / total;
-  return {shift, (c.nll + d_lse) / total, c.spread * q_unit, at_target};
+  float at_target = ((d_lse + d_own) * own - c.nll * rest) / total;
+  float softmax = (c.nll + d_lse) / total;
+  return {shift, softmax, c.entropy / total, c.spread * q_unit, at_target};
 }
 
 // Turns N values of z, from class `first` on, into the gradient of the logits.
@@ -41,17 +58,14 @@ inline void differentiate(
   float grad[N];
   read_q<N>(row, first, q);
   for (int i = 0; i < N; i++) {
-    grad[i] = slope.softmax * fast::exp(vals[i] - slope.shift);
+    float x = vals[i] - slope.shift;
+    float entropy = ENTROPY_TERM ? slope.entropy * max(x, MIN_EXPONENT) : 0.0f;
+    grad[i] = (slope.softmax - entropy) * fast::exp(x);
     grad[i] -= SPREAD ? slope.spread * q[i] : 0.0f;
   }
   replace<N>(grad, uint(row.label) - first, slope.at_target);
   for (int i = 0; i < N; i++) {
-    if (CAPPED) {
-      float inverse = 1.0f / row.softcap;
-      grad[i] *= (row.softcap - vals[i]) * inverse;
-      grad[i] *= (row.softcap + vals[i]) * inverse;
-    }
-    vals[i] = SCALED ? grad[i] * row.scale : grad[i];
+    vals[i] = to_logit(row.side, vals[i], grad[i]);
   }
 }
 
@@ -59,11 +73,30 @@ template <int N, typename T>
 inline void
 write(device T* row, int64_t stride, uint first, const thread float* vals) {
   if (N > 1 && LANES > 1) {
-    store(row + first, 0, N_READS, vals);
+    constexpr int WIDTH = 16 / sizeof(T);
+    for (int i = 0; i + WIDTH <= N; i += WIDTH) {
+      store(row + first + i, 0, WIDTH, vals + i);
+    }
     return;
   }
   for (int i = 0; i < N; i++) {
     row[(first + i) * stride] = T(vals[i]);
+  }
+}
+
+// The gradient of a row that is not read.
+template <typename T>
+inline void fill(device T* row, int64_t stride, Part part, float val) {
+  float vals[N_READS];
+  for (int i = 0; i < N_READS; i++) {
+    vals[i] = val;
+  }
+  uint first = part.body_begin + part.lane * N_READS;
+  for (; first < part.body_end; first += LANES * N_READS) {
+    write<N_READS>(row, stride, first, vals);
+  }
+  for (uint i = part.lane; i < n_singles(part); i += LANES) {
+    write<1>(row, stride, single(part, i), vals);
   }
 }
 
@@ -75,14 +108,8 @@ inline void write_gradient(
     device T* out,
     int64_t out_stride) {
   float vals[N];
-  if (row.label < ABSENT) {
-    for (int i = 0; i < N; i++) {
-      vals[i] = row.label == IGNORED ? 0.0f : NAN;
-    }
-  } else {
-    read_z<N>(row, first, vals);
-    differentiate<N>(row, slope, first, vals);
-  }
+  read_z<N>(row.side, first, vals);
+  differentiate<N>(row, slope, first, vals);
   write<N>(out, out_stride, first, vals);
 }
 
@@ -94,16 +121,20 @@ inline void gradient(
     Slope slope,
     device T* out,
     int64_t out_stride) {
+  if (row.label < ABSENT) {
+    fill(out, out_stride, part, row.label == IGNORED ? 0.0f : NAN);
+    return;
+  }
   constexpr uint SPACING = LANES * N_READS;
   uint body = part.body_end - part.body_begin;
   uint i = part.lane * N_READS;
-  if (LANES > 1 && row.label >= ABSENT) {
+  if (LANES > 1) {
     for (; i + SPACING < body; i += 2 * SPACING) {
       uint first = part.body_end - N_READS - i;
       uint second = first - SPACING;
       float vals[2 * N_READS];
-      read_z<N_READS>(row, first, vals);
-      read_z<N_READS>(row, second, vals + N_READS);
+      read_z<N_READS>(row.side, first, vals);
+      read_z<N_READS>(row.side, second, vals + N_READS);
       differentiate<N_READS>(row, slope, first, vals);
       write<N_READS>(out, out_stride, first, vals);
       differentiate<N_READS>(row, slope, second, vals + N_READS);

@@ -23,9 +23,9 @@ class Arguments(NamedTuple):
     floats: dict[str, float]
 
 
-_HEADERS = ["cross_entropy.h", "rows.h", "statistics.h", "gradient.h", "formula.h"]
-# The template arguments, and the arrays whose dtypes they are.
-_TYPES = {"T": "logits", "P": "probabilities", "L": "labels"}
+_HEADERS = ["cross_entropy.h", "rows.h", "statistics.h", "gradient.h", "formula.h", "divergence.h"]
+# The arrays whose dtypes are template arguments.
+_TYPES = {"logits": "T", "probabilities": "P", "labels": "L", "student": "S", "teacher": "U"}
 # The flags that tell the source which arrays it has.
 _HAS = {
     "SPREAD": "mix",
@@ -34,8 +34,13 @@ _HAS = {
     "ROW_WEIGHTS": "weights",
     "NLL": "nll",
     "LSE_SQUARED": "lse_squared",
-    "STATISTICS": "found",
+    "LSE": "lse",
+    "ENTROPY_TERM": "entropy",
+    "MASKED": "mask",
+    "ARGMAX": "argmax",
     "GRADIENT": "grad",
+    "STUDENT_GRADIENT": "student_grad",
+    "TEACHER_GRADIENT": "teacher_grad",
     "REDUCE": "summed_count",
 }
 _DEFAULTS = {
@@ -45,6 +50,9 @@ _DEFAULTS = {
     "SCALED": 0,
     "CAPPED": 0,
     "RAW_TARGETS": 0,
+    "STATISTICS": 0,
+    "ENTROPY": 0,
+    "JS": 0,
     "FORMULA": 0,
     "MEAN": 0,
 }
@@ -77,7 +85,7 @@ class Launcher:
             # CUDA tells specialisations apart by their template arguments alone.
             template=[
                 (key, arrays[name].dtype if name in arrays else mx.float32)
-                for key, name in _TYPES.items()
+                for name, key in _TYPES.items()
             ],
             grid=grid,
             threadgroup=(THREADS, 1, 1),

@@ -2,16 +2,11 @@
 // REDUCE it leaves one sum per threadgroup, and can be run again on those.
 
 threadgroup float scratch[2 * xent::SIMD_SIZE];
-xent::Place place = {
-    thread_index_in_simdgroup,
-    simdgroup_index_in_threadgroup,
-    THREADS / xent::SIMD_SIZE};
-uint lid = place.simd_id * xent::SIMD_SIZE + place.lane;
-uint group = threadgroup_position_in_grid.x;
+#include "task.metal"
 
 float total = 0.0f;
 float total_share = 0.0f;
-for (size_t next = group * THREADS + lid; next < n_rows;
+for (size_t next = task; next < n_rows;
      next += threadgroups_per_grid.x * THREADS) {
   uint index = uint(next);
 #if FORMULA

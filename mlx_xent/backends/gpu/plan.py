@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(rows: int, classes: int, strided: bool) -> Plan:
+def plan(rows: int, classes: int, strided: bool, split: bool = True) -> Plan:
     if strided or classes <= LONGEST_THREAD_ROW:
         lanes = 1
     elif classes <= LONGEST_SIMD_ROW:
@@ -38,8 +38,8 @@ def plan(rows: int, classes: int, strided: bool) -> Plan:
         lanes = THREADS
 
     steps = ceildiv(classes, lanes * STEP)
-    parts = ceildiv(steps, MAX_STEPS)
-    if steps > SPLIT_STEPS:
+    parts = ceildiv(steps, MAX_STEPS) if split else 1
+    if split and steps > SPLIT_STEPS:
         parts = max(parts, min(BUSY_THREADS // (rows * lanes), steps // MIN_STEPS, MAX_PARTS))
 
     groups = ceildiv(rows * parts * lanes, THREADS)

@@ -6,6 +6,10 @@ namespace xent {
 static constant constexpr int ABSENT = -1;
 static constant constexpr int IGNORED = -2;
 static constant constexpr int INVALID = -3;
+static constant constexpr int NO_CLASS = 0x7fffffff;
+
+// exp is 0 from here down. Clamping to it keeps 0 * inf out of x * exp(x).
+static constant constexpr float MIN_EXPONENT = -128.0f;
 
 template <int N_DIMS, typename Shape, typename Strides>
 inline int64_t row_offset(uint row, Shape shape, Strides strides) {
@@ -17,18 +21,25 @@ inline int64_t row_offset(uint row, Shape shape, Strides strides) {
   return offset + int64_t(row) * strides[0];
 }
 
+// One row of logits, and how they become z.
+template <typename T, bool HAS_SCALE, bool HAS_CAP>
+struct Side {
+  using Type = T;
+  const device T* logits;
+  int64_t stride;
+  float scale;
+  float softcap;
+};
+
 template <typename T, typename P>
 struct Row {
-  const device T* logits;
+  Side<T, SCALED, CAPPED> side;
   const device P* probabilities;
   const device float* class_weights;
-  int64_t logits_stride;
   int64_t probabilities_stride;
   int64_t class_weights_stride;
   uint size;
   int label;
-  float scale;
-  float softcap;
   float keep;
   float uniform_share;
 };
@@ -44,21 +55,26 @@ struct Part {
 };
 
 // A thread with a row to itself gathers at any stride. Threads that share one
-// read 16 aligned bytes, if the row is contiguous.
+// read 16 aligned bytes, if the row is contiguous. `lead` is the skew at
+// `begin`.
+inline Part
+make_part(uint begin, uint end, uint lane, uint lead, bool contiguous) {
+  uint body = begin;
+  if (LANES > 1) {
+    body = contiguous ? min(begin + (N_READS - lead) % N_READS, end) : end;
+  }
+  return {begin, body, end - (end - body) % N_READS, end, lane};
+}
+
 template <typename T, typename P>
 inline Part
 make_part(const thread Row<T, P>& row, uint begin, uint span, uint lane) {
   begin = min(begin, row.size);
   uint end = begin + min(span, row.size - begin);
-  uint body = begin;
-  if (LANES > 1) {
-    bool contiguous = row.logits_stride == 1 &&
-        (!PROBABILITIES || row.probabilities_stride == 1) &&
-        (!(SPREAD && WEIGHTED) || row.class_weights_stride == 1);
-    body += (N_READS - skew(row.logits + begin)) % N_READS;
-    body = contiguous ? min(body, end) : end;
-  }
-  return {begin, body, end - (end - body) % N_READS, end, lane};
+  bool contiguous = row.side.stride == 1 &&
+      (!PROBABILITIES || row.probabilities_stride == 1) &&
+      (!(SPREAD && WEIGHTED) || row.class_weights_stride == 1);
+  return make_part(begin, end, lane, skew(row.side.logits + begin), contiguous);
 }
 
 inline uint n_singles(Part part) {
@@ -91,20 +107,31 @@ read(const device T* row, int64_t stride, uint first, thread float* vals) {
 
 // fma rounds each product here. Contracted into a later z - max, it would not
 // be 0 at the maximum.
-template <typename T, typename P>
-inline float transform(const thread Row<T, P>& row, float x) {
-  float z = SCALED ? fma(row.scale, x, 0.0f) : x;
-  if (CAPPED) {
-    z = fma(row.softcap, precise::tanh(z * (1.0f / row.softcap)), 0.0f);
+template <typename T, bool HAS_SCALE, bool HAS_CAP>
+inline float to_z(Side<T, HAS_SCALE, HAS_CAP> side, float x) {
+  float z = HAS_SCALE ? fma(side.scale, x, 0.0f) : x;
+  if (HAS_CAP) {
+    z = fma(side.softcap, precise::tanh(z * (1.0f / side.softcap)), 0.0f);
   }
   return z;
 }
 
-template <int N, typename T, typename P>
-inline void read_z(const thread Row<T, P>& row, uint first, thread float* z) {
-  read<N, true>(row.logits, row.logits_stride, first, z);
+// The gradient of a logit from that of its z.
+template <typename T, bool HAS_SCALE, bool HAS_CAP>
+inline float to_logit(Side<T, HAS_SCALE, HAS_CAP> side, float z, float grad) {
+  if (HAS_CAP) {
+    float inverse = 1.0f / side.softcap;
+    grad *= (side.softcap - z) * inverse;
+    grad *= (side.softcap + z) * inverse;
+  }
+  return HAS_SCALE ? grad * side.scale : grad;
+}
+
+template <int N, bool ALIGNED = true, typename AnySide>
+inline void read_z(AnySide side, uint first, thread float* z) {
+  read<N, ALIGNED>(side.logits, side.stride, first, z);
   for (int i = 0; i < N; i++) {
-    z[i] = transform(row, z[i]);
+    z[i] = to_z(side, z[i]);
   }
 }
 

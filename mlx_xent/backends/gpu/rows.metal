@@ -1,18 +1,11 @@
 // The kernel that reads rows, for their STATISTICS, their GRADIENT or both.
 // launch.py declares its arguments. The logits have their class axis last.
 
-threadgroup float scratch[4 * xent::SIMD_SIZE];
-xent::Place place = {
-    thread_index_in_simdgroup,
-    simdgroup_index_in_threadgroup,
-    THREADS / xent::SIMD_SIZE};
+threadgroup float scratch[7 * xent::SIMD_SIZE];
+#include "task.metal"
 
-// LANES threads take one task: a part of a row. Neighbouring tasks take
-// neighbouring rows, which coalesces the reads of a strided class axis.
-uint lid = place.simd_id * xent::SIMD_SIZE + place.lane;
-uint group = threadgroup_position_in_grid.y * threadgroups_per_grid.x +
-    threadgroup_position_in_grid.x;
-uint task = group * (THREADS / LANES) + lid / LANES;
+// A task is a part of a row. Neighbouring tasks take neighbouring rows, which
+// coalesces the reads of a strided class axis.
 if (task >= n_rows * n_parts) {
   return;
 }
@@ -25,12 +18,13 @@ uint index = task - part_index * n_rows;
 #include "locate.metal"
 
 xent::Row<T, P> row = {};
-row.logits = logits + ROW_OFFSET(logits_strides);
-row.logits_stride = logits_strides[NDIM];
+row.side = {
+    logits + ROW_OFFSET(logits_strides),
+    logits_strides[NDIM],
+    scale,
+    softcap};
 row.size = size;
 row.label = label;
-row.scale = scale;
-row.softcap = softcap;
 #if SPREAD
 row.keep = mix[0];
 row.uniform_share = mix[mix_strides[0]];
@@ -51,6 +45,9 @@ xent::Part part = xent::make_part(row, begin, span, lid % LANES);
 xent::Statistics stats = xent::statistics(row, part, scratch, place);
 if (part.lane == 0) {
   xent::store_statistics(found + task, size_t(n_parts) * n_rows, stats);
+#if ARGMAX
+  argmax[task] = stats.argmax;
+#endif
 }
 #else
 (void)scratch;
@@ -77,6 +74,12 @@ coefficients.spread = spread[ROW_OFFSET(spread_strides)];
 #endif
 #if LSE_SQUARED
 coefficients.lse_squared = lse_squared[ROW_OFFSET(lse_squared_strides)];
+#endif
+#if LSE
+coefficients.lse = lse[ROW_OFFSET(lse_strides)];
+#endif
+#if ENTROPY_TERM
+coefficients.entropy = entropy[ROW_OFFSET(entropy_strides)];
 #endif
 #endif
 

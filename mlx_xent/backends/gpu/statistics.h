@@ -8,12 +8,16 @@ struct Statistics {
   float score;
   float qz_sum;
   float q_sum;
+  float pz_sum;
+  int argmax;
 };
 
 struct Sums {
   Normalizer n;
   float qz_sum;
   float q_sum;
+  float pz_sum;
+  int argmax;
 };
 
 // total + weight * x, in which 0 * inf is 0.
@@ -21,12 +25,30 @@ inline float add_weighted(float total, float weight, float x) {
   return weight == 0.0f ? total : fma(weight, x, total);
 }
 
-inline Sums rebase(Sums s, float maxval) {
-  float qz_sum = add_weighted(s.qz_sum, s.q_sum, maxval - s.n.maxval);
-  return {rebase(s.n, maxval), qz_sum, s.q_sum};
+inline Sums empty_sums() {
+  return {empty_normalizer(), 0.0f, 0.0f, 0.0f, NO_CLASS};
 }
 
-// Adds the N classes from `first` on, but for the target.
+template <int N>
+inline float max_of(float maxval, const thread float* vals) {
+  for (int i = 0; i < N; i++) {
+    maxval = max(maxval, vals[i]);
+  }
+  return maxval;
+}
+
+inline Sums rebase(Sums s, float maxval) {
+  float x = s.n.maxval - maxval;
+  float factor = fast::exp(x);
+  s.n = {maxval, s.n.sum * factor};
+  s.qz_sum = SPREAD ? add_weighted(s.qz_sum, s.q_sum, -x) : 0.0f;
+  s.pz_sum = s.pz_sum * factor - s.n.sum * max(x, MIN_EXPONENT);
+  s.argmax = x == 0.0f ? s.argmax : int(NO_CLASS);
+  return s;
+}
+
+// Adds the N classes from `first` on, but for the target. A sum that the flags
+// leave unread costs nothing.
 template <int N, typename T, typename P>
 inline Sums
 add(Sums s, const thread Row<T, P>& row, uint first, thread float* z) {
@@ -38,17 +60,22 @@ add(Sums s, const thread Row<T, P>& row, uint first, thread float* z) {
       q[i] = first + i == uint(row.label) ? 0.0f : q[i];
     }
   }
-  Normalizer n = accumulate<N>(s.n, z);
-  if (!SPREAD) {
-    return {n, 0.0f, 0.0f};
-  }
-  float qz_sum = add_weighted(0.0f, s.q_sum, n.maxval - s.n.maxval);
-  float q_sum = 0.0f;
-  for (int i = 0; i < N; i++) {
-    qz_sum = add_weighted(qz_sum, q[i], n.maxval - z[i]);
+  s = rebase(s, max_of<N>(s.n.maxval, z));
+  float qz_sum = 0.0f, q_sum = 0.0f;
+  uint tied = N;
+  for (int i = N - 1; i >= 0; i--) {
+    float x = z[i] - s.n.maxval;
+    float p = fast::exp(x);
+    s.n.sum += p;
+    s.pz_sum -= p * max(x, MIN_EXPONENT);
+    qz_sum = add_weighted(qz_sum, q[i], -x);
     q_sum += q[i];
+    tied = z[i] == s.n.maxval ? uint(i) : tied;
   }
-  return {n, s.qz_sum + qz_sum, s.q_sum + q_sum};
+  s.qz_sum += qz_sum;
+  s.q_sum += q_sum;
+  s.argmax = tied < N ? min(s.argmax, int(first + tied)) : s.argmax;
+  return s;
 }
 
 inline float lanes_max(float val, threadgroup float* scratch, Place p) {
@@ -65,25 +92,33 @@ inline float lanes_sum(float val, threadgroup float* scratch, Place p) {
   return LANES == SIMD_SIZE ? simd_sum(val) : val;
 }
 
+// In halves, which floats hold exactly. Needs 2 * SIMD_SIZE floats of scratch.
+inline int lanes_min(int val, threadgroup float* scratch, Place p) {
+  int high = -int(lanes_max(-float(val >> 16), scratch, p));
+  int own_low = val >> 16 == high ? val & 0xffff : 0xffff;
+  return high << 16 | -int(lanes_max(-float(own_low), scratch + SIMD_SIZE, p));
+}
+
 template <typename T, typename P>
 inline float score(const thread Row<T, P>& row) {
   if (row.label < 0) {
     return row.label == ABSENT ? -INFINITY : row.label == IGNORED ? 0.0f : NAN;
   }
-  float z = transform(row, float(row.logits[row.label * row.logits_stride]));
+  float z;
+  read_z<1>(row.side, row.label, &z);
   return z == INFINITY ? NAN : z;
 }
 
-// Needs 4 * SIMD_SIZE floats of scratch.
+// Needs 7 * SIMD_SIZE floats of scratch.
 template <typename T, typename P>
 inline Statistics statistics(
     const thread Row<T, P>& row,
     Part part,
     threadgroup float* scratch,
     Place p) {
-  Sums s = {empty_normalizer(), 0.0f, 0.0f};
+  Sums s = empty_sums();
   if (row.label < ABSENT) {
-    return {s.n.maxval, -INFINITY, score(row), 0.0f, 0.0f};
+    return {s.n.maxval, -INFINITY, score(row), 0.0f, 0.0f, 0.0f, NO_CLASS};
   }
 
   constexpr uint SPACING = LANES * N_READS;
@@ -91,33 +126,43 @@ inline Statistics statistics(
   if (LANES > SIMD_SIZE) { // two reads under way hide the latency of long rows
     for (; first + SPACING < part.body_end; first += 2 * SPACING) {
       float z[2 * N_READS];
-      read_z<N_READS>(row, first, z);
-      read_z<N_READS>(row, first + SPACING, z + N_READS);
+      read_z<N_READS>(row.side, first, z);
+      read_z<N_READS>(row.side, first + SPACING, z + N_READS);
       s = add<N_READS>(s, row, first, z);
       s = add<N_READS>(s, row, first + SPACING, z + N_READS);
     }
   }
   for (; first < part.body_end; first += SPACING) {
     float z[N_READS];
-    read_z<N_READS>(row, first, z);
+    read_z<N_READS>(row.side, first, z);
     s = add<N_READS>(s, row, first, z);
   }
   for (uint i = part.lane; i < n_singles(part); i += LANES) {
     float z;
-    read_z<1>(row, single(part, i), &z);
+    read_z<1>(row.side, single(part, i), &z);
     s = add<1>(s, row, single(part, i), &z);
   }
 
   s = rebase(s, lanes_max(s.n.maxval, scratch, p));
-  s.n.sum = lanes_sum(s.n.sum, scratch + SIMD_SIZE, p);
+  float sum = lanes_sum(s.n.sum, scratch + SIMD_SIZE, p);
+  Statistics all = {s.n.maxval, precise::log(sum), score(row)};
   if (SPREAD) {
-    s.qz_sum = q_unit(row) * lanes_sum(s.qz_sum, scratch + 2 * SIMD_SIZE, p);
-    s.q_sum = q_unit(row) * lanes_sum(s.q_sum, scratch + 3 * SIMD_SIZE, p);
+    all.qz_sum = q_unit(row) * lanes_sum(s.qz_sum, scratch + 2 * SIMD_SIZE, p);
+    all.q_sum = q_unit(row) * lanes_sum(s.q_sum, scratch + 3 * SIMD_SIZE, p);
   }
-  return {s.n.maxval, precise::log(s.n.sum), score(row), s.qz_sum, s.q_sum};
+  if (ENTROPY) {
+    all.pz_sum = lanes_sum(s.pz_sum, scratch + 4 * SIMD_SIZE, p);
+  }
+  if (ARGMAX) {
+    all.argmax = lanes_min(s.argmax, scratch + 5 * SIMD_SIZE, p);
+  }
+  return all;
 }
 
-// Statistics are stored as (fields, parts, rows). `out` points to one part's.
+// The float statistics are stored as (fields, parts, rows).
+static constant constexpr int PZ_SUM_FIELD = SPREAD ? 5 : 3;
+
+// `out` points to one part's.
 inline void store_statistics(device float* out, size_t stride, Statistics s) {
   out[0] = s.maxval;
   out[stride] = s.log_sum;
@@ -126,33 +171,43 @@ inline void store_statistics(device float* out, size_t stride, Statistics s) {
     out[3 * stride] = s.qz_sum;
     out[4 * stride] = s.q_sum;
   }
+  if (ENTROPY) {
+    out[PZ_SUM_FIELD * stride] = s.pz_sum;
+  }
 }
 
-// Merges a row's parts. `in` points to the first, in any address space.
+// `in` points to one part's, in any address space.
+template <typename Pointer>
+inline Statistics load_part(Pointer in, size_t stride) {
+  Statistics s = {in[0], in[stride], in[2 * stride]};
+  s.qz_sum = SPREAD ? float(in[3 * stride]) : 0.0f;
+  s.q_sum = SPREAD ? float(in[4 * stride]) : 0.0f;
+  s.pz_sum = ENTROPY ? float(in[PZ_SUM_FIELD * stride]) : 0.0f;
+  return s;
+}
+
+// Merges a row's parts. `in` points to the first.
 template <typename Pointer>
 inline Statistics load_statistics(Pointer in, uint n_parts, size_t n_rows) {
   size_t stride = n_parts * n_rows;
-  Statistics all = {in[0], in[stride], in[2 * stride], 0.0f, 0.0f};
+  Statistics first = load_part(in, stride);
   if (n_parts == 1) {
-    all.qz_sum = SPREAD ? float(in[3 * stride]) : 0.0f;
-    all.q_sum = SPREAD ? float(in[4 * stride]) : 0.0f;
-    return all;
+    return first;
   }
-  for (uint part = 1; part < n_parts; part++) {
-    all.maxval = max(all.maxval, float(in[part * n_rows]));
+  Statistics all = {first.maxval, 0.0f, first.score};
+  for (uint i = 1; i < n_parts; i++) {
+    all.maxval = max(all.maxval, float(in[i * n_rows]));
   }
   float sum = 0.0f;
-  for (uint part = 0; part < n_parts; part++) {
-    size_t i = part * n_rows;
-    Sums s = {{in[i], precise::exp(float(in[i + stride]))}, 0.0f, 0.0f};
-    if (SPREAD) {
-      s.qz_sum = in[i + 3 * stride];
-      s.q_sum = in[i + 4 * stride];
-    }
+  for (uint i = 0; i < n_parts; i++) {
+    Statistics part = load_part(in + i * n_rows, stride);
+    Normalizer n = {part.maxval, precise::exp(part.log_sum)};
+    Sums s = {n, part.qz_sum, part.q_sum, part.pz_sum};
     s = rebase(s, all.maxval);
     sum += s.n.sum;
     all.qz_sum += s.qz_sum;
     all.q_sum += s.q_sum;
+    all.pz_sum += s.pz_sum;
   }
   all.log_sum = precise::log(sum);
   return all;
