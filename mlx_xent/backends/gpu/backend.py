@@ -25,7 +25,7 @@ from .plan import THREADS, Plan, plan
 # Metal hands a smaller input over in constant memory, which the helpers do not read.
 _MIN_DEVICE_SIZE = 8
 # Up to here one threadgroup sums the rows sooner than a second launch would.
-_ONE_GROUP_ROWS = 1024
+ONE_GROUP_ROWS = 1024
 _MAX_LOSS_GROUPS = 1024
 
 
@@ -87,7 +87,7 @@ class GPU(Backend):
         if formula.reduction == "none":
             outputs: Outputs = {"loss": (rows.labels.shape, mx.float32)}
             return [*self._launch("loss.metal", grid, arguments, outputs, **flags), found]
-        if n_rows > _ONE_GROUP_ROWS:
+        if n_rows > ONE_GROUP_ROWS:
             loss, count = self._launch("loss.metal", grid, arguments, _sums(groups), **flags)
             partial = {"partial_loss": loss, "partial_count": count}
             arguments, flags = Arguments(partial, {"n_rows": groups}, {}), {}

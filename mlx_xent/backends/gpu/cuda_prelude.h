@@ -53,7 +53,9 @@ inline float exp(float x) {
 }
 
 inline float log(float x) {
-  return __logf(x);
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y * 0.693147181f;
 }
 } // namespace fast
 

@@ -35,6 +35,4 @@ if (lid == 0) {
   loss[group] = total;
   summed_count[group] = total_share;
 }
-#else
-(void)scratch, (void)total, (void)total_share;
 #endif

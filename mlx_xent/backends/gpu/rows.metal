@@ -50,7 +50,6 @@ if (part.lane == 0) {
 #endif
 }
 #else
-(void)scratch;
 xent::Statistics stats =
     xent::load_statistics(known + index, known_parts, n_rows);
 #endif
