@@ -130,7 +130,7 @@ class Composed(Backend):
         )
 
 
-def _transform(x: mx.array, scale: float, softcap: float | None) -> tuple[mx.array, Slope]:
+def transform(x: mx.array, scale: float, softcap: float | None) -> tuple[mx.array, Slope]:
     z = x if scale == 1 else x * scale
     if softcap is None:
         return z, scale
@@ -143,7 +143,7 @@ def _read(rows: Rows) -> tuple[mx.array, mx.array, Slope, mx.array]:
     labels = rows.labels[..., None]
     logits = mx.moveaxis(rows.logits, rows.axis, -1)
     x = mx.where(labels < ABSENT, 0, logits).astype(accumulator(logits.dtype))
-    z, slope = _transform(x, rows.scale, rows.softcap)
+    z, slope = transform(x, rows.scale, rows.softcap)
     return labels, z, slope, labels == mx.arange(z.shape[-1])
 
 
@@ -152,7 +152,7 @@ def _read_pair(pair: Pair) -> list[tuple[mx.array, Slope]]:
     dtype = accumulator(pair.student.logits.dtype, pair.teacher.logits.dtype)
     counts = True if pair.mask is None else pair.mask[..., None]
     return [
-        _transform(mx.where(counts, logits, 0).astype(dtype), scale, softcap)
+        transform(mx.where(counts, logits, 0).astype(dtype), scale, softcap)
         for logits, scale, softcap in (pair.student, pair.teacher)
     ]
 
