@@ -23,7 +23,7 @@ PROJECT = """
 cmake_minimum_required(VERSION 3.25)
 project(stand_in LANGUAGES NONE)
 set(here ${CMAKE_SOURCE_DIR})
-add_custom_command(OUTPUT object COMMAND echo compile >> ${here}/steps COMMAND touch object)
+add_custom_command(OUTPUT object COMMAND echo compile >> ${here}/steps COMMAND echo code > object)
 add_custom_command(OUTPUT _xent_cpu.so DEPENDS object
                    COMMAND echo link >> ${here}/steps COMMAND sh ${here}/link.sh)
 add_custom_target(binary ALL DEPENDS _xent_cpu.so)
@@ -92,15 +92,18 @@ def test_compiles_once_and_says_so(project, tmp_path, monkeypatch, capfd):
     assert project.steps() == ["compile", "link"]
 
 
-def test_ranks_that_start_together_share_one_build(project):
+@pytest.mark.parametrize("truncated", [False, True])
+def test_ranks_that_start_together_share_one_build(project, truncated):
+    if truncated:
+        os.truncate(cache.binary(), 60_000)  # importing this raises SIGBUS
     project.links_with(f"sleep 0.5; {project.copy_working}")
     outputs = [rank.communicate() for rank in [project.start() for _ in range(3)]]
     assert [out for out, _ in outputs] == ["cpu\n"] * 3
     assert sum("compiling" in err for _, err in outputs) == 1
-    assert project.steps() == ["compile", "link"]
+    assert project.steps() == ["compile", "link"] * (1 + truncated)
 
 
-def test_a_killed_build_is_waited_for_and_resumed(project):
+def test_a_killed_build_is_waited_for_and_not_trusted(project):
     half_done = project.folder / "half done"
     project.links_with(
         f"echo half > _xent_cpu.so; touch '{half_done}'; sleep 1;"
@@ -114,7 +117,7 @@ def test_a_killed_build_is_waited_for_and_resumed(project):
     (project.folder / "link.sh").unlink()  # the orphan keeps its own
     project.links_with(project.copy_working)
     assert cache.binary().exists()
-    assert project.steps() == ["compile", "link", "orphan", "link"]
+    assert project.steps() == ["compile", "link", "orphan", "compile", "link"]
 
 
 def test_a_failed_build_repeats_only_the_step_that_failed(project):
@@ -152,9 +155,42 @@ def test_a_binary_that_aborts_does_not_take_the_process_down(project):
     assert "exit status -6" in log_of(failure("do not run with MLX"))
 
 
-def test_a_damaged_cache_names_the_folder_to_delete(project):
+DAMAGE = {
+    "emptied": lambda path: os.truncate(path, 0),
+    "cut short": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    "missing": Path.unlink,
+    "a dead link": lambda path: (path.unlink(), path.symlink_to("nowhere")),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_binary_is_built_again(project, working, damage):
+    DAMAGE[damage](cache.binary())
     path = cache.binary()
-    path.write_text("damaged")
+    assert path.read_bytes() == working.read_bytes()
+    assert list(path.parent.glob("*.so")) == [path]
+    assert project.steps() == ["compile", "link"] * 2
+
+
+@pytest.mark.parametrize(
+    "name, damage",
+    [("object", "zeroed"), ("build.ninja", "emptied"), ("CMakeCache.txt", "missing")],
+)
+def test_what_a_failed_build_left_is_dropped_if_damaged(project, tmp_path, name, damage):
+    project.links_with("exit 1")
+    failure("did not compile")
+    (path,) = tmp_path.glob(f"the cache/*/objects-*/{name}")
+    DAMAGE[damage](path)
+    project.links_with(f"grep code object && {project.copy_working}")
+    assert cache.binary().exists()
+    assert project.steps() == ["compile", "link"] * 2
+
+
+def test_a_sound_binary_that_no_longer_imports_names_the_folder_to_delete(project, monkeypatch):
+    project.links_with("echo text > _xent_cpu.so")
+    monkeypatch.setattr(build, "_try", lambda *_: None)
+    path = cache.binary()
     with pytest.raises(RuntimeError) as error:
         cpu.load()
     assert f"delete {path.parent}" in str(error.value)

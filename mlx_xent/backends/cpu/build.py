@@ -1,9 +1,11 @@
 """Compiles the extension against the installed MLX, and tries it.
 
-A failed or interrupted build keeps its object files. The next process tries again, and
-pays only for what is missing.
+Nothing on disk is used unless it matches its checksum, since importing a damaged library
+kills the process. A binary has the checksum in its name. A failed build leaves one beside its
+object files, so that the next process pays only for what is missing.
 """
 
+import contextlib
 import hashlib
 import importlib
 import os
@@ -13,7 +15,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -28,30 +30,46 @@ MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 _TIMEOUT = 900  # seconds, for one step
 
 
-def build(target: Path, lock: int) -> None:
-    """Put a working binary at `target`, or nothing. The caller holds the file lock `lock`."""
+def find(entry: Path) -> Path | None:
+    """The binary that `build` left in the folder `entry`, if it is undamaged."""
+    for path in entry.glob("*.so"):
+        with contextlib.suppress(OSError):  # unreadable, or being replaced
+            if path.stem == _checksum([path]):
+                return path
+    return None
+
+
+def build(entry: Path, lock: int) -> Path:
+    """Put a working binary in `entry`, or none. The caller holds the file lock `lock`."""
     compiler = _compiler()
     _check_python_headers()
     cmake = _program("cmake", "CMAKE_BIN_DIR")
     configure = [cmake, "-S", str(SOURCE), *_cmake_options()]
     # CMake remembers its tools, so other tools get another folder.
     tools = digest(configure, stamp(compiler), [os.environ.get(v) for v in ("CXX", "LDFLAGS")])
-    folder, log = target.parent / f"objects-{tools}", target.parent / "build.log"
-    print(f"mlx_xent: compiling the CPU kernels into {target.parent}", file=sys.stderr)
+    folder, log = entry / f"objects-{tools}", entry / "build.log"
+    print(f"mlx_xent: compiling the CPU kernels into {entry}", file=sys.stderr)
 
     log.write_text("")
-    configured = folder / "configured"
-    if not configured.exists():
+    if not _seal(folder).exists():
         shutil.rmtree(folder, ignore_errors=True)
         if _run([*configure, "-B", str(folder)], log, lock):
             raise RuntimeError(f"CMake could not configure the CPU kernels; see {log}")
-        configured.touch()
-    if _run([cmake, "--build", str(folder)], log, lock):
-        raise RuntimeError(f"the CPU kernels did not compile (they need C++20); see {log}")
-    _try(folder / target.name, log, lock)
-    _publish(folder / target.name, target)
-    for objects in target.parent.glob("objects-*"):
+    binary = folder / f"{probe.MODULE}.so"
+    try:
+        if _run([cmake, "--build", str(folder)], log, lock):
+            raise RuntimeError(f"the CPU kernels did not compile (they need C++20); see {log}")
+        _try(binary, log, lock)
+    except RuntimeError:
+        _seal(folder).mkdir(exist_ok=True)
+        raise
+
+    for damaged in entry.glob("*.so"):
+        damaged.unlink()
+    binary = binary.replace(entry / f"{_checksum([binary])}.so")
+    for objects in entry.glob("objects-*"):
         shutil.rmtree(objects, ignore_errors=True)
+    return binary
 
 
 def require(package: str) -> ModuleType:
@@ -69,6 +87,15 @@ def stamp(path: Path) -> tuple[str, int, int]:
     """Changes when the file is replaced."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns
+
+
+def _checksum(files: Iterable[Path]) -> str:
+    return digest(*(hashlib.sha256(path.read_bytes()).digest() for path in files))
+
+
+def _seal(folder: Path) -> Path:
+    """An empty folder, whose name changes with any file under `folder`."""
+    return folder / f"seal-{_checksum(sorted(p for p in folder.rglob('*') if p.is_file()))}"
 
 
 def _compiler() -> Path:
@@ -149,10 +176,3 @@ def _nanobind_remedy() -> str:
     if release <= (0, 32, 5):
         return "run `pip install 'nanobind==3.1.*'`"
     return "run `pip install -U nanobind`, or install the one in that MLX's CMakeLists.txt"
-
-
-def _publish(binary: Path, target: Path) -> None:
-    # On disk before it has its name: importing a truncated library kills the process.
-    with binary.open("rb") as file:
-        os.fsync(file.fileno())
-    binary.replace(target)

@@ -1,4 +1,4 @@
-"""Finds the binary that fits this installation, and has it built if there is none."""
+"""Finds the binary that fits this installation, and has it built if it is missing or damaged."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ from types import ModuleType
 import mlx.core as mx
 
 from . import build
-from .probe import MODULE, import_binary
+from .probe import import_binary
 
 
 @functools.cache
@@ -28,26 +28,24 @@ def binary() -> Path:
     """The path of a binary that has been tried in another process."""
     if sys.platform == "win32":
         raise RuntimeError("the CPU kernels need Linux or macOS")
-    path = _root() / f"cpu-{_key()}" / f"{MODULE}.so"
+    entry = _root() / f"cpu-{_key()}"
     try:
-        if not path.exists():
-            _build_once(path)
+        return build.find(entry) or _build_once(entry)
     except OSError as error:
         raise RuntimeError(
-            f"cannot build in {path.parent} ({error}); set MLX_XENT_CACHE to a writable folder"
+            f"cannot build in {entry} ({error}); set MLX_XENT_CACHE to a writable folder"
         ) from error
-    return path
 
 
-def _build_once(path: Path) -> None:
+def _build_once(entry: Path) -> Path:
     import fcntl
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path.parent / "lock", "w") as lock:
+    entry.mkdir(parents=True, exist_ok=True)
+    with open(entry / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            if not path.exists():  # otherwise another process was first
-                build.build(path, lock.fileno())
+            # Another process may have been first.
+            return build.find(entry) or build.build(entry, lock.fileno())
         finally:
             # Closing is not enough if a compiler's daemon has inherited the lock.
             fcntl.flock(lock, fcntl.LOCK_UN)
