@@ -17,7 +17,10 @@ from mlx_xent.backends.interface import (
     ABSENT,
     IGNORED,
     INVALID,
+    NO_CLASS,
+    Pair,
     Rows,
+    Side,
     Statistics,
     Terms,
     accumulator,
@@ -25,6 +28,7 @@ from mlx_xent.backends.interface import (
 
 from .memory import settled_memory
 from .reference import to_numpy
+from .softmax_reference import torch_divergence, torch_entropy, torch_z
 
 FLOATS = [mx.float32, mx.float16, mx.bfloat16, mx.float64]
 OPTIONS = {
@@ -32,13 +36,16 @@ OPTIONS = {
     "smoothing": {"mix": True},
     "class weights": {"mix": True, "class_weights": True, "scale": 0.7},
     "all": {"mix": True, "class_weights": True, "probabilities": True, "scale": 1.3, "softcap": 4},
+    "entropy": {"with_entropy": True, "with_argmax": True, "scale": -0.5},
 }
 
 # The stored shape, the view of it that holds the logits, and their class axis.
 LAYOUTS = {
     "one row": ((77,), lambda x: x, 0),
     "short rows": ((1003, 10), lambda x: x, 1),
-    "many long rows": ((300, 101), lambda x: x, 1),
+    "short rows of several vectors": ((300, 101), lambda x: x, 1),
+    "sliced short rows": ((5, 70, 40), lambda x: x[:, 1:, 2:-1], 2),
+    "many long rows": ((300, 131), lambda x: x, 1),
     "several tiles": ((9, 2500), lambda x: x, 1),
     "split rows": ((6, 70001), lambda x: x, 1),
     "images": ((3, 21, 9, 13), lambda x: x, 1),
@@ -89,6 +96,8 @@ def problem(shape, view=lambda x: x, axis=-1, dtype=mx.float32, **options):
         logits, mx.array(labels), axis, **{k: optional.get(k, v) for k, v in options.items()}
     )
     nll, spread, lse_squared = (array(random.random(row_shape), wide) for _ in range(3))
+    if rows.with_entropy:
+        return rows, Terms(nll, None, None, spread, -lse_squared / 4)
     if rows.mix is None:
         return rows, Terms(nll, None, None)
     return rows, Terms(nll, spread, lse_squared / 20)
@@ -105,8 +114,7 @@ def reference(rows, coefficients):
 
     x = classes_last(rows.logits).requires_grad_()
     labels = torch.from_numpy(np.array(rows.labels))
-    z = rows.scale * x
-    z = z if rows.softcap is None else rows.softcap * torch.tanh(z / rows.softcap)
+    z = torch_z(x, rows.scale, rows.softcap)
     is_target = labels[..., None] == torch.arange(z.shape[-1])
     left_out = is_target | (labels < ABSENT)[..., None]
     keep, uniform = tensor(rows.mix, (0, 0))
@@ -122,12 +130,15 @@ def reference(rows, coefficients):
         score.masked_fill(labels == ABSENT, -math.inf).masked_fill(labels == INVALID, math.nan),
         (q * (top[..., None] - z)).sum(-1),
         q.sum(-1),
+        ((others - top[..., None]).exp() * (top[..., None] - z)).nansum(-1),
+        others.argmax(-1).masked_fill(left_out.all(-1), NO_CLASS),
     ]
-    terms = [lse - score, (q * (lse[..., None] - z)).sum(-1), lse**2]
+    terms = [lse - score, (q * (lse[..., None] - z)).sum(-1), lse**2, lse, torch_entropy(z)]
     sum((tensor(c, 0) * t).sum() for c, t in zip(coefficients, terms, strict=True)).backward()
     x.grad[labels == IGNORED] = 0
     x.grad[labels == INVALID] = math.nan
-    statistics = [s.detach().numpy() for s in statistics[: 3 if rows.mix is None else 5]]
+    asked = [True] * 3 + [rows.mix is not None] * 2 + [rows.with_entropy, rows.with_argmax]
+    statistics = [s.detach().numpy() if a else None for s, a in zip(statistics, asked, strict=True)]
     return Statistics(*statistics), x.grad.movedim(-1, rows.axis).numpy()
 
 
@@ -144,6 +155,8 @@ def check(backend, rows, coefficients):
     for name, got, want in zip(Statistics._fields, statistics, expected, strict=True):
         if want is None:
             assert got is None
+        elif name == "argmax":
+            assert got.tolist() == want.tolist()
         else:
             assert (got.dtype, got.shape) == (accumulator(dtype), rows.labels.shape)
             np.testing.assert_allclose(to_numpy(got), want, tolerance, tolerance, err_msg=name)
@@ -174,12 +187,68 @@ def test_layouts(backend, layout, options):
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_dtypes(backend, layout, dtype):
-    check(backend, *problem(*LAYOUTS[layout], dtype, **OPTIONS["all"]))
+    for options in "all", "entropy":
+        check(backend, *problem(*LAYOUTS[layout], dtype, **OPTIONS[options]))
+
+
+def pair_of(shape, view=lambda x: x, axis=-1, dtypes=(mx.float32, mx.bfloat16), beta=None):
+    """The student has the layout, and the teacher is contiguous."""
+    random = np.random.default_rng(0)
+    student = mx.moveaxis(view(array(3 * random.normal(size=shape), dtypes[0])), axis, -1)
+    teacher = array(3 * random.normal(size=student.shape), dtypes[1])
+    mask = mx.array(np.arange(student[..., 0].size).reshape(student.shape[:-1]) % 5 != 1)
+    return Pair(Side(student, 0.5, 4.0), Side(teacher, -1.0), mask, beta)
+
+
+def divergence_results(backend, pair):
+    found, gradients = backend.divergence_and_gradient(pair, mx.array(1.0), (True, True))
+    return found.value, *gradients
+
+
+def divergence_reference(pair):
+    xs = [torch.from_numpy(to_numpy(side.logits)).requires_grad_() for side in pair[:2]]
+    zs = [torch_z(x, *side[1:]) for x, side in zip(xs, pair[:2], strict=True)]
+    value = torch_divergence(*zs, pair.beta)
+    value = value if pair.mask is None else value * torch.from_numpy(np.array(pair.mask))
+    value.sum().backward()
+    return [x.detach().numpy() for x in (value, xs[0].grad, xs[1].grad)]
+
+
+@pytest.mark.parametrize("beta", [None, 0.9])
+@pytest.mark.parametrize("dtypes", [(mx.float32, mx.bfloat16), (mx.float16, mx.float64)], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_divergence_layouts(backend, layout, dtypes, beta):
+    pair = pair_of(*LAYOUTS[layout], dtypes, beta)
+    wide = accumulator(*dtypes)
+    tolerance = 1e-13 if wide == mx.float64 else 2e-6
+    found, expected = divergence_results(backend, pair), divergence_reference(pair)
+    for got, want, dtype in zip(found, expected, (wide, *dtypes), strict=True):
+        assert (got.dtype, got.shape) == (dtype, want.shape)
+        # A gradient is a difference of terms as large as its largest.
+        atol = tolerance * np.abs(want).max() + (2**-25 if dtype == mx.float16 else 0)
+        np.testing.assert_allclose(to_numpy(got), want, tolerance + mx.finfo(dtype).eps / 2, atol)
+
+
+@pytest.mark.parametrize("classes", [20, 128256])
+def test_a_kl_that_would_cancel_or_overflow_in_one_read(backend, classes):
+    random = np.random.default_rng(0)
+    student, teacher = np.zeros((2, 4, classes))
+    student[0, 7] = math.log(1 + classes / 1000)  # the maxima differ, though little else does
+    student[1] = 1e-3 * random.normal(size=classes)
+    student[2, 1::2] = np.finfo(np.float32).min
+    student[3] = random.normal(size=classes)  # needs no second read
+    pair = Pair(Side(array(student, mx.float32)), Side(array(teacher, mx.float32)))
+    want = divergence_reference(pair)[0]
+    np.testing.assert_allclose(to_numpy(backend.divergence(pair).value), want, 1e-3)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_sizes_around_a_vector_a_tile_and_a_band(backend, axis):
-    for size in [1, 2, *(n + d for n in (4, 8, 16, 48, 256, 512, 1024) for d in (-1, 0, 1))]:
+    for size in [
+        1,
+        2,
+        *(n + d for n in (4, 8, 16, 32, 48, 128, 256, 512, 1024) for d in (-1, 0, 1)),
+    ]:
         check(backend, *problem((size, 19), axis=axis, **OPTIONS["smoothing"]))
         check(backend, *problem((19, size), axis=axis, **OPTIONS["smoothing"]))
 
@@ -194,7 +263,7 @@ def test_probabilities_have_their_own_dtype_and_strides(backend, logits, probabi
 
 @pytest.mark.parametrize("classes", [7, 70])
 def test_per_row_inputs_are_strided_broadcast_or_missing(backend, classes):
-    rows, (nll, spread, _) = problem((30, 20, classes), **OPTIONS["smoothing"])
+    rows, (nll, spread, *_) = problem((30, 20, classes), **OPTIONS["smoothing"])
     rows = rows._replace(labels=mx.contiguous(rows.labels.T).T[::-1])
     check(backend, rows, Terms(mx.broadcast_to(nll[:, :1], nll.shape), spread[::-1, ::-1], None))
     check(backend, rows, Terms(None, None, mx.array(0.01)))
@@ -237,7 +306,7 @@ def test_values_that_are_not_finite(backend, shape, axis, dtype):
     rows = Rows(logits, labels, axis, mix=array([0, 1], wide), class_weights=array(weights, wide))
     statistics, gradient = run(backend, rows, Terms(array(1, wide), None, None))
 
-    top, log_sum, score, qz_sum, _ = (to_numpy(s) for s in statistics)
+    top, log_sum, score, qz_sum = (to_numpy(s) for s in statistics[:4])
     np.testing.assert_array_equal(top[[0, 1, 5]], [0, mx.finfo(wide).min, mx.finfo(wide).min])
     np.testing.assert_array_equal(log_sum[[0, 1, 2, 3, 5]], [0, -np.inf, np.nan, np.nan, -np.inf])
     np.testing.assert_array_equal(score[:6], [0, 0, 0, 0, np.nan, 0])
@@ -289,10 +358,17 @@ def test_rows_none_of_which_counts(backend, shape, axis):
     "shape, axis", [((1, 1 << 20), 1), ((700, 1500), 1), ((100000, 10), 1), ((3500, 300), 0)]
 )
 def test_results_do_not_depend_on_the_thread_count(backend, shape, axis):
-    case = problem(shape, axis=axis, **OPTIONS["class weights"])
-    one, *others = (results(dataclasses.replace(backend, threads=n), *case) for n in (1, 2, 7))
-    for other in others:
-        assert_identical(other, one)
+    case = problem(shape, axis=axis, **OPTIONS["class weights"] | OPTIONS["entropy"])
+    kl = pair_of(shape, axis=axis)
+
+    def everything(threads):
+        threaded = dataclasses.replace(backend, threads=threads)
+        pairs = [divergence_results(threaded, kl._replace(beta=beta)) for beta in (None, 0.5)]
+        return [*results(threaded, *case), *pairs[0], *pairs[1]]
+
+    one = everything(1)
+    for threads in 2, 7:
+        assert_identical(everything(threads), one)
 
 
 def test_streams_run_at_once(backend):
@@ -354,7 +430,7 @@ def test_offsets_beyond_32_bits(backend):
 
 
 def test_compile_does_not_merge_calls_that_differ(backend):
-    rows, (nll, _, _) = problem((9, 9))
+    rows, (nll, *_) = problem((9, 9))
 
     def variants(logits):
         base = rows._replace(logits=logits)

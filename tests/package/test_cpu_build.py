@@ -16,6 +16,7 @@ from mlx_xent.backends.cpu import build, cache, probe
 
 ROOT = Path(__file__).parents[2]
 SOURCE = build.SOURCE
+KERNELS = sorted({path.name for path in SOURCE.glob("*.cpp")} - {"primitives.cpp"})
 
 # Stands in for the real project, whose build takes seconds. It has two steps, the first of
 # which is worth keeping, and notes each one that it starts.
@@ -250,7 +251,7 @@ def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["aarch64-linux-gnu", "aarch64-macos"])
-@pytest.mark.parametrize("name", ["statistics.cpp", "gradient.cpp"])
+@pytest.mark.parametrize("name", KERNELS)
 def test_the_kernels_compile_for_arm64(target, name, tmp_path):
     pytest.importorskip("ziglang")
     command = [sys.executable, "-m", "ziglang", "c++", "-target", target, "-std=c++20", "-g0"]

@@ -16,10 +16,11 @@ find_package(nanobind CONFIG REQUIRED)
 find_path(MLX_INCLUDE_DIR mlx/array.h REQUIRED)
 find_library(MLX_LIBRARY mlx REQUIRED)
 
-add_library(kernels OBJECT statistics.cpp gradient.cpp)
+add_library(kernels OBJECT copy.cpp divergence.cpp gradient.cpp plan.cpp
+                           statistics.cpp tile.cpp)
 set_target_properties(kernels PROPERTIES CXX_VISIBILITY_PRESET hidden)
-target_compile_options(kernels PRIVATE -O3 -fno-fast-math -fno-trapping-math
-                                       -ffp-contract=fast)
+target_compile_options(kernels PRIVATE -O2 -ftree-vectorize -fno-fast-math
+                                       -fno-trapping-math -ffp-contract=fast)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(kernels PRIVATE -march=native
                                          -mprefer-vector-width=512)

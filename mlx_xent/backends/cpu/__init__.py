@@ -1,13 +1,27 @@
 """The back end in C++, with vector instructions and threads. Compiled on first use."""
 
+import itertools
 import os
 from dataclasses import dataclass
 from types import ModuleType
 
 import mlx.core as mx
 
-from ..interface import Backend, Rows, Statistics, Terms
+from ..interface import (
+    ABSENT,
+    IGNORED,
+    Backend,
+    Divergence,
+    Gradients,
+    Pair,
+    Rows,
+    Statistics,
+    Terms,
+    Wanted,
+)
 from . import cache
+
+Inputs = dict[str, mx.array | None]
 
 
 @dataclass(eq=False)
@@ -17,17 +31,55 @@ class CpuBackend(Backend):
     name: str = "cpu"
 
     def statistics(self, rows: Rows) -> Statistics:
-        return Statistics(*self.extension.statistics(*self._arguments(rows)))
+        names = _statistics_of(rows)
+        found = self._on_rows("statistics", rows, {}, names)
+        return Statistics(**dict(zip(names, found, strict=True)))
 
     def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
-        top, log_sum, score, _, q_sum = statistics
-        arguments = self._arguments(rows, top, log_sum, score, q_sum, *coefficients)
-        return self.extension.gradient(*arguments)[0]
+        inputs = statistics._asdict() | coefficients._asdict()
+        return self._on_rows("gradient", rows, inputs, ["gradient"])[0]
 
-    def _arguments(self, rows: Rows, *per_row: mx.array | None) -> tuple[object, ...]:
-        # In the order of `Slot` in primitives.cpp.
-        arrays = [rows.logits, rows.labels, rows.mix, rows.probabilities, rows.class_weights]
-        return [*arrays, *per_row], rows.axis, rows.scale, rows.softcap, self.threads
+    def divergence(self, pair: Pair) -> Divergence:
+        return Divergence(*self._on_pair("divergence", pair, {}, list(Divergence._fields)))
+
+    def divergence_gradient(
+        self, pair: Pair, divergence: Divergence, cotangent: mx.array, wanted: Wanted
+    ) -> Gradients:
+        inputs = divergence._asdict() | {"cotangent": cotangent}
+        names = list(itertools.compress(["gradient", "teacher_gradient"], wanted))
+        grads = self._on_pair("divergence_gradient", pair, inputs, names)
+        return grads[0] if wanted[0] else None, grads[-1] if wanted[1] else None
+
+    def _on_rows(
+        self, kernel: str, rows: Rows, inputs: Inputs, outputs: list[str], **settings: object
+    ) -> list[mx.array]:
+        """Inputs and outputs go by their names in `Call`, in kernels.h."""
+        names = "labels", "mix", "probabilities", "class_weights"
+        inputs = {name: getattr(rows, name) for name in names} | inputs
+        inputs = {name: x for name, x in inputs.items() if x is not None}
+        settings |= {"axis": rows.axis, "scale": rows.scale, "softcap": rows.softcap}
+        return self.extension.apply(kernel, rows.logits, inputs, outputs, self.threads, **settings)
+
+    def _on_pair(
+        self, kernel: str, pair: Pair, inputs: Inputs, outputs: list[str]
+    ) -> list[mx.array]:
+        student, teacher = pair.student, pair.teacher
+        labels = mx.array(ABSENT) if pair.mask is None else mx.where(pair.mask, ABSENT, IGNORED)
+        rows = Rows(student.logits, labels, student.logits.ndim - 1, student.scale, student.softcap)
+        return self._on_rows(
+            kernel,
+            rows,
+            inputs | {"teacher": teacher.logits},
+            outputs,
+            teacher_scale=teacher.scale,
+            teacher_softcap=teacher.softcap,
+            beta=pair.beta,
+        )
+
+
+def _statistics_of(rows: Rows) -> list[str]:
+    names = ["max", "log_sum", "score"] + ["qz_sum", "q_sum"] * (rows.mix is not None)
+    return names + ["pz_sum"] * rows.with_entropy + ["argmax"] * rows.with_argmax
 
 
 def load() -> CpuBackend:

@@ -1,4 +1,4 @@
-// The CPU kernels, free of MLX and Python. The structs mirror ../interface.py.
+// The CPU kernels, free of MLX and Python. Names are those of ../interface.py.
 
 #pragma once
 
@@ -12,12 +12,9 @@ namespace xent {
 constexpr int32_t kAbsent = -1;
 constexpr int32_t kIgnored = -2;
 constexpr int32_t kInvalid = -3;
+constexpr int32_t kNoClass = std::numeric_limits<int32_t>::max();
 
-enum class Type { float16, bfloat16, float32, float64 };
-
-inline int size_of(Type type) {
-  return type == Type::float64 ? 8 : type == Type::float32 ? 4 : 2;
-}
+enum class Type { float16, bfloat16, float32, float64, int32, int64 };
 
 struct Dim {
   int64_t size;
@@ -27,7 +24,8 @@ struct Dim {
 // An array seen as rows by classes. Without data, it is a missing argument.
 struct View {
   void* data = nullptr;
-  Type type = Type::float32; // but labels are int32
+  Type type = Type::float32;
+  int item_size = 4;
   int64_t class_stride = 0;
   // Outermost first. By default every row is the same one.
   std::vector<Dim> row_dims = {{std::numeric_limits<int64_t>::max(), 0}};
@@ -37,30 +35,47 @@ struct View {
   }
 };
 
-struct Rows {
-  int64_t count;
-  int64_t classes;
-  double scale;
+struct Transform {
+  double scale = 1;
   std::optional<double> softcap;
-  View logits, labels, mix, probabilities, class_weights;
+
+  bool operator==(const Transform&) const = default;
 };
 
-struct Statistics {
-  View max, log_sum, score, gap, mass;
+struct Settings {
+  int axis;
+  int threads;
+  Transform transform, teacher_transform;
+  std::optional<double> beta;
+
+  bool operator==(const Settings&) const = default;
 };
 
-struct Terms {
-  View nll, spread, lse_squared;
+// All that a kernel reads and writes. It leaves out the outputs that are
+// missing, and takes a missing number per row as 0.
+struct Call : Settings {
+  int64_t rows, classes;
+
+  // Rows, or with a teacher a Pair, in which the labels stand for the mask.
+  View logits, teacher, labels, mix, probabilities, class_weights;
+  // Statistics.
+  View max, log_sum, score, qz_sum, q_sum, pz_sum, argmax;
+  // The coefficients of the Terms.
+  View nll, spread, lse_squared, lse, entropy;
+  // Divergence.
+  View value, student_max, student_log_sum, student_kl;
+  View teacher_max, teacher_log_sum, teacher_kl;
+
+  View cotangent, gradient, teacher_gradient;
+
+  bool is_double() const {
+    return logits.type == Type::float64 || teacher.type == Type::float64;
+  }
 };
 
-// `out` is contiguous and has the accumulator's type.
-void statistics(const Rows& rows, const Statistics& out, int threads);
-
-void gradient(
-    const Rows& rows,
-    const Statistics& statistics,
-    const Terms& coefficients,
-    const View& out,
-    int threads);
+void statistics(const Call& call);
+void gradient(const Call& call);
+void divergence(const Call& call);
+void divergence_gradient(const Call& call);
 
 } // namespace xent

@@ -1,14 +1,12 @@
-// The kernels as MLX primitives, and their Python module.
+// The kernels as an MLX primitive, and its Python module.
 
-#include <array>
-#include <bitset>
 #include <stdexcept>
 
 #include <sys/mman.h>
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
+#include <nanobind/stl/string.h>
 
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/ops.h"
@@ -17,54 +15,88 @@
 #include "kernels.h"
 
 namespace mx = mlx::core;
+namespace nb = nanobind;
 
 namespace xent {
 namespace {
 
 using Arrays = std::vector<mx::array>;
-using Arguments = std::vector<std::optional<mx::array>>;
 
-// The order of the arguments. Those from kMax on are the gradient's alone.
-enum Slot {
-  kLogits,
-  kLabels,
-  kMix,
-  kProbabilities,
-  kClassWeights,
-  kMax,
-  kLogSum,
-  kScore,
-  kMass,
-  kNll,
-  kSpread,
-  kLseSquared,
-  kSlots
+// What an array has a number for.
+enum class Per { logit, row, class_, mix };
+
+struct Field {
+  const char* name;
+  View Call::* view;
+  Per per = Per::row;
+  bool is_integer = false;
 };
 
-struct Options {
-  int axis;
-  double scale;
-  std::optional<double> softcap;
-  int threads;
-  std::bitset<kSlots> present = {};
+#define FIELD(name, ...) {#name, &Call::name, __VA_ARGS__}
 
-  bool operator==(const Options&) const = default;
+constexpr Field kFields[] = {
+    FIELD(logits, Per::logit),
+    FIELD(teacher, Per::logit),
+    FIELD(labels, Per::row, true),
+    FIELD(mix, Per::mix),
+    FIELD(probabilities, Per::logit),
+    FIELD(class_weights, Per::class_),
+    FIELD(max),
+    FIELD(log_sum),
+    FIELD(score),
+    FIELD(qz_sum),
+    FIELD(q_sum),
+    FIELD(pz_sum),
+    FIELD(argmax, Per::row, true),
+    FIELD(nll),
+    FIELD(spread),
+    FIELD(lse_squared),
+    FIELD(lse),
+    FIELD(entropy),
+    FIELD(value),
+    FIELD(student_max),
+    FIELD(student_log_sum),
+    FIELD(student_kl),
+    FIELD(teacher_max),
+    FIELD(teacher_log_sum),
+    FIELD(teacher_kl),
+    FIELD(cotangent),
+    FIELD(gradient, Per::logit),
+    FIELD(teacher_gradient, Per::logit)};
+
+struct Kernel {
+  const char* name;
+  void (*run)(const Call&);
 };
 
-mx::Dtype accumulator(const mx::array& logits) {
-  return logits.dtype() == mx::float64 ? mx::float64 : mx::float32;
-}
+constexpr Kernel kKernels[] = {
+    {"statistics", statistics},
+    {"gradient", gradient},
+    {"divergence", divergence},
+    {"divergence_gradient", divergence_gradient}};
+
+// A call but for its arrays: `fields` are its inputs, logits first, and then
+// its outputs.
+struct Signature {
+  const Kernel* kernel;
+  Settings settings;
+  std::vector<const Field*> fields;
+
+  bool operator==(const Signature&) const = default;
+};
 
 Type type_of(mx::Dtype dtype) {
   return dtype == mx::float16 ? Type::float16
       : dtype == mx::bfloat16 ? Type::bfloat16
       : dtype == mx::float64  ? Type::float64
+      : dtype == mx::int32    ? Type::int32
+      : dtype == mx::int64    ? Type::int64
                               : Type::float32;
 }
 
 // `axis` is the class axis, or -1 for an array with one value per row.
 View view_of(mx::array& a, int axis) {
-  View view{a.data<char>(), type_of(a.dtype())};
+  View view{a.data<char>(), type_of(a.dtype()), int(a.itemsize())};
   std::vector<Dim> dims;
   for (int d = 0; d < int(a.ndim()); ++d) {
     Dim dim{a.shape(d), a.strides()[d]};
@@ -82,37 +114,6 @@ View view_of(mx::array& a, int axis) {
   return view;
 }
 
-int class_axis(int slot, int axis) {
-  if (slot == kLogits || slot == kProbabilities) {
-    return axis;
-  }
-  return slot == kMix || slot == kClassWeights ? 0 : -1;
-}
-
-struct Inputs {
-  std::array<View, kSlots> views;
-  Rows rows;
-
-  Inputs(Arrays& arrays, const Options& options) {
-    auto next = arrays.begin();
-    for (int slot = 0; slot < kSlots; ++slot) {
-      if (options.present[slot]) {
-        views[slot] = view_of(*next++, class_axis(slot, options.axis));
-      }
-    }
-    rows = {
-        int64_t(arrays[kLabels].size()),
-        arrays[kLogits].shape(options.axis),
-        options.scale,
-        options.softcap,
-        views[kLogits],
-        views[kLabels],
-        views[kMix],
-        views[kProbabilities],
-        views[kClassWeights]};
-  }
-};
-
 // With small pages, faulting in a new gradient takes longer than computing it.
 void prefer_huge_pages([[maybe_unused]] mx::array& a) {
 #ifdef MADV_HUGEPAGE
@@ -126,12 +127,19 @@ void prefer_huge_pages([[maybe_unused]] mx::array& a) {
 #endif
 }
 
-Arrays weak_copies(const Arrays& arrays) {
-  Arrays copies;
-  for (const auto& a : arrays) {
-    copies.push_back(mx::array::unsafe_weak_copy(a));
+void run(const Signature& signature, Arrays& arrays) {
+  int axis = signature.settings.axis;
+  int64_t classes = arrays[0].shape(axis), size = arrays[0].size();
+  Call call{signature.settings, size / classes, classes};
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    const Field& field = *signature.fields[i];
+    call.*field.view = view_of(
+        arrays[i],
+        field.per == Per::logit     ? axis
+            : field.per == Per::row ? -1
+                                    : 0);
   }
-  return copies;
+  signature.kernel->run(call);
 }
 
 // MLX 0.32.2 vmaps the inside of a custom function, then discards the result
@@ -151,22 +159,31 @@ class Vmapped : public mx::Primitive {
   DEFINE_NAME(CrossEntropyVmapped)
 };
 
-// A `Step` names its kernel, and the input that its outputs are shaped like.
-template <typename Step>
-class Kernel : public mx::Primitive {
+class CrossEntropy : public mx::Primitive {
  public:
-  Kernel(mx::Stream stream, Options options)
-      : Primitive(stream), options_(options) {}
+  CrossEntropy(
+      mx::Stream stream,
+      Signature signature,
+      std::vector<mx::Shape> shapes,
+      std::vector<mx::Dtype> dtypes)
+      : Primitive(stream),
+        signature_(std::move(signature)),
+        shapes_(std::move(shapes)),
+        dtypes_(std::move(dtypes)) {}
 
   void eval_cpu(const Arrays& inputs, Arrays& outputs) override {
+    Arrays arrays;
+    for (const auto& in : inputs) {
+      arrays.push_back(mx::array::unsafe_weak_copy(in));
+    }
     for (auto& out : outputs) {
       out.set_data(mx::allocator::malloc(out.nbytes()));
+      prefer_huge_pages(out);
+      arrays.push_back(mx::array::unsafe_weak_copy(out));
     }
     mx::cpu::get_command_encoder(stream()).dispatch(
-        [in = weak_copies(inputs),
-         out = weak_copies(outputs),
-         options = options_]() mutable {
-          Step::run(Inputs(in, options), out, options);
+        [signature = signature_, arrays = std::move(arrays)]() mutable {
+          run(signature, arrays);
         });
   }
 
@@ -177,91 +194,30 @@ class Kernel : public mx::Primitive {
   std::pair<Arrays, std::vector<int>> vmap(
       const Arrays& inputs,
       const std::vector<int>& axes) override {
-    mx::Shape shape = inputs[Step::kShape].shape();
-    int axis = axes[Step::kShape];
-    for (size_t i = 0; axis < 0 && i < inputs.size(); ++i) {
-      if (axes[i] >= 0) {
-        shape.insert(shape.begin(), inputs[i].shape(axes[i]));
-        axis = 0;
-      }
+    int batch = 1;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      batch = axes[i] >= 0 ? inputs[i].shape(axes[i]) : batch;
     }
-    Arrays out = outputs(inputs, shape, std::make_shared<Vmapped>(stream()));
-    return {out, std::vector<int>(out.size(), axis)};
-  }
-
-  std::vector<mx::Shape> output_shapes(const Arrays& inputs) override {
-    return std::vector(Step::count(options_), inputs[Step::kShape].shape());
+    std::vector<mx::Shape> shapes = shapes_;
+    for (auto& shape : shapes) {
+      shape.insert(shape.begin(), batch);
+    }
+    auto vmapped = std::make_shared<Vmapped>(stream());
+    return {
+        mx::array::make_arrays(shapes, dtypes_, vmapped, inputs),
+        std::vector<int>(shapes.size(), 0)};
   }
 
   bool is_equivalent(const Primitive& other) const override {
-    return options_ == static_cast<const Kernel&>(other).options_;
+    return signature_ == static_cast<const CrossEntropy&>(other).signature_;
   }
 
-  const char* name() const override {
-    return Step::kName;
-  }
-
-  Arrays outputs(
-      const Arrays& inputs,
-      const mx::Shape& shape,
-      const std::shared_ptr<Primitive>& primitive) const {
-    size_t count = Step::count(options_);
-    return mx::array::make_arrays(
-        std::vector(count, shape),
-        std::vector(count, Step::dtype(inputs[kLogits])),
-        primitive,
-        inputs);
-  }
+  DEFINE_NAME(CrossEntropyKernel)
 
  private:
-  Options options_;
-};
-
-struct StatisticsStep {
-  static constexpr const char* kName = "CrossEntropyStatistics";
-  static constexpr Slot kShape = kLabels;
-
-  static size_t count(const Options& options) {
-    return options.present[kMix] ? 5 : 3;
-  }
-
-  static mx::Dtype dtype(const mx::array& logits) {
-    return accumulator(logits);
-  }
-
-  static void run(const Inputs& in, Arrays& out, const Options& options) {
-    auto view = [&](size_t i) {
-      return i < out.size() ? view_of(out[i], -1) : View{};
-    };
-    statistics(
-        in.rows,
-        {view(0), view(1), view(2), view(3), view(4)},
-        options.threads);
-  }
-};
-
-struct GradientStep {
-  static constexpr const char* kName = "CrossEntropyGradient";
-  static constexpr Slot kShape = kLogits;
-
-  static size_t count(const Options&) {
-    return 1;
-  }
-
-  static mx::Dtype dtype(const mx::array& logits) {
-    return logits.dtype();
-  }
-
-  static void run(const Inputs& in, Arrays& out, const Options& options) {
-    const auto& v = in.views;
-    prefer_huge_pages(out[0]);
-    gradient(
-        in.rows,
-        {v[kMax], v[kLogSum], v[kScore], {}, v[kMass]},
-        {v[kNll], v[kSpread], v[kLseSquared]},
-        view_of(out[0], options.axis),
-        options.threads);
-  }
+  Signature signature_;
+  std::vector<mx::Shape> shapes_; // of the outputs
+  std::vector<mx::Dtype> dtypes_;
 };
 
 void require(bool condition, const std::string& need) {
@@ -271,66 +227,117 @@ void require(bool condition, const std::string& need) {
   }
 }
 
-mx::Shape shape_of(int slot, const mx::array& logits, int axis) {
-  mx::Shape shape = logits.shape();
-  if (slot == kMix || slot == kClassWeights) {
-    return {slot == kMix ? 2 : shape[axis]};
+template <typename Entry, size_t N>
+const Entry* find(const Entry (&table)[N], nb::handle key) {
+  auto name = nb::cast<std::string>(key);
+  for (const Entry& entry : table) {
+    if (name == entry.name) {
+      return &entry;
+    }
   }
-  if (class_axis(slot, axis) < 0) {
-    shape.erase(shape.begin() + axis);
-  }
-  return shape;
+  throw std::invalid_argument("[mlx_xent] The CPU kernels have no " + name);
 }
 
+mx::Shape shape_of(Per per, mx::Shape logits, int axis) {
+  if (per == Per::row) {
+    logits.erase(logits.begin() + axis);
+  } else if (per != Per::logit) {
+    return {per == Per::mix ? 2 : logits[axis]};
+  }
+  return logits;
+}
+
+// Runs a kernel on the named inputs, and returns the named outputs.
 // Everything is checked here, since a kernel cannot report an error.
-template <typename Step>
-Arrays apply(
-    const Arguments& arguments,
-    int axis,
-    double scale,
-    std::optional<double> softcap,
-    int threads) {
-  require(
-      arguments.size() > kLabels && arguments.size() <= kSlots &&
-          arguments[kLogits] && arguments[kLabels],
-      "logits and labels");
-  const mx::array& logits = *arguments[kLogits];
+nb::list apply(
+    nb::str kernel,
+    const mx::array& logits,
+    nb::dict inputs,
+    nb::list outputs,
+    const Settings& settings) {
+  require(mx::issubdtype(logits.dtype(), mx::floating), "float logits");
+  require(inputs.contains("labels"), "labels");
+  int axis = settings.axis;
   require(axis >= 0 && axis < int(logits.ndim()), "an axis of the logits");
   require(logits.size() > 0, "at least one row and one class");
 
   mx::Stream stream = mx::default_stream(mx::Device::cpu);
-  Options options{axis, scale, softcap, threads};
-  Arrays inputs;
-  for (int slot = 0; slot < int(arguments.size()); ++slot) {
-    if (const auto& a = arguments[slot]) {
-      require(
-          slot == kLabels ? a->dtype() == mx::int32
-                          : mx::issubdtype(a->dtype(), mx::floating),
-          "int32 labels, and floats otherwise");
-      inputs.push_back(
-          mx::broadcast_to(*a, shape_of(slot, logits, axis), stream));
-      options.present.set(slot);
-    }
+  Signature signature{find(kKernels, kernel), settings, {kFields}};
+  Arrays arrays{logits};
+  mx::Dtype accumulator = mx::float32, teacher = logits.dtype();
+  for (auto [name, value] : inputs) {
+    const Field* field = find(kFields, name);
+    auto a = nb::cast<mx::array>(value);
+    require(
+        field->is_integer ? a.dtype() == mx::int32 || a.dtype() == mx::int64
+                          : mx::issubdtype(a.dtype(), mx::floating),
+        "int32 or int64 labels, and floats otherwise");
+    teacher = field->view == &Call::teacher ? a.dtype() : teacher;
+    mx::Shape shape = shape_of(field->per, logits.shape(), axis);
+    arrays.push_back(mx::broadcast_to(a, shape, stream));
+    signature.fields.push_back(field);
   }
-  auto kernel = std::make_shared<Kernel<Step>>(stream, options);
-  return kernel->outputs(inputs, inputs[Step::kShape].shape(), kernel);
+  if (logits.dtype() == mx::float64 || teacher == mx::float64) {
+    accumulator = mx::float64;
+  }
+
+  std::vector<mx::Shape> shapes;
+  std::vector<mx::Dtype> dtypes;
+  for (nb::handle name : outputs) {
+    const Field* field = find(kFields, name);
+    shapes.push_back(shape_of(field->per, logits.shape(), axis));
+    dtypes.push_back(
+        field->view == &Call::gradient               ? logits.dtype()
+            : field->view == &Call::teacher_gradient ? teacher
+            : field->is_integer                      ? mx::int32
+                                                     : accumulator);
+    signature.fields.push_back(field);
+  }
+  auto primitive = std::make_shared<CrossEntropy>(
+      stream, std::move(signature), shapes, dtypes);
+  nb::list results;
+  for (auto& out : mx::array::make_arrays(shapes, dtypes, primitive, arrays)) {
+    results.append(nb::cast(std::move(out)));
+  }
+  return results;
 }
 
 } // namespace
 } // namespace xent
 
 NB_MODULE(_xent_cpu, m) {
-  using namespace nanobind::literals;
-  auto define = [&](const char* name, auto function) {
-    m.def(
-        name,
-        function,
-        "arrays"_a,
-        "axis"_a,
-        "scale"_a,
-        "softcap"_a.none(),
-        "threads"_a);
-  };
-  define("statistics", &xent::apply<xent::StatisticsStep>);
-  define("gradient", &xent::apply<xent::GradientStep>);
+  using namespace nb::literals;
+  using Optional = std::optional<double>;
+  m.def(
+      "apply",
+      [](nb::str kernel,
+         const mx::array& logits,
+         nb::dict inputs,
+         nb::list outputs,
+         int threads,
+         int axis,
+         double scale,
+         Optional softcap,
+         double teacher_scale,
+         Optional teacher_softcap,
+         Optional beta) {
+        xent::Settings settings{
+            axis,
+            threads,
+            {scale, softcap},
+            {teacher_scale, teacher_softcap},
+            beta};
+        return xent::apply(kernel, logits, inputs, outputs, settings);
+      },
+      "kernel"_a,
+      "logits"_a,
+      "inputs"_a,
+      "outputs"_a,
+      "threads"_a = 1,
+      "axis"_a = 0,
+      "scale"_a = 1.0,
+      "softcap"_a = nb::none(),
+      "teacher_scale"_a = 1.0,
+      "teacher_softcap"_a = nb::none(),
+      "beta"_a = nb::none());
 }

@@ -23,14 +23,15 @@ def import_binary(path: Path) -> ModuleType:
 def main(path: Path) -> None:
     mx.set_default_device(mx.Device(mx.cpu))
     extension = import_binary(path)
-    rows = [mx.array([0.0, math.log(3)]), mx.array(0), None, None, None]
-    options = (0, 1.0, None, 1)
+    logits, inputs = mx.array([0.0, math.log(3)]), {"labels": mx.array(0)}
+    names = ["max", "log_sum", "score"]
     try:
-        statistics = extension.statistics(rows, *options)
+        statistics = extension.apply("statistics", logits, inputs, names)
     except TypeError:
         # A nanobind with other internals does not recognise MLX's arrays.
         sys.exit(WRONG_NANOBIND)
-    (gradient,) = extension.gradient([*rows, *statistics, None, mx.array(1.0)], *options)
+    inputs |= dict(zip(names, statistics, strict=True), nll=mx.array(1.0))
+    (gradient,) = extension.apply("gradient", logits, inputs, ["gradient"])
     if not mx.allclose(gradient, mx.array([-0.75, 0.75])):
         sys.exit(f"wrong gradient: {gradient}")
 

@@ -7,8 +7,10 @@
 #include <limits>
 #include <numbers>
 #include <type_traits>
+#include <utility>
 
 #define XENT_INLINE inline __attribute__((always_inline))
+#define XENT_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace xent {
 
@@ -30,6 +32,13 @@ using Vector = typename VectorOf<T>::type;
 
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
+
+// An integer as wide as T, whose vectors have as many lanes.
+template <typename T>
+using Int = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
+
+template <typename T>
+constexpr T kLowest = std::numeric_limits<T>::lowest();
 
 template <typename T>
 constexpr T kInf = std::numeric_limits<T>::infinity();
@@ -60,16 +69,57 @@ XENT_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
-// Combines the lanes of `x` in a tree.
-template <typename T, int N = kLanes<T>, typename F>
-XENT_INLINE T fold_lanes(Vector<T> x, F combine, int first = 0) {
-  if constexpr (N == 1) {
-    return x[first];
-  } else {
-    return combine(
-        fold_lanes<T, N / 2>(x, combine, first),
-        fold_lanes<T, N / 2>(x, combine, first + N / 2));
+// 0, 1, 2 and so on.
+template <typename T>
+XENT_INLINE Vector<T> lane_numbers() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Vector<T>{I...};
+  }(std::make_integer_sequence<int, kLanes<T>>());
+}
+
+// Every other lane of `a` and then of `b`, starting with lane `First`.
+template <typename T, int First>
+XENT_INLINE Vector<T> every_other(Vector<T> a, Vector<T> b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (2 * I + First)...);
+#else
+    return __builtin_shuffle(a, b, Vector<Int<T>>{(2 * I + First)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes<T>>());
+}
+
+// Copies a square of vectors, each a pitch after the last, lanes for vectors.
+template <typename T>
+void transpose(const T* from, int from_pitch, T* to, int to_pitch) {
+  constexpr int N = kLanes<T>;
+  Vector<T> square[N], next[N];
+#pragma GCC unroll 16
+  for (int i = 0; i < N; ++i) {
+    square[i] = load(from + i * from_pitch);
   }
+#pragma GCC unroll 4
+  for (int round = 0; round < __builtin_ctz(N); ++round) {
+#pragma GCC unroll 8
+    for (int i = 0; i < N / 2; ++i) {
+      next[i] = every_other<T, 0>(square[2 * i], square[2 * i + 1]);
+      next[i + N / 2] = every_other<T, 1>(square[2 * i], square[2 * i + 1]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < N; ++i) {
+      square[i] = next[i];
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < N; ++i) {
+    store(to + i * to_pitch, square[i]);
+  }
+}
+
+// `x`, with the lowest finite number for -inf, so that 0 * x is 0.
+template <typename T>
+XENT_INLINE Vector<T> finite(Vector<T> x) {
+  return larger(splat(kLowest<T>), x);
 }
 
 // `weight * x` for x >= 0, in which 0 * inf is 0.
@@ -98,12 +148,17 @@ struct Exponential {
 
   XENT_INLINE explicit Exponential(Vector<T> x) {
     using B = Binary<T>;
-    x = larger(splat(-B::bias * std::numbers::ln2_v<T>), x);
+    x = clamp(x);
     Vector<T> rounded = x * std::numbers::log2e_v<T> + B::rounder;
     Vector<T> n = rounded - B::rounder;
     Vector<T> r = (x - n * B::ln2_high) - n * B::ln2_low;
     power = Vector<T>(Vector<typename B::Bits>(rounded) << B::mantissa);
     fraction = r * series<1, sizeof(T) == 4 ? 7 : 13>(r);
+  }
+
+  // A finite number with the same exponential.
+  static XENT_INLINE Vector<T> clamp(Vector<T> x) {
+    return larger(splat(-Binary<T>::bias * std::numbers::ln2_v<T>), x);
   }
 
   XENT_INLINE Vector<T> value() const {
@@ -132,9 +187,10 @@ XENT_INLINE Vector<T> exp(Vector<T> x) {
   return Exponential<T>(x).value();
 }
 
-// For 0, NaN and positive normal numbers.
+// For 0, NaN and positive normal numbers. Near 1 it is as accurate as
+// `x_minus_one`, so it also serves as log1p.
 template <typename T>
-XENT_INLINE Vector<T> log(Vector<T> x) {
+XENT_INLINE Vector<T> log(Vector<T> x, Vector<T> x_minus_one) {
   using V = Vector<T>;
   using B = Binary<T>;
   using Bits = Vector<typename B::Bits>;
@@ -144,12 +200,18 @@ XENT_INLINE Vector<T> log(Vector<T> x) {
   V m = V(Bits(x) - ((biased - B::bias) << B::mantissa));
   V n = V(Bits(splat(B::rounder)) + biased - B::bias) - B::rounder;
   // log(m) = 2 * atanh(s), by its series.
-  V s = (m - 1) / (m + 1), series = {};
+  V s = (n == 0 ? x_minus_one : m - 1) / (m + 1), series = {};
+#pragma GCC unroll 11
   for (int k = sizeof(T) == 4 ? 9 : 21; k > 0; k -= 2) {
     series = series * (s * s) + T(2) / k;
   }
   V y = n * B::ln2_high + (n * B::ln2_low + s * series);
   return x > 0 ? y : x == 0 ? splat(-kInf<T>) : x;
+}
+
+template <typename T>
+XENT_INLINE Vector<T> log(Vector<T> x) {
+  return log<T>(x, x - 1);
 }
 
 template <typename T>
