@@ -67,10 +67,10 @@ def terms(rows: Rows, names: Collection[str], whole: Statistics | None = None) -
 
     def forward(inputs: Named) -> tuple[Named, Named]:
         statistics = whole or backend.statistics(given(inputs))
-        return terms_of(statistics, names), named(statistics)
+        return terms_of(statistics, names, inputs["labels"]), named(statistics)
 
     def reference(inputs: Named) -> Named:
-        return terms_of(backends.reference.statistics(given(inputs)), names)
+        return terms_of(backends.reference.statistics(given(inputs)), names, inputs["labels"])
 
     def backward(inputs: Named, saved: Named, cotangents: Named, wanted: set[str]) -> Named:
         def fast(a: Named) -> tuple[Named, Any]:

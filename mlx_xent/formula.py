@@ -21,6 +21,7 @@ from .backends.interface import (
     Terms,
     accumulator,
 )
+from .backends.merge import argmax_with_target, with_target
 from .options import Options
 
 
@@ -170,8 +171,8 @@ def row_losses(terms: Named, coefficients: Named) -> mx.array:
     return sum(rest, first)
 
 
-def terms_of(s: Statistics, names: Collection[str]) -> Named:
-    """The named `Terms` of whole rows."""
+def terms_of(s: Statistics, names: Collection[str], labels: mx.array | None = None) -> Named:
+    """The named `Terms` of whole rows, and their "argmax" if the statistics have one."""
     terms = {}
     if "nll" in names:
         # Subtract first: added to a large maximum, log_sum would be rounded away.
@@ -180,6 +181,13 @@ def terms_of(s: Statistics, names: Collection[str]) -> Named:
         terms["spread"] = spread_term(s, s)
     if "lse_squared" in names:
         terms["lse_squared"] = mx.square(logaddexp(s.max + s.log_sum, s.score))
+    if "lse" in names:
+        terms["lse"] = logaddexp(s.max + s.log_sum, s.score)
+    if "entropy" in names:
+        log_sum, mean_distance = with_target(s)
+        terms["entropy"] = log_sum + mean_distance
+    if s.argmax is not None and labels is not None:
+        terms["argmax"] = argmax_with_target(s, labels)
     return terms
 
 

@@ -48,7 +48,7 @@ def map_logits(fn: Callable[..., Any], logits: Logits | mx.array, *rows: Logits 
         if shape != leading:
             arguments.reject(name, f"has shape {x.shape}", f"one that starts with {leading}")
         if i in sides:
-            refuse_group(name, sides[i])
+            whole_logits(name, x)
     container: list[type] = []
 
     def forward(chunks: Arrays, arrays: Named) -> Named:
@@ -70,9 +70,11 @@ def map_logits(fn: Callable[..., Any], logits: Logits | mx.array, *rows: Logits 
     return getattr(kind, "_make", kind)(outputs)
 
 
-def refuse_group(name: str, logits: Logits) -> None:
-    if logits.group is not None:
+def whole_logits(name: str, x: Any) -> Logits:
+    """An argument as a `Logits` whose classes are all on this rank."""
+    if (logits := as_logits(name, x)).group is not None:
         arguments.reject(name, "is split over a group", "whole: only cross_entropy takes a group")
+    return logits
 
 
 def map_rows(

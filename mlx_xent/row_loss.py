@@ -1,6 +1,7 @@
 """Cross-entropy as a row function of a `Logits`: of whole rows, or of one rank's shard."""
 
 import math
+from typing import Any
 
 import mlx.core as mx
 
@@ -78,7 +79,7 @@ class _Reader:
         if self.first_cap:
             scale, cap = self.first_cap
             z = cap * mx.tanh(z.astype(mx.result_type(z.dtype, mx.float32)) * (scale / cap))
-        given = {name: a[name] for name in Rows._fields if name in a}
+        given: dict[str, Any] = {name: a[name] for name in Rows._fields if name in a}
         axis = self.axis if self.is_stored else 1
         return Rows(z, axis=axis, scale=self.scale, softcap=self.softcap, **given)
 

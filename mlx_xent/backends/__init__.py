@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from . import cpu, gpu
 from .composed import Composed
-from .interface import Backend, Rows
+from .interface import Backend, Rows, Side
 
 reference = Composed()
 
@@ -23,7 +23,7 @@ def current() -> Backend:
     return reference
 
 
-def select(rows: Rows) -> Backend:
+def select(rows: Rows | Side) -> Backend:
     # There is nothing to launch a kernel on in an empty array.
     return current() if rows.logits.size else reference
 

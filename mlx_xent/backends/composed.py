@@ -5,7 +5,7 @@ So an operand that would make a derivative NaN is replaced before the op, not af
 
 import mlx.core as mx
 
-from ..arithmetic import accurate_sum, exp, nan_where, weigh
+from ..arithmetic import accurate_sum, exp, log1p, nan_where, weigh
 from .interface import (
     ABSENT,
     IGNORED,
@@ -72,7 +72,7 @@ class Composed(Backend):
         # At the target, softmax - 1 is -rest / total, which does not cancel.
         grad = mx.where(is_target, (d_lse * own - nll * rest) / total, grad)
         if coefficients.entropy is not None:
-            mean = with_target(statistics)[2][..., None]
+            mean = with_target(statistics)[1][..., None]
             grad = grad + entropy / total * _times(weights, (shift - z) - mean)
         grad = mx.where(labels == IGNORED, 0, grad * slope)
         return mx.moveaxis(grad.astype(rows.logits.dtype), -1, rows.axis)
@@ -189,10 +189,4 @@ def _log_mixture(x: mx.array, weight: float, rest: float) -> mx.array:
     near = mx.logical_and(mx.abs(change) < 0.5, x < 64)
     top = mx.stop_gradient(mx.maximum(x, 0))
     far = top + mx.log(weight * exp(x - top) + rest * exp(-top))
-    return mx.where(near, _log1p(mx.where(near, change, 0)), far)
-
-
-def _log1p(x: mx.array) -> mx.array:
-    """Once compiled for Metal, `mx.log1p` takes the fast log, and `mx.log` does not."""
-    rounded = 1 + x
-    return mx.log(rounded) + (x - (rounded - 1)) / rounded
+    return mx.where(near, log1p(mx.where(near, change, 0)), far)

@@ -168,10 +168,11 @@ class Backend(ABC):
         statistics = self.statistics(rows)
         return statistics, self.gradient(rows, statistics, coefficients)
 
+    @abstractmethod
     def divergence(self, pair: Pair) -> Divergence:
         """Read the rows of both sides together."""
-        raise NotImplementedError
 
+    @abstractmethod
     def divergence_gradient(
         self, pair: Pair, divergence: Divergence, cotangent: mx.array, wanted: Wanted
     ) -> Gradients:
@@ -181,7 +182,6 @@ class Backend(ABC):
         | KL | q - p                                      | p * (log(p / m) - teacher_kl)        |
         | JS | (1 - beta) * q * (log(q / m) - student_kl) | beta * p * (log(p / m) - teacher_kl) |
         """
-        raise NotImplementedError
 
     def divergence_and_gradient(
         self, pair: Pair, cotangent: mx.array, wanted: Wanted

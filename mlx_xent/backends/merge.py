@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from ..arithmetic import exp, logaddexp, weigh
-from .interface import NO_CLASS, Statistics
+from .interface import IGNORED, NO_CLASS, Statistics
 
 
 def merge(parts: Statistics) -> Statistics:
@@ -22,11 +22,8 @@ def merge(parts: Statistics) -> Statistics:
     return whole
 
 
-def with_target(s: Statistics) -> tuple[mx.array, mx.array, mx.array]:
-    """Over all classes: the largest z, `lse` less that, and the softmax's mean distance below it.
-
-    The entropy is the sum of the last two.
-    """
+def with_target(s: Statistics) -> tuple[mx.array, mx.array]:
+    """Over all classes, `lse - max(z)` and `sum(p * (max(z) - z))`. They add up to the entropy."""
     assert s.pz_sum is not None
     top = mx.stop_gradient(mx.maximum(s.max, s.score))
     rise, below = top - s.max, top - s.score
@@ -35,4 +32,13 @@ def with_target(s: Statistics) -> tuple[mx.array, mx.array, mx.array]:
     # A distance that has no weight may be infinite.
     rise_of_rest, below = mx.where(rest == 0, 0, rise), mx.where(own == 0, 0, below)
     pz_sum = exp(-rise) * s.pz_sum + rest * rise_of_rest + own * below
-    return top, log_sum, pz_sum / (rest + own)
+    return log_sum, pz_sum / (rest + own)
+
+
+def argmax_with_target(s: Statistics, labels: mx.array) -> mx.array:
+    """Over all classes. It is 0 in an ignored row, and -1 in one that has no softmax."""
+    assert s.argmax is not None
+    ties = mx.where(s.score == s.max, mx.minimum(s.argmax, labels), s.argmax)
+    argmax = mx.where(s.score > s.max, labels, ties)
+    no_softmax = mx.logical_or(mx.isnan(s.log_sum + s.score), argmax == NO_CLASS)
+    return mx.stop_gradient(mx.where(labels == IGNORED, 0, mx.where(no_softmax, -1, argmax)))
