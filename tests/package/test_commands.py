@@ -32,7 +32,7 @@ def choose_afresh(monkeypatch):
 def test_check(lazy_backend, command):
     status, report = command("check", "--require-tuned")
     assert f"back end: {mlx_xent.backend()}" in report
-    assert report.count("  ok\n") == 6
+    assert report.count("  ok\n") == 13
     assert status == (lazy_backend == "composed")
 
 
@@ -43,6 +43,24 @@ def test_check_fails_on_a_wrong_gradient(command, monkeypatch, factor):
     assert command("check")[0] == 0
     right = reference.gradient
     monkeypatch.setattr(reference, "gradient", lambda *arguments: factor * right(*arguments))
+    status, report = command("check")
+    assert status == 1 and "MISMATCH" in report
+
+
+@pytest.mark.parametrize("field", ["pz_sum", "argmax", "value", "teacher_kl"])
+def test_check_fails_on_a_wrong_statistic(command, monkeypatch, field):
+    monkeypatch.setenv("MLX_XENT_BACKEND", "composed")
+    monkeypatch.setattr("mlx_xent.commands.check.CASES", [])
+    monkeypatch.setattr("mlx_xent.commands.check.SOFTMAX_CASES", [((9, 9), mx.float32, True)])
+    method = "statistics" if field in ("pz_sum", "argmax") else "divergence"
+    right = getattr(reference, method)
+
+    def wrong(rows):
+        found = right(rows)
+        x = getattr(found, field)
+        return found if x is None else found._replace(**{field: x + 1})
+
+    monkeypatch.setattr(reference, method, wrong)
     status, report = command("check")
     assert status == 1 and "MISMATCH" in report
 

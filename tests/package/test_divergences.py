@@ -1,0 +1,248 @@
+"""kl_div and js_div. test_backends.py holds the kernels to their edge cases."""
+
+import functools
+import math
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+import torch
+
+from mlx_xent import Logits, backends, js_div, kl_div
+
+from .graphs import matmuls
+from .reference import assert_gradient, assert_loss, assert_near, to_torch
+from .softmax_reference import torch_divergence, torch_z
+from .test_memory import CHUNK, CLASSES, SIZE, extra_bytes
+from .test_statistics import WRAPS
+
+both = pytest.mark.parametrize("beta", [None, 0.3], ids=["kl", "js"])
+STUDENT, TEACHER = {"scale": 0.5}, {"scale": 0.7, "softcap": 8.0}
+MASK = mx.arange(21).reshape(3, 7) % 3 > 0
+FIVE_ROWS = {"max_logit_bytes": 5 * 301 * 4}
+
+
+def divergence(beta):
+    return kl_div if beta is None else functools.partial(js_div, beta=beta)
+
+
+def two_heads():
+    """Each side's hidden states and head."""
+    return [mx.random.normal(s) for s in [(3, 7, 16), (301, 16), (3, 7, 24), (301, 24)]]
+
+
+@both
+def test_arrays_of_two_dtypes(backend, beta):
+    student = (3 * mx.random.normal((3, 8, 1003))).astype(mx.bfloat16)[:, 1:]
+    teacher, cotangent = 3 * mx.random.normal((3, 7, 1003)), mx.random.normal((3, 7))
+    function = functools.partial(divergence(beta), mask=MASK.astype(mx.int32))
+    (value,), grads = mx.vjp(function, [student, teacher], [cotangent])
+    exact = to_torch(student, grad=True), to_torch(teacher, grad=True)
+    want = torch_divergence(*exact, beta) * to_torch(MASK)
+    want.backward(to_torch(cotangent))
+    assert [x.dtype for x in (value, *grads)] == [mx.float32, mx.bfloat16, mx.float32]
+    assert_loss(value, want)
+    assert_gradient(grads[0], exact[0].grad), assert_near(grads[1], exact[1].grad, 1e-5)
+
+
+@both
+@pytest.mark.parametrize(
+    ("stored", "argnums", "precompute", "reduction", "max_rows", "wrap"),
+    [
+        ("", [0], "hidden", "none", None, "eager"),
+        ("", [0, 1], "all", "mean", 14, "compiled"),
+        ("", [0, 1, 2, 3], "all", "sum", None, "checkpoint"),
+        ("", [2], "none", "none", 15, "compiled"),
+        ("teacher", [0, 3], "hidden", "mean", 14, "eager"),
+        ("student", [0, 2], "none", "none", 14, "checkpoint"),
+        ("student teacher", [1, 2], "none", "mean", 14, "compiled"),
+        ("student teacher", [0], "none", "sum", None, "checkpoint"),
+    ],
+)
+def test_heads(lazy_backend, beta, stored, argnums, precompute, reduction, max_rows, wrap):
+    arrays, cotangent = two_heads(), mx.random.normal((3, 7) if reduction == "none" else ())
+
+    def function(x, w, y, v):
+        student = Logits(x, w, precompute=precompute, **STUDENT, **FIVE_ROWS)
+        teacher = Logits(y, v, **TEACHER)
+        student = student.array() if "student" in stored else student
+        teacher = teacher.array() if "teacher" in stored else teacher
+        return divergence(beta)(student, teacher, mask=MASK, reduction=reduction, max_rows=max_rows)
+
+    def total(*arrays):
+        value = WRAPS[wrap](function)(*arrays)
+        return (value * cotangent).sum(), value
+
+    (_, value), grads = mx.value_and_grad(total, argnums)(*arrays)
+    x, w, y, v = exact = [to_torch(a, grad=True) for a in arrays]
+    want = torch_divergence(torch_z(x @ w.T, **STUDENT), torch_z(y @ v.T, **TEACHER), beta)
+    want = want * to_torch(MASK)
+    want = {"none": want, "sum": want.sum(), "mean": want.sum() / 14}[reduction]
+    want.backward(to_torch(cotangent))
+    assert_loss(value, want)
+    for i, grad in zip(argnums, grads if len(argnums) > 1 else [grads], strict=True):
+        assert_near(grad, exact[i].grad, 1e-5)
+
+
+@both
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
+def test_a_quantized_student_trains_its_scales_and_biases(lazy_backend, beta, dtype):
+    teacher = nn.Linear(64, 301, bias=False).eval()
+    teacher.set_dtype(dtype)
+    student = teacher.to_quantized(group_size=32, bits=2)
+    student.unfreeze(keys=["scales", "biases"])
+    hidden = (4 * mx.random.normal((21, 64))).astype(dtype)
+
+    def loss(student):
+        logits = Logits(hidden, student, **FIVE_ROWS) / 2, Logits(hidden, teacher) / 2
+        return divergence(beta)(*logits, reduction="mean")
+
+    value, grads = nn.value_and_grad(student, loss)(student)
+    ones = mx.ones_like(student.scales)
+    levels = to_torch(mx.dequantize(student.weight, ones, 0 * ones, 32, 2)).reshape(301, 2, 32)
+    scales, biases = (to_torch(student[name], grad=True) for name in ("scales", "biases"))
+    weight, x = (levels * scales[..., None] + biases[..., None]).flatten(1), to_torch(hidden)
+    want = torch_divergence(x @ weight.T / 2, x @ to_torch(teacher.weight).T / 2, beta).mean()
+    want.backward()
+    tolerance = 1e-5 if dtype == mx.float32 else 1e-2  # the logits are rounded, and then subtracted
+    assert_loss(value, want, tolerance)
+    assert_near(grads["scales"], scales.grad, tolerance)
+    assert_near(grads["biases"], biases.grad, tolerance)
+
+
+@both
+def test_a_head_against_itself_gives_exactly_zero(lazy_backend, beta):
+    x, w, *_ = two_heads()
+    teacher = Logits(x, w, **TEACHER, **FIVE_ROWS)
+    (value,), (grad,) = mx.vjp(
+        lambda x: divergence(beta)(Logits(x, w, **TEACHER), teacher), [x], [mx.ones((3, 7))]
+    )
+    assert not value.any() and not grad.any()
+
+
+@both
+def test_masked_rows_may_hold_anything(lazy_backend, beta):
+    def results(arrays):
+        def loss(x, w, y, v):
+            logits = Logits(x, w, **FIVE_ROWS), Logits(y, v)
+            return divergence(beta)(*logits, mask=MASK, reduction="mean")
+
+        value, grads = mx.value_and_grad(loss, range(4))(*arrays)
+        return [value, *grads]
+
+    x, w, y, v = two_heads()
+    spoiled = mx.where(MASK[..., None], x, math.nan), w, mx.where(MASK[..., None], y, math.inf), v
+    assert all(map(mx.array_equal, results(spoiled), results((x, w, y, v))))
+
+
+@both
+def test_no_row_counts_or_too_many(beta):
+    x, w, y, v = two_heads()
+    mean = functools.partial(divergence(beta), reduction="mean")
+    for logits in (Logits(x, w), Logits(y, v)), (x @ w.T, y @ v.T):
+        assert mean(*logits, mask=mx.zeros_like(MASK)).item() == 0
+        assert mean(logits[0][:0], logits[1][:0]).item() == 0
+        assert mx.isnan(mean(*logits, mask=MASK, max_rows=13))
+        assert mx.isnan(mean(*logits, max_rows=20))
+
+
+@both
+def test_float64(beta):
+    with mx.stream(mx.cpu):
+        student, teacher = mx.random.normal((2, 4, 301))
+        value = divergence(beta)(student.astype(mx.float64), teacher)
+        assert_loss(value, torch_divergence(to_torch(student), to_torch(teacher), beta), 1e-12, 0)
+
+
+@both
+@pytest.mark.parametrize("equal", [False, True])
+def test_other_transforms_of_stored_logits(lazy_backend, beta, equal):
+    student, teacher, tangent = 2 * mx.random.normal((3, 4, 50))
+    teacher = student if equal else teacher
+    function = functools.partial(divergence(beta), teacher=teacher)
+    exact = functools.partial(torch_divergence, teacher=to_torch(teacher), beta=beta)
+    x, v = to_torch(student), to_torch(tangent)
+    assert_loss(mx.vmap(divergence(beta))(student, teacher), exact(x))
+    want = torch.autograd.functional.jvp(exact, x, v)[1]
+    assert_loss(mx.jvp(function, [student], [tangent])[1][0], want)
+    second = mx.grad(lambda x: (mx.grad(lambda x: function(x).sum())(x) * tangent).sum())(student)
+    assert_near(second, torch.autograd.functional.hvp(lambda x: exact(x).sum(), x, v)[1], 1e-5)
+
+
+@pytest.mark.parametrize("argnums", [[0], [1], [0, 1]])
+def test_only_a_differentiated_side_gets_a_gradient(lazy_backend, argnums, monkeypatch):
+    backend, asked = backends.current(), []
+    right = backend.divergence_gradient
+    monkeypatch.setattr(backend, "divergence_gradient", lambda *a: asked.append(a[3]) or right(*a))
+    mx.grad(lambda s, t: kl_div(s, t).sum(), argnums)(*mx.random.normal((2, 4, 50)))
+    assert asked == [(0 in argnums, 1 in argnums)]
+
+
+@both
+@pytest.mark.parametrize("wrap", ["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("mode", "count"), [("eval", 2), ("frozen", 3), ("reverse", 3), ("trained", 4)]
+)
+def test_matmuls(lazy_backend, beta, mode, count, wrap):
+    student, teacher = nn.Linear(16, 301, bias=False), nn.Linear(24, 301, bias=False).eval()
+    student.train(mode != "eval")
+    if mode != "trained":
+        student.freeze()
+    x, _, y, _ = two_heads()
+
+    def loss(x, parameters):
+        student.update(parameters)
+        logits = Logits(x, student), Logits(y, teacher)
+        return divergence(beta)(*logits[:: -1 if mode == "reverse" else 1], reduction="mean")
+
+    def step(*arrays):
+        if mode == "eval":
+            return [loss(*arrays)]
+        value, (dx, dw) = mx.value_and_grad(loss, (0, 1))(*arrays)
+        return value, dx, *dw.values()
+
+    assert matmuls(*WRAPS[wrap](step)(x, student.trainable_parameters())) == count
+
+
+@both
+@pytest.mark.parametrize("wrap", ["eager", "compiled"])
+@pytest.mark.parametrize(("argnums", "precompute"), [(0, "hidden"), ((0, 1, 2, 3), "none")])
+def test_at_most_six_chunks_are_alive(tuned, beta, argnums, precompute, wrap):
+    rows = 12 * CHUNK // (4 * CLASSES)
+
+    def loss(x, w, y, v):
+        student = Logits(x, w, max_logit_bytes=CHUNK, precompute=precompute)
+        return divergence(beta)(student, Logits(y, v), reduction="mean")
+
+    inputs = [mx.random.normal((n, SIZE)) for n in (rows, CLASSES, rows, CLASSES)]
+    assert extra_bytes(WRAPS[wrap](mx.value_and_grad(loss, argnums)), *inputs) < 6 * CHUNK
+
+
+@both
+def test_stored_logits_need_only_the_gradient(tuned, beta):
+    student, teacher = mx.random.normal((2, 128, CLASSES), mx.bfloat16)
+    step = mx.value_and_grad(functools.partial(divergence(beta), reduction="mean"))
+    assert student.nbytes <= extra_bytes(step, student, teacher) < 1.1 * student.nbytes
+
+
+LOGITS = mx.zeros((2, 5))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"teacher": mx.zeros((2, 6))}, r"teacher has shape \(2, 6\); it needs to be \(2, 5\)"),
+        ({"teacher": Logits(mx.zeros((1, 3)), mx.zeros((5, 3)))}, r"teacher has shape \(1, 5\)"),
+        ({"student": LOGITS.astype(mx.int32)}, "student has dtype"),
+        ({"mask": mx.ones(5, mx.bool_)}, r"mask has shape \(5,\)"),
+        ({"mask": mx.ones(2)}, "mask has dtype"),
+        ({"reduction": "batchmean"}, "reduction is 'batchmean'"),
+        ({"max_rows": 1.5}, "max_rows is 1.5"),
+        ({"beta": 0}, "beta is 0.*kl_div"),
+        ({"beta": 1.0}, "beta is 1.0"),
+        ({"beta": None}, "beta is None"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        js_div(**{"student": LOGITS, "teacher": LOGITS} | options)
