@@ -77,13 +77,16 @@ class Loop:
 
         for rows in self.chunks:
             chunk = inputs | {k: inputs[k][rows] for k in self.per_row}
-            chunk |= pacer.after({k: x for k, x in chunk.items() if k[1] == "x"}, step, MANY)
+            given = {name: c[rows] for name, c in cotangents.items()}  # (n, ...)
+            # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
+            paced = pacer.after({k: x for k, x in chunk.items() if k[1] == "x"} | given, step, MANY)
+            given = {name: paced.pop(name) for name in given}
+            chunk |= paced
             heads = [self._head(chunk, i, wanted) for i in range(len(self.heads))]
             logits, products = zip(*(head.forward() for head in heads), strict=True)  # (n, V)
             ready = pacer.after({(i, "logits"): z for i, z in enumerate(logits)}, logits, FEW)
 
             free = [(i, "logits") for i in sides] + [k for k in wanted if k[0] == FN]
-            given = {name: c[rows] for name, c in cotangents.items()}  # (n, ...)
             found, new = self._row_function(chunk | ready, free, given)
             new, dproducts = pacer.after(new, new.values(), FEW), {}
             for i in sides:
