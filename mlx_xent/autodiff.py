@@ -61,7 +61,9 @@ def fused(
         if tapped:
             wanted, used = taps.read(wanted, tapped)
         given = {name: c for name, c in cotangents[0].items() if name in used}
-        if rule is None:
+        if not given:  # a second derivative came here through what was saved
+            grads = {}
+        elif rule is None:
             grads = vjp(reference, inputs, wanted, given)
         else:
             grads = rule(inputs, outputs[1], given, wanted)
