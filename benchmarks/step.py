@@ -9,7 +9,7 @@ from . import harness
 RUNS = [
     "Qwen3-0.6B:bfloat16:4x2048",
     "Qwen3-0.6B:4-bit:2x2048",
-    "Gemma 3 1B:bfloat16:4x2048",
+    "Gemma 3 1B:bfloat16:2x2048",
     "Gemma 3 1B:4-bit:2x2048",
 ]
 

@@ -14,7 +14,7 @@ from . import autodiff
 from .arithmetic import ceildiv
 from .autodiff import Named
 from .heads import FLOAT16_ROOM, PER_ROW, Head, largest, power_of_two
-from .pacing import FEW, HALF, MANY, Pacer
+from .pacing import ALL, FEW, MANY, Pacer
 
 FN = -1
 Key = tuple[int, str]
@@ -71,15 +71,16 @@ class Loop:
         """
         sides = sorted({i for i, _ in wanted if i != FN})
         blocks = {i: self._blocks(inputs, i) for i in sides if (i, self.heads[i].dense) in wanted}
-        steps = len(self.chunks) + sum(len(classes) - 1 for classes, _ in blocks.values())
-        pacer, step = Pacer(steps, inputs.get((0, "weight"))), after
+        in_blocks = any(len(classes) > 1 for classes, _ in blocks.values())
+        pacer, step = Pacer(len(self.chunks) + in_blocks, inputs.get((0, "weight"))), after
         outputs, grads = list[Named](), defaultdict[Key, Arrays](list)
 
         for rows in self.chunks:
             chunk = inputs | {k: inputs[k][rows] for k in self.per_row}
             given = {name: c[rows] for name, c in cotangents.items()}  # (n, ...)
             # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
-            paced = pacer.after({k: x for k, x in chunk.items() if k[1] == "x"} | given, step, MANY)
+            paced = {k: x for k, x in chunk.items() if k[1] == "x"} | given
+            paced = pacer.after(paced, step, ALL if in_blocks else MANY)
             given = {name: paced.pop(name) for name in given}
             chunk |= paced
             heads = [self._head(chunk, i, wanted) for i in range(len(self.heads))]
@@ -104,10 +105,14 @@ class Loop:
             for i, (classes, is_wide) in blocks.items():
                 sums = grads[i, heads[i].dense]  # (V, H), in blocks of classes
                 for b, block in enumerate(classes):
-                    dz = pacer.after(dproducts, step, HALF) if len(classes) > 1 else dproducts
+                    dz = (
+                        pacer.after(dproducts, [*step, dproducts[i]], ALL)
+                        if in_blocks
+                        else dproducts
+                    )
                     total = sums[b] if b < len(sums) else None
                     sums[b : b + 1] = [heads[i].add_dense(total, dz[i], block, is_wide)]
-                    step = [sums[b]] if len(classes) > 1 else [*step, sums[b]]
+                    step = [sums[b]] if in_blocks else [*step, sums[b]]
 
         # Whichever result is evaluated first, all the chunks are then done with.
         joined = {name: mx.concatenate([o[name] for o in outputs]) for name in found if outputs}
@@ -124,8 +129,7 @@ class Loop:
         done: Arrays = []
         for part in parts:
             # The first waits until the last sum but one has been freed.
-            step, tasks = (done[-1:], HALF) if done else (parts, MANY + FEW)
-            part = pacer.after({key: part}, step, tasks)[key]
+            part = pacer.after({key: part}, done[-1:] or parts, ALL)[key]
             done.append((part if factor is None else part * factor).astype(inputs[key].dtype))
         return mx.concatenate(done)
 
@@ -184,7 +188,7 @@ class Loop:
         """The blocks of classes in which to sum a dense gradient, and whether in float32.
 
         A float32 sum is twice a half-precision weight, as an old and a new sum together are. In
-        blocks of half a chunk, the rest of its work fits in the room that the logits left.
+        blocks under a chunk, the rest of its work fits in the room that the logits left.
         """
         head = self._head(inputs, i)
         x = head.arrays["x"]
@@ -193,7 +197,7 @@ class Loop:
         in_chunks = head.classes * x.shape[1] * x.itemsize / self.max_bytes[i]
         if not is_wide and (x.itemsize > 2 or in_chunks <= 1.25):
             return [slice(None)], False
-        n_blocks = min(int(2 * in_chunks) + 1, _MAX_BLOCKS)
+        n_blocks = min(int(1.5 * in_chunks) + 1, _MAX_BLOCKS)
         size = max(ceildiv(head.classes, n_blocks * _TILE), 1) * _TILE
         return [slice(at, at + size) for at in range(0, max(head.classes, 1), size)], is_wide
 

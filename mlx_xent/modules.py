@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from . import arguments
 from .heads import Head
-from .pacing import FEW, MANY, Pacer
+from .pacing import ALL, Pacer
 
 # A module is known by the code of the method that gives its logits. A subclass that keeps the
 # method is covered; one that overrides it computes something else.
@@ -124,7 +124,7 @@ def _norms(head: Head, max_bytes: int) -> mx.array:
     starts, norms = range(0, head.classes, block), list[mx.array]()
     pacer = Pacer(len(starts))
     for start in starts:
-        a, classes = pacer.after(a, norms[-1:], MANY + FEW), slice(start, start + block)
+        a, classes = pacer.after(a, norms[-1:], ALL), slice(start, start + block)
         adapted = head.updated(a).dense_weight(classes) + a["up"][:, classes].T @ a["first"].T
         norms.append(mx.linalg.norm(adapted, axis=1))
     return mx.concatenate(norms)

@@ -15,8 +15,8 @@ import mlx.core as mx
 from .arithmetic import constant
 from .autodiff import Named
 
-# Each stays below MLX's limit of 10. FEW and MANY together pass it, and so does HALF twice.
-FEW, HALF, MANY = 2, 6, 9
+# Given FEW and MANY in turn, the host waits for the last step but one. Given ALL, for the last.
+FEW, MANY, ALL = 2, 9, 11
 
 _CPU_OPS_PER_TASK = 5
 # A GPU task ends once its arrays pass this many times 2**20 elements, on the largest devices.
@@ -33,10 +33,9 @@ def platform() -> str:
 
 
 class Pacer:
-    """Between steps, makes the host wait for the last step but one.
+    """Holds the host back between steps, so that memory is freed before more is taken.
 
-    So the device always has work, and memory is freed before more is taken. `ballast` is a
-    large array that is alive anyway and is never sliced. It is not read.
+    `ballast` is a large array that is alive anyway. It is not read.
     """
 
     def __init__(self, steps: int, ballast: mx.array | None = None) -> None:
@@ -72,7 +71,7 @@ class Pacer:
 def _idle(
     platform: str, token: mx.array, bound: list[mx.array], size: int = 1, dtype: mx.Dtype = mx.int32
 ) -> mx.array:
-    """The output of a kernel that binds some arrays, and writes only its first element."""
+    """The output of a kernel that binds some arrays and only copies the token."""
     return _idle_kernel(platform, len(bound))(
         inputs=[token, *bound],
         template=[("Out", dtype), *[("Ballast", x.dtype) for x in bound[:1]]],
@@ -80,6 +79,7 @@ def _idle(
         threadgroup=(1, 1, 1),
         output_shapes=[(size,)],
         output_dtypes=[dtype],
+        init_value=0 if size > 1 else None,
     )[0]
 
 

@@ -34,7 +34,7 @@ class Hints(NamedTuple):
     """What the last call of a model showed. They save time, and never decide a result."""
 
     paths: list[spy.Path]  # where its head may be
-    needs_copy: bool
+    needs_copy: bool | None  # None if a copy did not help
 
 
 _hints: dict[tuple[int, bool], Hints | None] = {}  # by model and mode
@@ -81,17 +81,20 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Logits:
     if key not in _hints:
         weakref.finalize(model, _hints.pop, key, None)
     paths = [path for path in watched if not counts[path] or (call and path == call.path)]
-    _hints[key] = Hints(paths, needs_copy=source is None) if call else None
     try:
         if call is None:
             raise Unsure("they do not come from a linear or embedding layer that it knows")
         tail = result.tail if source else _probe(twin, call, result)  # type: ignore[attr-defined]
     except Unsure as reason:
+        # A probe that has failed is not repeated.
+        is_untried = twin is None and hints is not None and hints.needs_copy is False
+        _hints[key] = Hints(paths, True if is_untried else None) if call else None
         if type(model) not in _warned:
             _warned.add(type(model))
             message = f"mlx_xent is storing the full logits of {type(model).__module__}: {reason}."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return Logits(result, None)
+    _hints[key] = Hints(paths, needs_copy=source is None)
     found = Logits(call.x, call.snapshot, scale=tail.scale, softcap=tail.softcap)
     return found._with(dtype=result.dtype, _given=found._given | {"head": call.layer})
 

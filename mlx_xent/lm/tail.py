@@ -80,26 +80,26 @@ def read_tail(run: Callable[[mx.array], mx.array], dtype: mx.Dtype) -> Tail:
 
     So the graph behind its result is a few nodes, which MLX lists without evaluating them.
     """
-    events, results = list[dict[str, Any]](), list[mx.array]()
+    events, graph = list[dict[str, Any]](), io.StringIO()
 
     def traced(z: mx.array) -> mx.array:
-        results.append(run(z))
-        return results[0]
+        # An export leaves out what only changes gradients, such as stop_gradient.
+        mx.export_to_dot(graph, result := run(z))
+        if others := sorted(set(re.findall(r'label ="(\w+)', graph.getvalue())) - _KNOWN):
+            raise Unsure(f"{NOT_SCALE_OR_CAP}, but has {', '.join(others[:4])}")
+        return result
 
     try:
         mx.export_function(events.append, traced, mx.zeros((), dtype))
+    except Unsure:
+        raise
     except Exception as error:
         raise Unsure(f"a copy of it could not be traced ({error})") from error
-    ops = [event for event in events if event["type"] == "primitive"]
-    _require_known({op["name"] for op in ops})
-    # The list leaves out what only changes gradients, such as stop_gradient.
-    mx.export_to_dot(graph := io.StringIO(), results[0])
-    _require_known(set(re.findall(r'label ="(\w+)', graph.getvalue())))
 
     found = {event["type"]: event for event in events}
     values: dict[str, Any] = {name: _number(x) for name, x in found["constants"]["constants"]}
     values[found["inputs"]["inputs"][0][0]] = Tail()
-    for op in ops:
+    for op in (event for event in events if event["type"] == "primitive"):
         (name, _, dtype), before = op["outputs"][0], op["inputs"][0][2]
         values[name] = _apply(op["name"], [values[x[0]] for x in op["inputs"]], before, dtype)
     if not isinstance(tail := values[found["outputs"]["outputs"][0][0]], Tail):
@@ -133,11 +133,6 @@ def _number(x: mx.array) -> float:
     except ValueError as error:
         raise Unsure("what follows its head depends on its parameters or its input") from error
     return float(x.item())  # type: ignore[arg-type]
-
-
-def _require_known(ops: set[str]) -> None:
-    if others := sorted(ops - _KNOWN):
-        raise Unsure(f"{NOT_SCALE_OR_CAP}, but has {', '.join(others[:4])}")
 
 
 def _widens(before: mx.Dtype, after: mx.Dtype) -> bool:

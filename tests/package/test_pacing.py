@@ -1,6 +1,6 @@
 """Pacing on a GPU. test_memory.py shows that it bounds the memory."""
 
-import math
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -9,7 +9,7 @@ import pytest
 from mlx_xent import linear_cross_entropy, pacing
 
 from .graphs import primitives
-from .reference import assert_near, to_numpy
+from .reference import assert_near, to_torch, torch_loss
 
 SMALL = {"reduction": "mean", "max_logit_bytes": 4 * 96 * 4}
 
@@ -36,7 +36,10 @@ def launches(monkeypatch):
         from tests.simulator import metal_kernel
 
         monkeypatch.setattr(pacing, "platform", lambda: "metal")
-        monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel)
+        simulated = SimpleNamespace(
+            **vars(mx) | {"fast": SimpleNamespace(metal_kernel=metal_kernel)}
+        )
+        monkeypatch.setattr(pacing, "mx", simulated)
     yield found
     pacing._idle_kernel.cache_clear()
 
@@ -48,9 +51,7 @@ def test_a_small_head_is_paced_on_the_gpu(launches, monkeypatch, kind):
     loss = linear_cross_entropy(hidden, head, targets, **SMALL)
     assert len(launches) >= 2 * (pacing.MANY + 2 * pacing.FEW)
     assert min(launches) >= 2 << 20  # MLX ends a task when its size in MiB is over the limit
-    logits = to_numpy(head(hidden))
-    want = sum(math.log(sum(map(math.exp, row))) - row[i] for i, row in enumerate(logits)) / 12
-    assert_near(loss, to_numpy(mx.array(want)), 1e-5)
+    assert_near(loss, torch_loss(to_torch(head(hidden)), to_torch(targets), reduction="mean"), 1e-5)
 
 
 @pytest.mark.parametrize(("platform", "limit"), [("metal", 50), ("cuda", 1000)])
