@@ -1,6 +1,7 @@
 """The C++ back end against PyTorch in float64, on the paths that it alone has."""
 
 import dataclasses
+import io
 import math
 import os
 import subprocess
@@ -12,12 +13,14 @@ import numpy as np
 import pytest
 import torch
 
+from mlx_xent import cross_entropy
 from mlx_xent.backends import cpu
 from mlx_xent.backends.interface import (
     ABSENT,
     IGNORED,
     INVALID,
     NO_CLASS,
+    Formula,
     Pair,
     Rows,
     Side,
@@ -27,7 +30,14 @@ from mlx_xent.backends.interface import (
 )
 
 from .memory import settled_memory
-from .reference import to_numpy
+from .reference import (
+    every_option,
+    loss_and_gradient,
+    to_numpy,
+    to_torch,
+    torch_loss,
+    torch_options,
+)
 from .softmax_reference import torch_divergence, torch_entropy, torch_z
 
 FLOATS = [mx.float32, mx.float16, mx.bfloat16, mx.float64]
@@ -364,11 +374,42 @@ def test_results_do_not_depend_on_the_thread_count(backend, shape, axis):
     def everything(threads):
         threaded = dataclasses.replace(backend, threads=threads)
         pairs = [divergence_results(threaded, kl._replace(beta=beta)) for beta in (None, 0.5)]
-        return [*results(threaded, *case), *pairs[0], *pairs[1]]
+        mean = Formula("mean", IGNORED, True, 0.9, 0.01, None, case[0].class_weights)
+        return [*results(threaded, *case), *pairs[0], *pairs[1], *threaded.loss(case[0], mean)]
 
     one = everything(1)
     for threads in 2, 7:
         assert_identical(everything(threads), one)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float64], ids=str)
+@pytest.mark.parametrize(
+    "layout", ["one row", "short rows", "many long rows", "split rows", "images", "split band"]
+)
+def test_the_formula_runs_in_the_kernels(layout, dtype, reduction, monkeypatch):
+    monkeypatch.delenv("MLX_XENT_BACKEND", raising=False)
+    logits, labels, axis = problem(*LAYOUTS[layout], dtype)[0][:3]
+    targets = mx.where(labels < 0, 255, labels % 255).astype(mx.uint8)
+    mx.eval(targets)
+    options = every_option(labels.size, logits.shape[axis])
+    options["weights"] = options["weights"][::-1].reshape(labels.shape)
+    options["class_weights"] = options["class_weights"][::-1]
+    options |= {"axis": axis, "ignore_index": 255, "reduction": reduction}
+    loss, gradient = loss_and_gradient(lambda x: cross_entropy(x, targets, **options), logits)
+    mx.export_to_dot(graph := io.StringIO(), loss, gradient)
+    # In MLX's ops, the formula selects by label.
+    assert "CrossEntropyGradient" in graph.getvalue() and "Select" not in graph.getvalue()
+
+    exact = to_torch(logits, grad=True)
+    want = torch_loss(exact, to_torch(targets), **torch_options(options))
+    want.sum().backward()
+    tolerance = 1e-13 if dtype == mx.float64 else 2e-6
+    assert (loss.dtype, loss.shape) == (dtype, want.shape)
+    np.testing.assert_allclose(to_numpy(loss), want.detach(), tolerance)
+    np.testing.assert_allclose(
+        to_numpy(gradient), exact.grad, 0, tolerance * exact.grad.abs().max().item()
+    )
 
 
 def test_streams_run_at_once(backend):

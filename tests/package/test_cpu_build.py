@@ -241,6 +241,7 @@ def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
         lambda: monkeypatch.setattr(nanobind, "__version__", "9.0.0"),
         lambda: monkeypatch.setattr(cache.sysconfig, "get_config_var", lambda _: "cpython-399"),
         lambda: (project.folder / "simd.h").write_text("// edited"),
+        lambda: monkeypatch.setattr(build, "FORMULA", library),
         lambda: monkeypatch.setenv("CXXFLAGS", "-DOTHER"),
         lambda: monkeypatch.setattr(cache, "_processor", lambda: "another"),
     ]:
@@ -265,6 +266,7 @@ def test_the_kernels_compile_for_arm64(target, name, tmp_path):
 def test_a_nanobind_that_does_not_know_mlx_is_recognised(project):
     """Another domain has the same effect as another version: separate internals."""
     shutil.copytree(SOURCE, project.folder, dirs_exist_ok=True)
+    shutil.copytree(build.FORMULA.parent, project.folder.with_name("gpu"))
     lists = project.folder / "CMakeLists.txt"
     lists.write_text(lists.read_text().replace("NB_DOMAIN mlx", "NB_DOMAIN other"))
     failure("nanobind .* does not match MLX")

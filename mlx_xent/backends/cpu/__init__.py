@@ -12,6 +12,7 @@ from ..interface import (
     IGNORED,
     Backend,
     Divergence,
+    Formula,
     Gradients,
     Pair,
     Rows,
@@ -50,6 +51,35 @@ class CpuBackend(Backend):
         grads = self._on_pair("divergence_gradient", pair, inputs, names)
         return grads[0] if wanted[0] else None, grads[-1] if wanted[1] else None
 
+    def runs_formula(self, logits: mx.array, axis: int) -> bool:
+        return logits.size > 0
+
+    def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
+        result = "loss" if formula.reduction == "none" else "total"
+        return self._with_formula("statistics", rows, formula, {}, [result, *_saved(rows, formula)])
+
+    def loss_gradient(
+        self, rows: Rows, formula: Formula, cotangent: mx.array, *saved: mx.array
+    ) -> mx.array:
+        inputs: Inputs = dict(zip(_saved(rows, formula), saved, strict=True), cotangent=cotangent)
+        return self._with_formula("gradient", rows, formula, inputs, ["gradient"])[0]
+
+    def _with_formula(
+        self, kernel: str, rows: Rows, formula: Formula, inputs: Inputs, outputs: list[str]
+    ) -> list[mx.array]:
+        # The kernels read int32 and int64, and compare targets by their lowest 64 bits.
+        dtype = mx.int32 if rows.labels.dtype == mx.int32 else mx.int64
+        return self._on_rows(
+            kernel,
+            rows._replace(labels=rows.labels.astype(dtype), class_weights=formula.class_weights),
+            inputs | {"weights": formula.weights},
+            outputs,
+            ignore_index=None if formula.ignore_index is None else formula.ignore_index % 2**64,
+            ignore_invalid=formula.ignore_invalid,
+            nll_factor=formula.nll_factor,
+            z_loss=formula.z_loss,
+        )
+
     def _on_rows(
         self, kernel: str, rows: Rows, inputs: Inputs, outputs: list[str], **settings: object
     ) -> list[mx.array]:
@@ -58,7 +88,9 @@ class CpuBackend(Backend):
         inputs = {name: getattr(rows, name) for name in names} | inputs
         inputs = {name: x for name, x in inputs.items() if x is not None}
         settings |= {"axis": rows.axis, "scale": rows.scale, "softcap": rows.softcap}
-        return self.extension.apply(kernel, rows.logits, inputs, outputs, self.threads, **settings)
+        return self.extension.apply(
+            kernel, rows.logits, inputs, outputs, threads=self.threads, **settings
+        )
 
     def _on_pair(
         self, kernel: str, pair: Pair, inputs: Inputs, outputs: list[str]
@@ -80,6 +112,11 @@ class CpuBackend(Backend):
 def _statistics_of(rows: Rows) -> list[str]:
     names = ["max", "log_sum", "score"] + ["qz_sum", "q_sum"] * (rows.mix is not None)
     return names + ["pz_sum"] * rows.with_entropy + ["argmax"] * rows.with_argmax
+
+
+def _saved(rows: Rows, formula: Formula) -> list[str]:
+    """What the loss leaves for its gradient."""
+    return _statistics_of(rows) + ["count"] * (formula.reduction == "mean")
 
 
 def load() -> CpuBackend:

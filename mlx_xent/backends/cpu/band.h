@@ -50,12 +50,6 @@ XENT_INLINE void write_per_row(const View& out, Range rows, F value) {
 
 template <typename T>
 struct Labels : PerRow<Int<T>> {
-  void read(const Call& call, Range rows) {
-    Int<T>* labels = this->data();
-    read_block(call.labels, {rows}, labels);
-    std::fill(labels + rows.size(), labels + kBand<T>, kIgnored);
-  }
-
   // How many of `count` rows from `first` on are read.
   int count_read(int first, int count) const {
     const Int<T>* labels = this->data() + first;

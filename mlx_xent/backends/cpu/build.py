@@ -24,6 +24,7 @@ import mlx.core as mx
 from . import probe
 
 SOURCE = Path(__file__).parent
+FORMULA = SOURCE.parent / "gpu" / "formula.h"  # the one source from outside
 MLX_ROOT = Path(mx.__file__).parent
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 

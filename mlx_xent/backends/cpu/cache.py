@@ -67,7 +67,7 @@ def _key() -> str:
         [build.stamp(path) for path in mlx_files],
         build.require("nanobind").__version__,
         sysconfig.get_config_var("EXT_SUFFIX"),
-        [path.read_bytes() for path in sorted(sources)],
+        [path.read_bytes() for path in (*sorted(sources), build.FORMULA)],
         os.environ.get("CXXFLAGS"),
         platform.libc_ver(),
         _processor(),

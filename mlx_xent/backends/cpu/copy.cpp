@@ -15,10 +15,15 @@ struct Loop {
 
 // A const buffer is the source; any other is the destination.
 template <typename Format, typename T>
-void copy_loop(void* data, T* __restrict buffer, Loop loop) {
+void copy_loop(
+    void* data,
+    T* __restrict buffer,
+    int64_t size,
+    int64_t stride,
+    int64_t pitch) {
   auto* __restrict array = static_cast<typename Format::Stored*>(data);
   auto run = [&](int64_t stride, int64_t pitch) __attribute__((always_inline)) {
-    for (int64_t i = 0; i < loop.size; ++i) {
+    for (int64_t i = 0; i < size; ++i) {
       if constexpr (std::is_const_v<T>) {
         array[i * stride] = Format::encode(buffer[i * pitch]);
       } else {
@@ -27,12 +32,12 @@ void copy_loop(void* data, T* __restrict buffer, Loop loop) {
     }
   };
   // With constant steps, the compiler vectorizes the loop.
-  if (loop.stride == 1 && loop.pitch == 1) {
+  if (stride == 1 && pitch == 1) {
     run(1, 1);
-  } else if (!std::is_const_v<T> && loop.stride == 0 && loop.pitch == 1) {
+  } else if (!std::is_const_v<T> && stride == 0 && pitch == 1) {
     run(0, 1);
   } else {
-    run(loop.stride, loop.pitch);
+    run(stride, pitch);
   }
 }
 
@@ -59,7 +64,7 @@ bool classes_go_inside(Loop rows, Loop classes) {
 }
 
 template <typename T>
-void copy(const View& view, Block block, T* buffer, Pitch pitch) {
+void copy(const View& view, const Block& block, T* buffer, Pitch pitch) {
   auto loop = loop_for<T>(view.type);
   for (int64_t row = block.rows.begin; row < block.rows.end;) {
     Run run = run_from(view, row);
@@ -80,7 +85,9 @@ void copy(const View& view, Block block, T* buffer, Pitch pitch) {
       loop(
           static_cast<char*>(view.data) + offset,
           buffer + i * outer.pitch,
-          inner);
+          inner.size,
+          inner.stride,
+          inner.pitch);
     }
     row += size;
     buffer += size * pitch.rows;
@@ -90,18 +97,22 @@ void copy(const View& view, Block block, T* buffer, Pitch pitch) {
 } // namespace
 
 template <typename T>
-void read_block(const View& view, Block block, T* buffer, Pitch pitch) {
+void read_block(const View& view, const Block& block, T* buffer, Pitch pitch) {
   copy(view, block, buffer, pitch);
 }
 
 template <typename T>
-void write_block(const View& view, Block block, const T* buffer, Pitch pitch) {
+void write_block(
+    const View& view,
+    const Block& block,
+    const T* buffer,
+    Pitch pitch) {
   copy(view, block, buffer, pitch);
 }
 
-#define XENT_INSTANTIATE(T)                                \
-  template void read_block(const View&, Block, T*, Pitch); \
-  template void write_block(const View&, Block, const T*, Pitch);
+#define XENT_INSTANTIATE(T)                                       \
+  template void read_block(const View&, const Block&, T*, Pitch); \
+  template void write_block(const View&, const Block&, const T*, Pitch);
 
 XENT_INSTANTIATE(float)
 XENT_INSTANTIATE(double)

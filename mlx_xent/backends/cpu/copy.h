@@ -54,9 +54,17 @@ struct Pitch {
 
 // For float and double, or for int32_t and int64_t if the array holds integers.
 template <typename T>
-void read_block(const View& view, Block block, T* buffer, Pitch pitch = {});
+void read_block(
+    const View& view,
+    const Block& block,
+    T* buffer,
+    Pitch pitch = {});
 
 template <typename T>
-void write_block(const View& view, Block block, const T* buffer, Pitch = {});
+void write_block(
+    const View& view,
+    const Block& block,
+    const T* buffer,
+    Pitch = {});
 
 } // namespace xent

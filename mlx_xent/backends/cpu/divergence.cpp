@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "loss.h"
 #include "reduce.h"
 
 namespace xent {
@@ -24,9 +25,9 @@ struct Sides {
         student(call, plan, call.logits, call.transform),
         teacher(call, plan, call.teacher, call.teacher_transform) {}
 
-  void move_to(Block block, int row) {
-    student.move_to(block, row);
-    teacher.move_to(block, row);
+  void move_to(Range rows, Range classes, int row) {
+    student.move_to(rows, classes, row);
+    teacher.move_to(rows, classes, row);
   }
 
   void read() {
@@ -85,11 +86,11 @@ struct FirstRead : Sides<T> {
   using Sides<T>::student, Sides<T>::teacher;
 
   void start(Range rows) {
-    labels.read(call, rows);
+    read_labels(call, rows, labels);
   }
 
-  void reduce(Block block, int row, Partial* out) {
-    this->move_to(block, row);
+  void reduce(Range rows, Range classes, int row, Partial* out) {
+    this->move_to(rows, classes, row);
     this->read();
     for (int column = 0, n = student.depth; column < student.columns;
          ++column) {
@@ -263,8 +264,8 @@ struct SecondRead : Normalized<T> {
     }
   }
 
-  void reduce(Block block, int row, Partial* out) {
-    this->move_to(block, row);
+  void reduce(Range rows, Range classes, int row, Partial* out) {
+    this->move_to(rows, classes, row);
     this->read();
     int n = this->student.depth;
     for (int column = 0; column < this->student.columns; ++column) {
@@ -315,14 +316,14 @@ struct Writer : Normalized<T> {
   Mixture<T> mixture{call.beta.value_or(0.5)};
 
   void start(Range rows) {
-    labels.read(call, rows);
+    read_labels(call, rows, labels);
     this->read_divergence(rows);
     cotangent.read(call.cotangent, rows);
   }
 
-  void write(Block block, int row) {
-    this->move_to(block, row);
-    if (labels.count_read(row, block.rows.size())) {
+  void write(Range rows, Range classes, int row) {
+    this->move_to(rows, classes, row);
+    if (labels.count_read(row, rows.size())) {
       this->read();
       for (int column = 0; column < student.columns; ++column) {
         differentiate(column);

@@ -1,5 +1,6 @@
 // The gradient: a few factors per row, then one read and one write per logit.
 
+#include "loss.h"
 #include "tile.h"
 
 namespace xent {
@@ -11,7 +12,9 @@ template <typename T>
 struct Factors {
   PerRow<T> shift, softmax, entropy, mean, spread, target;
 
-  void read(const Call& call, Range rows) {
+  explicit Factors(const Call& call) : weights_(call) {}
+
+  void read(const Call& call, Range rows, Labels<T>& labels) {
     max_.read(call.max, rows);
     log_sum_.read(call.log_sum, rows);
     score_.read(call.score, rows);
@@ -22,54 +25,76 @@ struct Factors {
     lse_squared_.read(call.lse_squared, rows);
     lse_.read(call.lse, rows);
     entropy_.read(call.entropy, rows);
+    if (call.has_formula) {
+      apply_formula(call, rows, labels);
+    }
     for (int i = 0; i < rows.pieces(kLanes<T>); ++i) {
       derive(call, i);
     }
   }
 
  private:
+  void apply_formula(const Call& call, Range rows, Labels<T>& labels) {
+    weights_.read(call, rows, labels);
+    cotangent_.read(call.cotangent, rows);
+    T count = 1;
+    if (call.count) {
+      read_block(call.count, {{0, 1}}, &count);
+    }
+    for (int i = 0; i < rows.pieces(kLanes<T>); ++i) {
+      weights_.weight[i] *= count == 0 ? Vector<T>{} : cotangent_[i] / count;
+      auto [nll, spread, lse_squared] = weights_.coefficients(i);
+      nll_[i] = nll;
+      spread_[i] = spread;
+      lse_squared_[i] = lse_squared;
+    }
+  }
+
   XENT_INLINE void derive(const Call& call, int i) {
     using V = Vector<T>;
     V top = shift[i] = larger(max_[i], score_[i]);
     V rise = top - max_[i], below = top - score_[i];
     V rest = exp<T>(log_sum_[i] - rise), own = exp<T>(-below);
-    V total = rest + own;
+    V total = rest + own, inverse = 1 / total;
     V d_lse = lse_[i] + spread_[i] * q_sum_[i];
-    if (call.lse_squared) {
+    if (call.lse_squared || call.z_loss != 0) {
       d_lse += 2 * lse_squared_[i] * (top + log<T>(total));
     }
     // At the target, softmax - 1 is -rest / total, which does not cancel.
     V at_target = d_lse * own - nll_[i] * rest;
     T scale = call.transform.scale;
     if (call.entropy) {
-      V pz_sum = exp<T>(-rise) * pz_sum_[i] + weigh<T>(rest, rise);
-      mean[i] = (pz_sum + weigh<T>(own, below)) / total;
-      entropy[i] = entropy_[i] / total * scale;
-      at_target += entropy_[i] * weigh<T>(own, below - mean[i]);
+      V pz_sum = exp<T>(-rise) * pz_sum_[i] + weigh(rest, rise);
+      mean[i] = (pz_sum + weigh(own, below)) * inverse;
+      entropy[i] = entropy_[i] * inverse * scale;
+      at_target += entropy_[i] * weigh(own, below - mean[i]);
     }
-    softmax[i] = (nll_[i] + d_lse) / total * scale;
+    softmax[i] = (nll_[i] + d_lse) * inverse * scale;
     spread[i] = spread_[i] * scale;
-    target[i] = at_target / total * scale;
+    target[i] = at_target * inverse * scale;
   }
 
   PerRow<T> max_, log_sum_, score_, q_sum_, pz_sum_;
-  PerRow<T> nll_, spread_, lse_squared_, lse_, entropy_;
+  PerRow<T> nll_, spread_, lse_squared_, lse_, entropy_, cotangent_;
+  Weights<T> weights_;
 };
 
 template <typename T>
 class Writer {
  public:
   Writer(const Call& call, const Plan& plan)
-      : call_(call), tile_(call, plan, call.logits, call.transform) {}
+      : call_(call),
+        tile_(call, plan, call.logits, call.transform),
+        factors_(call) {}
 
   void start(Range rows) {
-    labels_.read(call_, rows);
-    factors_.read(call_, rows);
+    read_labels(call_, rows, labels_);
+    factors_.read(call_, rows, labels_);
   }
 
-  void write(Block block, int row) {
-    tile_.move_to(block, row);
-    if (labels_.count_read(row, block.rows.size())) {
+  void write(Range rows, Range classes, int row) {
+    tile_.move_to(rows, classes, row);
+    if (labels_.count_read(row, rows.size())) {
       tile_.read();
       for (int column = 0; column < tile_.columns; ++column) {
         differentiate(column);

@@ -48,6 +48,13 @@ struct Settings {
   Transform transform, teacher_transform;
   std::optional<double> beta;
 
+  // Formula. With one, the labels are raw targets unless there are
+  // probabilities.
+  bool has_formula;
+  std::optional<uint64_t> ignore_index; // as its two's complement, if negative
+  bool ignore_invalid;
+  double nll_factor, z_loss;
+
   bool operator==(const Settings&) const = default;
 };
 
@@ -62,6 +69,9 @@ struct Call : Settings {
   View max, log_sum, score, qz_sum, q_sum, pz_sum, argmax;
   // The coefficients of the Terms.
   View nll, spread, lse_squared, lse, entropy;
+  // With a formula: a loss per row, or their total. With a count, it is the
+  // mean.
+  View weights, loss, total, count;
   // Divergence.
   View value, student_max, student_log_sum, student_kl;
   View teacher_max, teacher_log_sum, teacher_kl;

@@ -29,16 +29,16 @@ Plan::Plan(const Call& call, int size)
     // A tile reads long runs of memory: a full band wide, or of whole rows.
     tile_classes = rows_are_closer && call.classes > 32 ? 16 : call.classes;
     int64_t columns = kTileBytes / kVectorBytes / tile_classes;
-    band_ = tile_rows = std::min<int64_t>(columns * lanes, max_band);
+    band = tile_rows = std::min<int64_t>(columns * lanes, max_band);
   } else {
     tile_rows = 1;
     tile_classes = 64 * lanes;
-    band_ = std::clamp<int64_t>(kTaskSize / call.classes, 1, max_band);
+    band = std::clamp<int64_t>(kTaskSize / call.classes, 1, max_band);
   }
-  band_ = std::min(band_, call.rows);
-  bands = all_.rows.pieces(band_);
+  band = std::min(band, call.rows);
+  bands = all_.rows.pieces(band);
   int64_t most =
-      std::min(kEnoughTasks / bands, band_ * call.classes / kTaskSize);
+      std::min(kEnoughTasks / bands, band * call.classes / kTaskSize);
   // A multiple of 64 classes, so that chunks do not share cache lines.
   chunk_ = 64 * all_.classes.pieces(64 * std::max<int64_t>(most, 1));
   chunks = all_.classes.pieces(chunk_);

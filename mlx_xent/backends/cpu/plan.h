@@ -19,7 +19,7 @@ class Plan {
 
   Block task(int64_t index) const {
     return {
-        all_.rows.piece(index / chunks, band_),
+        all_.rows.piece(index / chunks, band),
         all_.classes.piece(index % chunks, chunk_)};
   }
 
@@ -31,11 +31,11 @@ class Plan {
   bool by_row;
   // A tile is a whole band if `by_row`, and otherwise one row.
   int tile_rows, tile_classes;
-  int64_t bands, chunks;
+  int64_t band, bands, chunks;
 
  private:
   Block all_;
-  int64_t band_, chunk_;
+  int64_t chunk_;
   int threads_;
 };
 

@@ -23,7 +23,7 @@ namespace {
 using Arrays = std::vector<mx::array>;
 
 // What an array has a number for.
-enum class Per { logit, row, class_, mix };
+enum class Per { logit, row, class_, mix, call };
 
 struct Field {
   const char* name;
@@ -53,6 +53,10 @@ constexpr Field kFields[] = {
     FIELD(lse_squared),
     FIELD(lse),
     FIELD(entropy),
+    FIELD(weights),
+    FIELD(loss),
+    FIELD(total, Per::call),
+    FIELD(count, Per::call),
     FIELD(value),
     FIELD(student_max),
     FIELD(student_log_sum),
@@ -66,14 +70,15 @@ constexpr Field kFields[] = {
 
 struct Kernel {
   const char* name;
+  const char* name_in_graph;
   void (*run)(const Call&);
 };
 
 constexpr Kernel kKernels[] = {
-    {"statistics", statistics},
-    {"gradient", gradient},
-    {"divergence", divergence},
-    {"divergence_gradient", divergence_gradient}};
+    {"statistics", "CrossEntropyStatistics", statistics},
+    {"gradient", "CrossEntropyGradient", gradient},
+    {"divergence", "Divergence", divergence},
+    {"divergence_gradient", "DivergenceGradient", divergence_gradient}};
 
 // A call but for its arrays: `fields` are its inputs, logits first, and then
 // its outputs.
@@ -212,7 +217,9 @@ class CrossEntropy : public mx::Primitive {
     return signature_ == static_cast<const CrossEntropy&>(other).signature_;
   }
 
-  DEFINE_NAME(CrossEntropyKernel)
+  const char* name() const override {
+    return signature_.kernel->name_in_graph;
+  }
 
  private:
   Signature signature_;
@@ -239,12 +246,32 @@ const Entry* find(const Entry (&table)[N], nb::handle key) {
 }
 
 mx::Shape shape_of(Per per, mx::Shape logits, int axis) {
-  if (per == Per::row) {
+  if (per == Per::call) {
+    return {};
+  } else if (per == Per::row) {
     logits.erase(logits.begin() + axis);
   } else if (per != Per::logit) {
     return {per == Per::mix ? 2 : logits[axis]};
   }
   return logits;
+}
+
+Settings settings_from(nb::kwargs given) {
+  auto get = [&]<typename T>(const char* name, T otherwise) {
+    return given.contains(name) ? nb::cast<T>(given[name]) : otherwise;
+  };
+  std::optional<double> none;
+  return {
+      get("axis", 0),
+      get("threads", 1),
+      {get("scale", 1.0), get("softcap", none)},
+      {get("teacher_scale", 1.0), get("teacher_softcap", none)},
+      get("beta", none),
+      given.contains("nll_factor"),
+      get("ignore_index", std::optional<uint64_t>()),
+      get("ignore_invalid", false),
+      get("nll_factor", 1.0),
+      get("z_loss", 0.0)};
 }
 
 // Runs a kernel on the named inputs, and returns the named outputs.
@@ -254,7 +281,8 @@ nb::list apply(
     const mx::array& logits,
     nb::dict inputs,
     nb::list outputs,
-    const Settings& settings) {
+    nb::kwargs given) {
+  Settings settings = settings_from(given);
   require(mx::issubdtype(logits.dtype(), mx::floating), "float logits");
   require(inputs.contains("labels"), "labels");
   int axis = settings.axis;
@@ -264,7 +292,11 @@ nb::list apply(
   mx::Stream stream = mx::default_stream(mx::Device::cpu);
   Signature signature{find(kKernels, kernel), settings, {kFields}};
   Arrays arrays{logits};
-  mx::Dtype accumulator = mx::float32, teacher = logits.dtype();
+  mx::Dtype teacher = inputs.contains("teacher")
+      ? nb::cast<mx::array>(inputs["teacher"]).dtype()
+      : logits.dtype();
+  bool is_double = logits.dtype() == mx::float64 || teacher == mx::float64;
+  mx::Dtype accumulator = is_double ? mx::float64 : mx::float32;
   for (auto [name, value] : inputs) {
     const Field* field = find(kFields, name);
     auto a = nb::cast<mx::array>(value);
@@ -272,13 +304,12 @@ nb::list apply(
         field->is_integer ? a.dtype() == mx::int32 || a.dtype() == mx::int64
                           : mx::issubdtype(a.dtype(), mx::floating),
         "int32 or int64 labels, and floats otherwise");
-    teacher = field->view == &Call::teacher ? a.dtype() : teacher;
+    if (field->per == Per::class_) { // gathered, so not converted as it is read
+      a = mx::astype(a, accumulator, stream);
+    }
     mx::Shape shape = shape_of(field->per, logits.shape(), axis);
     arrays.push_back(mx::broadcast_to(a, shape, stream));
     signature.fields.push_back(field);
-  }
-  if (logits.dtype() == mx::float64 || teacher == mx::float64) {
-    accumulator = mx::float64;
   }
 
   std::vector<mx::Shape> shapes;
@@ -306,38 +337,5 @@ nb::list apply(
 } // namespace xent
 
 NB_MODULE(_xent_cpu, m) {
-  using namespace nb::literals;
-  using Optional = std::optional<double>;
-  m.def(
-      "apply",
-      [](nb::str kernel,
-         const mx::array& logits,
-         nb::dict inputs,
-         nb::list outputs,
-         int threads,
-         int axis,
-         double scale,
-         Optional softcap,
-         double teacher_scale,
-         Optional teacher_softcap,
-         Optional beta) {
-        xent::Settings settings{
-            axis,
-            threads,
-            {scale, softcap},
-            {teacher_scale, teacher_softcap},
-            beta};
-        return xent::apply(kernel, logits, inputs, outputs, settings);
-      },
-      "kernel"_a,
-      "logits"_a,
-      "inputs"_a,
-      "outputs"_a,
-      "threads"_a = 1,
-      "axis"_a = 0,
-      "scale"_a = 1.0,
-      "softcap"_a = nb::none(),
-      "teacher_scale"_a = 1.0,
-      "teacher_softcap"_a = nb::none(),
-      "beta"_a = nb::none());
+  m.def("apply", &xent::apply);
 }

@@ -58,24 +58,30 @@ XENT_INLINE std::array<Vector<T>, N> column_sums(int n, F term) {
   return sums;
 }
 
-// Merges `count` leaves of `width` partials each, pairwise.
+// Merges `count` leaves of `width` partials each, pairwise, into `out`.
 template <typename Partial, typename F>
-Partial*
-merge_tree(int64_t count, int width, std::vector<Partial>& stack, F leaf) {
+void merge_tree(
+    int64_t count,
+    int width,
+    Partial* out,
+    std::vector<Partial>& stack,
+    F leaf) {
   size_t needed = std::bit_width(uint64_t(count)) * width;
   stack.resize(std::max(stack.size(), needed));
-  Partial *bottom = stack.data(), *top = bottom;
-  for (int64_t i = 1; i <= count; ++i, top += width) {
-    leaf(i - 1, top);
+  auto at = [&](int level) {
+    return level ? &stack[(level - 1) * width] : out;
+  };
+  int level = 0;
+  for (int64_t i = 1; i <= count; ++i, ++level) {
+    leaf(i - 1, at(level));
     // Each trailing zero of i completes a pair.
-    for (int64_t j = i; top > bottom && (j % 2 == 0 || i == count); j /= 2) {
-      top -= width;
+    for (int64_t j = i; level > 0 && (j % 2 == 0 || i == count); j /= 2) {
+      Partial *right = at(level), *left = at(--level);
       for (int k = 0; k < width; ++k) {
-        top[k] = merge(top[k], top[k + width]);
+        left[k] = merge(left[k], right[k]);
       }
     }
   }
-  return bottom;
 }
 
 // Lane i of the result merges all lanes of rows[i]. Overwrites the rows.
@@ -100,12 +106,13 @@ Partial merge_lanes(Partial* rows, int count) {
 }
 
 // A `Reducer` has `labels`, and is called with
-//   start(rows)                   before a band,
-//   reduce(block, row, partials)  for each tile, to give a partial per column,
-//   finish(rows, partials)        with a lane for each row of the band.
+//   start(rows)                      before a band,
+//   reduce(rows, classes, row, out)  for each tile, to give a partial per
+//   column, finish(rows, partials)           with a lane for each row of the
+//   band.
 // The lanes of rows that are not read may hold anything.
-template <typename T, typename Reducer>
-void reduce_rows(const Call& call, const Plan& plan) {
+template <typename T, typename Reducer, typename... Extra>
+void reduce_rows(const Call& call, const Plan& plan, Extra&... extra) {
   using Partial = typename Reducer::Partial;
   // Only a plan with few bands has chunks, so this is small.
   int width = plan.task(0).rows.pieces(kLanes<T>);
@@ -113,24 +120,24 @@ void reduce_rows(const Call& call, const Plan& plan) {
       plan.chunks > 1 ? plan.bands * plan.chunks * width : 0);
 
   plan.run([&](Range tasks) {
-    Reducer reducer(call, plan);
+    Reducer reducer(call, plan, extra...);
     std::vector<Partial> stack, whole(width), group(kLanes<T>);
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
       Block block = plan.task(task);
       Partial* band = parts.empty() ? whole.data() : &parts[task * width];
       reducer.start(block.rows);
       int count = block.rows.pieces(plan.tile_rows);
+      int64_t tiles = block.classes.pieces(plan.tile_classes);
       for (int i = 0; i < count; ++i) {
         Range rows = block.rows.piece(i, plan.tile_rows);
         int columns = rows.pieces(kLanes<T>), lane = i % kLanes<T>;
         if (reducer.labels.count_read(i, rows.size())) {
-          int64_t tiles = block.classes.pieces(plan.tile_classes);
           auto tile = [&](int64_t j, Partial* out) {
             Range classes = block.classes.piece(j, plan.tile_classes);
-            reducer.reduce({rows, classes}, i, out);
+            reducer.reduce(rows, classes, i, out);
           };
-          Partial* merged = merge_tree(tiles, columns, stack, tile);
-          std::copy_n(merged, columns, plan.by_row ? band : &group[lane]);
+          Partial* out = plan.by_row ? band : &group[lane];
+          merge_tree(tiles, columns, out, stack, tile);
         }
         if (!plan.by_row && (lane + 1 == kLanes<T> || i + 1 == count)) {
           band[i / kLanes<T>] = merge_lanes<T>(group.data(), lane + 1);
@@ -143,8 +150,8 @@ void reduce_rows(const Call& call, const Plan& plan) {
   });
 
   if (!parts.empty()) {
-    Reducer reducer(call, plan);
-    std::vector<Partial> stack;
+    Reducer reducer(call, plan, extra...);
+    std::vector<Partial> stack, whole(width);
     for (int64_t task = 0; task < plan.bands * plan.chunks;
          task += plan.chunks) {
       auto part = [&](int64_t j, Partial* out) {
@@ -152,7 +159,8 @@ void reduce_rows(const Call& call, const Plan& plan) {
       };
       Range rows = plan.task(task).rows;
       reducer.start(rows);
-      reducer.finish(rows, merge_tree(plan.chunks, width, stack, part));
+      merge_tree(plan.chunks, width, whole.data(), stack, part);
+      reducer.finish(rows, whole.data());
     }
   }
 }

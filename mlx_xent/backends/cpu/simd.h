@@ -33,6 +33,9 @@ using Vector = typename VectorOf<T>::type;
 template <typename T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
 
+template <typename V>
+using Lane = std::remove_cvref_t<decltype(V{}[0])>;
+
 // An integer as wide as T, whose vectors have as many lanes.
 template <typename T>
 using Int = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
@@ -66,6 +69,13 @@ XENT_INLINE void store(T* to, Vector<T> x) {
 // `b` if either is NaN.
 template <typename V>
 XENT_INLINE V larger(V a, V b) {
+#ifdef __AVX2__
+  // Given a constant, GCC would compare and then blend.
+  if constexpr (std::is_same_v<V, Vector<float>>) {
+    asm("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+    return a;
+  }
+#endif
   return a > b ? a : b;
 }
 
@@ -120,12 +130,6 @@ void transpose(const T* from, int from_pitch, T* to, int to_pitch) {
 template <typename T>
 XENT_INLINE Vector<T> finite(Vector<T> x) {
   return larger(splat(kLowest<T>), x);
-}
-
-// `weight * x` for x >= 0, in which 0 * inf is 0.
-template <typename T>
-XENT_INLINE Vector<T> weigh(Vector<T> weight, Vector<T> x) {
-  return weight * (((weight == 0) & (x == kInf<T>)) ? Vector<T>{} : x);
 }
 
 template <typename T>

@@ -1,5 +1,6 @@
-// Row statistics, in one read.
+// Row statistics, in one read, and with a formula the loss.
 
+#include "loss.h"
 #include "reduce.h"
 
 namespace xent {
@@ -20,9 +21,9 @@ struct Sums {
     return {
         top,
         decay * sum,
-        qz_sum + weigh<T>(q_sum, rise),
+        qz_sum + weigh(q_sum, rise),
         q_sum,
-        decay * pz_sum + weigh<T>(decay * sum, rise),
+        decay * pz_sum + weigh(decay * sum, rise),
         score,
         max == top ? argmax : splat<Int<T>>(kNoClass)};
   }
@@ -42,70 +43,109 @@ Sums<T> merge(const Sums<T>& left, const Sums<T>& right) {
       a.argmax < b.argmax ? a.argmax : b.argmax};
 }
 
+// Over the rows of a band.
+struct Total {
+  double loss = 0, count = 0;
+};
+
 template <typename T>
 class Reducer {
  public:
   using Partial = Sums<T>;
   Labels<T> labels;
 
-  Reducer(const Call& call, const Plan& plan)
-      : call_(call), tile_(call, plan, call.logits, call.transform) {}
+  Reducer(const Call& call, const Plan& plan, std::vector<Total>& totals)
+      : call_(call),
+        plan_(plan),
+        totals_(totals),
+        tile_(call, plan, call.logits, call.transform),
+        weights_(call) {}
 
   void start(Range rows) {
-    labels.read(call_, rows);
+    read_labels(call_, rows, labels);
   }
 
-  void reduce(Block block, int row, Partial* out) {
-    tile_.move_to(block, row);
+  void reduce(Range rows, Range classes, int row, Partial* out) {
+    tile_.move_to(rows, classes, row);
     tile_.read();
     for (int column = 0; column < tile_.columns; ++column) {
-      out[column] = reduce_column(column);
+      reduce_column(column, out[column]);
     }
   }
 
-  void finish(Range rows, Partial* band) {
+  void finish(Range rows, const Partial* band) {
+    Statistics found[kColumns];
     for (int i = 0; i < rows.pieces(kLanes<T>); ++i) {
-      Partial &p = band[i], none;
+      const Partial& p = band[i];
       Index label = labels[i];
       auto unread = label < kAbsent;
       V met = p.score == kInf<T> ? splat(kNaN<T>) : p.score;
       V unmet = label == kAbsent ? splat(-kInf<T>)
           : label == kIgnored    ? V{}
                                  : splat(kNaN<T>);
-      p.max = unread ? none.max : p.max;
-      p.sum = log<T>(unread ? V{} : p.sum);
-      p.qz_sum = unread ? V{} : p.qz_sum;
-      p.q_sum = unread ? V{} : p.q_sum;
-      p.pz_sum = unread ? V{} : p.pz_sum;
-      p.score = (label >= 0) & (label < Int<T>(call_.classes)) ? met : unmet;
-      p.argmax = unread ? none.argmax : p.argmax;
+      found[i] = {
+          unread ? splat(kLowest<T>) : p.max,
+          log<T>(unread ? V{} : p.sum),
+          (label >= 0) & (label < Int<T>(call_.classes)) ? met : unmet,
+          unread ? V{} : p.qz_sum,
+          unread ? V{} : p.q_sum,
+          unread ? V{} : p.pz_sum};
     }
-    auto put = [&](const View& out, V Partial::* field) {
-      write_per_row<T>(out, rows, [&](int i) { return band[i].*field; });
+    auto put = [&](const View& out, V Statistics::* field) {
+      write_per_row<T>(out, rows, [&](int i) { return found[i].*field; });
     };
-    put(call_.max, &Partial::max);
-    put(call_.log_sum, &Partial::sum);
-    put(call_.score, &Partial::score);
-    put(call_.qz_sum, &Partial::qz_sum);
-    put(call_.q_sum, &Partial::q_sum);
-    put(call_.pz_sum, &Partial::pz_sum);
-    write_per_row<Int<T>>(
-        call_.argmax, rows, [&](int i) { return band[i].argmax; });
+    put(call_.max, &Statistics::maxval);
+    put(call_.log_sum, &Statistics::log_sum);
+    put(call_.score, &Statistics::score);
+    put(call_.qz_sum, &Statistics::qz_sum);
+    put(call_.q_sum, &Statistics::q_sum);
+    put(call_.pz_sum, &Statistics::pz_sum);
+    write_per_row<Int<T>>(call_.argmax, rows, [&](int i) {
+      return labels[i] < kAbsent ? splat<Int<T>>(kNoClass) : band[i].argmax;
+    });
+    if (call_.has_formula) {
+      apply_formula(rows, found);
+    }
   }
 
  private:
   using V = Vector<T>;
   using Index = Vector<Int<T>>;
 
-  XENT_INLINE Partial reduce_column(int column) {
-    Partial p;
+  struct Statistics {
+    V maxval, log_sum, score, qz_sum, q_sum, pz_sum;
+  };
+
+  void apply_formula(Range rows, const Statistics* found) {
+    weights_.read(call_, rows, labels);
+    V losses[kColumns], loss = {}, count = {};
+    for (int i = 0; i < rows.pieces(kLanes<T>); ++i) {
+      losses[i] =
+          row_loss<V>(weights_.formula, found[i], weights_.coefficients(i));
+      loss += losses[i];
+      count += weights_.share[i];
+    }
+    write_per_row<T>(call_.loss, rows, [&](int i) { return losses[i]; });
+    if (call_.total) {
+      Total total;
+      for (int lane = 0; lane < kLanes<T>; ++lane) {
+        total.loss += loss[lane];
+        total.count += count[lane];
+      }
+      totals_[rows.begin / plan_.band] = total;
+    }
+  }
+
+  XENT_INLINE void reduce_column(int column, Partial& p) {
     int n = tile_.depth;
     Column<T> z = tile_.z(column);
+    V score = {};
     tile_.for_each_target(labels, column, [&](int i, Index is_target) {
-      p.score = is_target ? z[i] : p.score;
+      score = is_target ? z[i] : score;
       z[i] = is_target ? splat(-kInf<T>) : z[i];
     });
-    V top = p.max = column_max(z, n);
+    V top = column_max(z, n);
+    p = {.max = top, .score = score};
 
     Prefetcher prefetch = tile_.prefetcher(column);
     if (call_.pz_sum) {
@@ -127,9 +167,8 @@ class Reducer {
       tile_.for_each_target(labels, column, [&](int i, Index is_target) {
         q[i] = is_target ? V{} : q[i];
       });
-      auto sums = column_sums<T, 2>(n, [&](int i) {
-        return std::array{weigh<T>(q[i], top - z[i]), q[i]};
-      });
+      auto sums = column_sums<T, 2>(
+          n, [&](int i) { return std::array{weigh(q[i], top - z[i]), q[i]}; });
       p.qz_sum = sums[0];
       p.q_sum = sums[1];
     }
@@ -140,16 +179,33 @@ class Reducer {
       }
       p.argmax = first < 0 ? p.argmax : tile_.classes(first);
     }
-    return p;
   }
 
   const Call& call_;
+  const Plan& plan_;
+  std::vector<Total>& totals_;
   Tile<T> tile_;
+  Weights<T> weights_;
 };
 
 template <typename T>
 void run(const Call& call) {
-  reduce_rows<T, Reducer<T>>(call, Plan(call, sizeof(T)));
+  Plan plan(call, sizeof(T));
+  std::vector<Total> totals(call.total ? plan.bands : 0);
+  reduce_rows<T, Reducer<T>>(call, plan, totals);
+  // Summed in order, so that it does not matter which thread took which band.
+  double loss = 0, count = 0;
+  for (const Total& total : totals) {
+    loss += total.loss;
+    count += total.count;
+  }
+  if (call.count) {
+    *static_cast<T*>(call.count.data) = count;
+    loss = mean_of(loss, count);
+  }
+  if (call.total) {
+    *static_cast<T*>(call.total.data) = loss;
+  }
 }
 
 } // namespace

@@ -36,14 +36,6 @@ Tile<T>::Tile(
 }
 
 template <typename T>
-void Tile<T>::move_to(Block block, int row) {
-  block_ = block;
-  row_ = row;
-  columns = by_row_ ? block.rows.pieces(kLanes<T>) : 1;
-  depth = by_row_ ? block.classes.size() : block.classes.pieces(kLanes<T>);
-}
-
-template <typename T>
 template <typename F>
 XENT_INLINE void Tile<T>::for_each_vector(F f) {
   for (int column = 0, n = columns, m = depth; column < n; ++column) {
@@ -79,6 +71,7 @@ void Tile<T>::read(const View& view, std::vector<V>& buffer) {
 template <typename T>
 __attribute__((noinline)) void Tile<T>::read() {
   read(logits_, z_);
+  look_ahead();
   V *z = z_.data(), *slope = slope_.data();
   if (transform_.softcap) {
     T cap = *transform_.softcap;
@@ -154,22 +147,23 @@ void Tile<T>::write(const View& out, const Labels<T>& labels) {
 }
 
 template <typename T>
-Prefetcher Tile<T>::prefetcher(int column) const {
-  int64_t row_stride = logits_.row_dims.back().stride;
-  int64_t offset = run_from(logits_, block_.rows.begin).offset;
-  int64_t step = logits_.class_stride;
+void Tile<T>::look_ahead() {
+  int64_t size = logits_.item_size;
+  int64_t class_bytes = logits_.class_stride * size;
+  int64_t column_bytes = logits_.row_dims.back().stride * kLanes<T> * size;
+  int64_t offset = run_from(logits_, block_.rows.begin).offset * size;
   if (!by_row_) {
-    offset += (block_.classes.end + depth * kLanes<T>)*step;
-    step *= kLanes<T>;
+    offset += (block_.classes.end + depth * kLanes<T>)*class_bytes;
   } else if (block_.classes.end < call_.classes) {
-    offset += block_.classes.end * step + column * kLanes<T> * row_stride;
+    offset += block_.classes.end * class_bytes;
   } else {
-    offset += (columns + column) * kLanes<T> * row_stride;
-    step = is_transposed(logits_) ? kLanes<T> : step;
+    offset += columns * column_bytes;
   }
-  return {
-      reinterpret_cast<uintptr_t>(logits_.data) + offset * logits_.item_size,
-      step * logits_.item_size};
+  bool is_run = !by_row_ || is_transposed(logits_);
+  ahead_ = {
+      reinterpret_cast<uintptr_t>(logits_.data) + offset,
+      is_run ? class_bytes * kLanes<T> : class_bytes};
+  ahead_per_column_ = column_bytes;
 }
 
 template class Tile<float>;

@@ -39,8 +39,13 @@ class Tile {
 
   Tile(const Call& call, const Plan& plan, const View& logits, Transform);
 
-  // `row` is where the block starts in its band.
-  void move_to(Block block, int row);
+  // `row` is where the rows start in their band.
+  XENT_INLINE void move_to(Range rows, Range classes, int row) {
+    block_ = {rows, classes};
+    row_ = row;
+    columns = by_row_ ? rows.pieces(kLanes<T>) : 1;
+    depth = by_row_ ? classes.size() : classes.pieces(kLanes<T>);
+  }
 
   void read();
 
@@ -48,7 +53,9 @@ class Tile {
   // Ignored rows get 0, and invalid ones NaN.
   void write(const View& out, const Labels<T>& labels);
 
-  Prefetcher prefetcher(int column) const;
+  Prefetcher prefetcher(int column) const {
+    return {ahead_.address + column * ahead_per_column_, ahead_.step};
+  }
 
   Column<T> z(int column) {
     return {z_.data() + column, step_};
@@ -93,6 +100,7 @@ class Tile {
   bool is_transposed(const View& view) const;
   void read(const View& view, std::vector<V>& buffer);
   void read_weights();
+  void look_ahead();
 
   const Call& call_;
   const View& logits_;
@@ -104,10 +112,12 @@ class Tile {
   T mix_[2] = {};
   Block block_ = {};
   int row_ = 0;
+  Prefetcher ahead_ = {};
+  int64_t ahead_per_column_ = 0;
 };
 
-// Calls `writer.start(rows)` for each band, then `writer.write(block, row)` for
-// each of its tiles, where `row` counts from the band's first.
+// Calls `writer.start(rows)` for each band, then `writer.write(rows, classes,
+// row)` for each of its tiles, as for `Tile::move_to`.
 template <typename Writer>
 void write_tiles(const Call& call, const Plan& plan) {
   plan.run([&](Range tasks) {
@@ -115,11 +125,13 @@ void write_tiles(const Call& call, const Plan& plan) {
     for (int64_t task = tasks.begin; task < tasks.end; ++task) {
       auto [rows, classes] = plan.task(task);
       writer.start(rows);
-      for (int64_t i = 0; i < rows.pieces(plan.tile_rows); ++i) {
-        for (int64_t j = 0; j < classes.pieces(plan.tile_classes); ++j) {
+      int64_t count = rows.pieces(plan.tile_rows);
+      int64_t tiles = classes.pieces(plan.tile_classes);
+      for (int64_t i = 0; i < count; ++i) {
+        for (int64_t j = 0; j < tiles; ++j) {
           writer.write(
-              {rows.piece(i, plan.tile_rows),
-               classes.piece(j, plan.tile_classes)},
+              rows.piece(i, plan.tile_rows),
+              classes.piece(j, plan.tile_classes),
               i * plan.tile_rows);
         }
       }

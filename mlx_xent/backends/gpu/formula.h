@@ -1,5 +1,8 @@
-// objective.py for one row, so that a whole loss takes a few launches and not
-// dozens. The tests hold both to the same values.
+// The loss of one row, so that a whole loss takes a few kernels and not dozens
+// of ops. The tests hold it to the values of the formula in Python.
+//
+// This is also C++: ../cpu/loss.h includes it, with a vector of rows for
+// `Real`.
 
 namespace xent {
 
@@ -23,24 +26,49 @@ inline int label_of(Target target, uint size, Ignored ignored) {
 }
 
 // weight * x, in which 0 * inf is 0 and NaN stays NaN.
-inline float weigh(float weight, float x) {
-  return weight == 0.0f && isinf(x) ? 0.0f : weight * x;
+template <typename Real>
+inline Real weigh(Real weight, Real x) {
+  return weight == 0.0f && isinf(x) ? Real{} : weight * x;
 }
 
-inline float row_loss(Statistics s, Coefficients c) {
-  float loss = 0.0f;
-  if (!PROBABILITIES) {
-    loss = weigh(c.nll, logaddexp((s.maxval - s.score) + s.log_sum, 0.0f));
+template <typename T>
+struct Formula {
+  bool has_target; // a class, and not probabilities
+  bool has_spread;
+  T nll_factor;
+  T z_loss;
+};
+
+// For a row of this `weight`, and with this `share` of the mean's denominator.
+template <typename Terms, typename T, typename Real>
+inline Terms coefficients_of(Formula<T> formula, Real weight, Real share) {
+  Terms c = {};
+  c.nll = formula.has_target ? weight * share * formula.nll_factor : Real{};
+  c.spread = formula.has_spread ? weight : Real{};
+  c.lse_squared = weight * formula.z_loss;
+  return c;
+}
+
+template <typename Real, typename T, typename RowStatistics, typename Terms>
+inline Real row_loss(Formula<T> formula, RowStatistics s, Terms c) {
+  Real loss = {};
+  if (formula.has_target) {
+    loss = weigh(c.nll, logaddexp((s.maxval - s.score) + s.log_sum, Real{}));
   }
-  if (SPREAD) {
-    float above_max = logaddexp(s.log_sum, s.score - s.maxval);
+  if (formula.has_spread) {
+    Real above_max = logaddexp(s.log_sum, s.score - s.maxval);
     loss += weigh(c.spread, s.qz_sum + weigh(s.q_sum, above_max));
   }
-  if (c.lse_squared != 0.0f) {
-    float lse = logaddexp(s.maxval + s.log_sum, s.score);
-    loss += c.lse_squared * lse * lse;
+  if (formula.z_loss != 0.0f) {
+    Real lse = logaddexp(s.maxval + s.log_sum, s.score);
+    loss += weigh(c.lse_squared, lse * lse);
   }
   return loss;
+}
+
+template <typename T>
+inline T mean_of(T total, T count) {
+  return count == 0.0f ? weigh(count, total) : total / count;
 }
 
 } // namespace xent

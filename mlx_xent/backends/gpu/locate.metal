@@ -1,5 +1,5 @@
 // Given a row's `index`: its `label`, and with FORMULA its share of the mean's
-// denominator and the `coefficients` of its loss.
+// denominator, the `formula` and the `coefficients` of its loss.
 
 #define ROW_OFFSET(strides) xent::row_offset<NDIM>(index, labels_shape, strides)
 
@@ -24,8 +24,11 @@ if (label >= 0) {
   share = class_weights[label * class_weights_strides[0]];
 }
 #endif
-xent::Coefficients coefficients = {};
-coefficients.nll = PROBABILITIES ? 0.0f : weight * share * nll_factor;
-coefficients.spread = SPREAD ? weight : 0.0f;
-coefficients.lse_squared = weight * z_loss;
+xent::Formula<float> formula = {
+    !PROBABILITIES,
+    bool(SPREAD),
+    nll_factor,
+    z_loss};
+xent::Coefficients coefficients =
+    xent::coefficients_of<xent::Coefficients>(formula, weight, share);
 #endif

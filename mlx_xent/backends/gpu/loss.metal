@@ -13,7 +13,7 @@ for (size_t next = task; next < n_rows;
 #include "locate.metal"
   xent::Statistics s =
       xent::load_statistics(known + index, known_parts, n_rows);
-  float value = xent::row_loss(s, coefficients);
+  float value = xent::row_loss<float>(formula, s, coefficients);
 #else
   float value = partial_loss[index];
   float share = partial_count[index];
@@ -30,7 +30,7 @@ total = xent::group_sum(total, scratch, place);
 total_share = xent::group_sum(total_share, scratch + xent::SIMD_SIZE, place);
 if (lid == 0) {
   if (MEAN) {
-    total = total_share == 0 ? xent::weigh(0.0f, total) : total / total_share;
+    total = xent::mean_of(total, total_share);
   }
   loss[group] = total;
   summed_count[group] = total_share;
