@@ -10,19 +10,18 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from . import autodiff
+from . import autodiff, weight_sum
 from .arithmetic import ceildiv
 from .autodiff import Named
 from .heads import FLOAT16_ROOM, PER_ROW, Head, largest, power_of_two
 from .pacing import ALL, FEW, MANY, Pacer
+from .weight_sum import WeightSum
 
-FN = -1
+FN, _COTANGENT = -1, -2
 Key = tuple[int, str]
 Arrays = list[mx.array]
 
 _TILE = 64  # rows; matmuls work in whole tiles
-_MAX_BFLOAT16_SUMS = 4  # each rounds a gradient by 0.17%
-_MAX_BLOCKS = 8
 
 
 class RowFunction(NamedTuple):
@@ -60,6 +59,8 @@ class Loop:
         sizes = zip(heads, max_bytes, strict=True)
         most = min(size // max(head.classes * head.dtype.size, 1) for head, size in sizes)
         self.chunks = _slices(len(heads[0].arrays["x"]), max(most, 1))
+        weight = heads[0].arrays.get("weight")
+        self.pacer = Pacer(None if weight is None else mx.stop_gradient(weight))
 
     def sweep(
         self, inputs: Named, wanted: Collection[Key], cotangents: Named, after: Arrays
@@ -70,75 +71,56 @@ class Loop:
         classes.
         """
         sides = sorted({i for i, _ in wanted if i != FN})
-        blocks = {i: self._blocks(inputs, i) for i in sides if (i, self.heads[i].dense) in wanted}
-        in_blocks = any(len(classes) > 1 for classes, _ in blocks.values())
-        pacer, step = Pacer(len(self.chunks) + in_blocks, inputs.get((0, "weight"))), after
-        outputs, grads = list[Named](), defaultdict[Key, Arrays](list)
+        free = [(i, "logits") for i in sides] + [k for k in wanted if k[0] == FN]
+        dw = {i: WeightSum(*self._sizes(inputs, i)) for i in sides if self._dense(i) in wanted}
+        between = ALL if any(total.is_wide for total in dw.values()) else MANY
+        outputs, grads, step = list[Named](), defaultdict[Key, Arrays](list), after
 
         for rows in self.chunks:
-            chunk = inputs | {k: inputs[k][rows] for k in self.per_row}
-            given = {name: c[rows] for name, c in cotangents.items()}  # (n, ...)
             # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
-            paced = {k: x for k, x in chunk.items() if k[1] == "x"} | given
-            paced = pacer.after(paced, step, ALL if in_blocks else MANY)
-            given = {name: paced.pop(name) for name in given}
-            chunk |= paced
+            chunk = {k: inputs[k][rows] for k in self.per_row}
+            chunk |= keyed({name: c[rows] for name, c in cotangents.items()}, _COTANGENT)
+            first = {k: x for k, x in chunk.items() if k[1] == "x" or k[0] == _COTANGENT}
+            chunk = inputs | chunk | self._after(first, step, between)
+
             heads = [self._head(chunk, i, wanted) for i in range(len(self.heads))]
             logits, products = zip(*(head.forward() for head in heads), strict=True)  # (n, V)
-            ready = pacer.after({(i, "logits"): z for i, z in enumerate(logits)}, logits, FEW)
+            chunk |= self._after({(i, "logits"): z for i, z in enumerate(logits)}, logits, FEW)
+            found, new = self._row_function(chunk, free)
 
-            free = [(i, "logits") for i in sides] + [k for k in wanted if k[0] == FN]
-            found, new = self._row_function(chunk | ready, free, given)
-            new, dproducts = pacer.after(new, new.values(), FEW), {}
+            new, dproducts = self._after(new, new.values(), FEW), {}  # dlogits (n, V)
             for i in sides:
                 names = [name for owner, name in wanted if owner == i]
                 own, dproducts[i] = heads[i].backward(products[i], new.pop((i, "logits")), names)
-                new |= keyed(own, i)
-
+                new |= keyed(own, i)  # dx (n, H), and the small sums
             for k, g in new.items():
                 grads[k] = [*grads[k], g] if k in self.per_row else [sum(grads[k], g)]
             step = [grads[k][-1] for k in new]
             if not after:
                 step += found.values()
                 outputs.append(found)
-
-            for i, (classes, is_wide) in blocks.items():
-                sums = grads[i, heads[i].dense]  # (V, H), in blocks of classes
-                for b, block in enumerate(classes):
-                    dz = (
-                        pacer.after(dproducts, [*step, dproducts[i]], ALL)
-                        if in_blocks
-                        else dproducts
-                    )
-                    total = sums[b] if b < len(sums) else None
-                    sums[b : b + 1] = [heads[i].add_dense(total, dz[i], block, is_wide)]
-                    step = [sums[b]] if in_blocks else [*step, sums[b]]
+            for i, total in dw.items():  # (V, H)
+                step = total.add(heads[i], dproducts[i], step)
 
         # Whichever result is evaluated first, all the chunks are then done with.
         joined = {name: mx.concatenate([o[name] for o in outputs]) for name in found if outputs}
-        return Pacer(1).after(joined, step, 0), dict(grads)
+        sums = {self._dense(i): total.parts for i, total in dw.items()}
+        return self.pacer.after(joined, step, 0), dict(grads) | sums
 
-    def finished(self, key: Key, parts: Arrays, factor: mx.array | None, inputs: Named) -> mx.array:
+    def finished(self, key: Key, parts: Arrays, factor: mx.array, inputs: Named) -> mx.array:
         """A gradient from its parts, times `factor` (a scalar, or one per row), rounded once."""
-        is_dense = key[0] != FN and key[1] == self.heads[key[0]].dense
-        if not is_dense:
-            parts = [mx.concatenate(parts)]
-        if factor is not None and factor.ndim:
+        if key[0] != FN and key == self._dense(key[0]):
+            return weight_sum.finished(parts, factor, *self._sizes(inputs, key[0]))
+        if factor.ndim:
             factor = factor.reshape(-1, *[1] * (inputs[key].ndim - 1))
-        pacer = Pacer(is_dense * len(self.chunks) * len(parts), inputs.get((0, "weight")))
-        done: Arrays = []
-        for part in parts:
-            # The first waits until the last sum but one has been freed.
-            part = pacer.after({key: part}, done[-1:] or parts, ALL)[key]
-            done.append((part if factor is None else part * factor).astype(inputs[key].dtype))
-        return mx.concatenate(done)
+        return (mx.concatenate(parts) * factor).astype(inputs[key].dtype)
 
     def unit_cotangent(self, inputs: Named) -> Named:
         """Ones for "value", or nothing if that is not a float per row. Nothing is computed."""
         chunk = inputs | {k: inputs[k][self.chunks[0]] for k in self.per_row}
         for i in range(len(self.heads)):
             chunk[i, "logits"] = self._head(chunk, i).forward()[0]
-        value = self._row_function(chunk, [], {})[0].get("value")
+        value = self._row_function(chunk, [])[0].get("value")
         if value is None or value.ndim != 1 or not mx.issubdtype(value.dtype, mx.floating):
             return {}
         return {"value": mx.ones(len(inputs[0, "x"]), value.dtype)}
@@ -157,11 +139,9 @@ class Loop:
         room = min(FLOAT16_ROOM, 2.0**29 / self.chunks[0].stop)
         return mx.stop_gradient(power_of_two(room / bound.astype(mx.float32)))
 
-    def _row_function(
-        self, chunk: Named, free: list[Key], cotangents: Named
-    ) -> tuple[Named, Named]:
+    def _row_function(self, chunk: Named, free: list[Key]) -> tuple[Named, Named]:
         """A chunk's outputs, and the gradients of its `free` arrays."""
-        outputs: Named = {}
+        outputs, cotangents = dict[str, mx.array](), owned(chunk, _COTANGENT)
 
         def arguments(chunk: Named) -> tuple[Arrays, Named]:
             return [chunk[i, "logits"] for i in range(len(self.heads))], owned(chunk, FN)
@@ -177,29 +157,21 @@ class Loop:
             return outputs, {(0, "logits"): dlogits}
         return outputs, autodiff.vjp(forward, chunk, free, cotangents)
 
+    def _after(self, arrays: Named, step: Collection[mx.array], tasks: int) -> Named:
+        return self.pacer.after(arrays, step, tasks if len(self.chunks) > 1 else 0)
+
+    def _dense(self, i: int) -> Key:
+        return i, self.heads[i].dense
+
+    def _sizes(self, inputs: Named, i: int) -> tuple[Head, int, int, Pacer]:
+        return self._head(inputs, i), len(self.chunks), self.max_bytes[i], self.pacer
+
     def _head(self, chunk: Named, i: int, wanted: Collection[Key] = ()) -> Head:
         arrays = owned(chunk, i)
         if (FN, "counts") in chunk and any(k[0] == i and k not in self.per_row for k in wanted):
             # In a sum over the rows, a NaN would get past its row's gradient of 0.
             arrays["x"] = mx.where(chunk[FN, "counts"][:, None], arrays["x"], 0)
         return self.heads[i].updated(arrays)
-
-    def _blocks(self, inputs: Named, i: int) -> tuple[list[slice], bool]:
-        """The blocks of classes in which to sum a dense gradient, and whether in float32.
-
-        A float32 sum is twice a half-precision weight, as an old and a new sum together are. In
-        blocks under a chunk, the rest of its work fits in the room that the logits left.
-        """
-        head = self._head(inputs, i)
-        x = head.arrays["x"]
-        is_wide = bool(head.quantization) or x.dtype == mx.float16
-        is_wide |= x.dtype == mx.bfloat16 and len(self.chunks) > _MAX_BFLOAT16_SUMS
-        in_chunks = head.classes * x.shape[1] * x.itemsize / self.max_bytes[i]
-        if not is_wide and (x.itemsize > 2 or in_chunks <= 1.25):
-            return [slice(None)], False
-        n_blocks = min(int(1.5 * in_chunks) + 1, _MAX_BLOCKS)
-        size = max(ceildiv(head.classes, n_blocks * _TILE), 1) * _TILE
-        return [slice(at, at + size) for at in range(0, max(head.classes, 1), size)], is_wide
 
 
 def _slices(n_rows: int, most: int) -> list[slice]:

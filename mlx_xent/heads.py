@@ -57,16 +57,16 @@ class Head:
     def backward(
         self, product: mx.array, dlogits: mx.array, wanted: Collection[str]
     ) -> tuple[Named, mx.array]:
-        """This chunk's part of the gradients but `add_dense`'s, and the product's gradient."""
+        """This chunk's part of the gradients but `dense`'s, and the product's gradient."""
         a, x, grads = self.arrays, self.arrays["x"], {}
         if "weight" not in a:
             return {"x": dlogits}, dlogits
         ones = mx.ones((len(x), 1))
         if "bias" in wanted:
-            grads["bias"] = _sum_over_rows(dlogits, ones)[:, 0]
+            grads["bias"] = sum_over_rows(dlogits, ones)[:, 0]
         dz = dlogits.astype(x.dtype)  # (n, V)
         if "up" in wanted:
-            grads["up"] = _sum_over_rows(dz, a["down"]).T
+            grads["up"] = sum_over_rows(dz, a["down"]).T
         if "down" in wanted:
             # An adapter starts near 0, below float16's range.
             unit = power_of_two(largest(a["up"]))
@@ -74,36 +74,20 @@ class Head:
         if "gain" in wanted:
             unit = 2 * power_of_two(mx.maximum(largest(product), 1))
             scaled = product * (1 / unit).astype(x.dtype)
-            grads["gain"] = _sum_over_rows(dz * scaled, ones)[:, 0] * unit
+            grads["gain"] = sum_over_rows(dz * scaled, ones)[:, 0] * unit
 
         dproduct = dz * a["gain"].astype(x.dtype) if "gain" in a else dz
         if "x" in wanted:
             grads["x"] = self._matmul(dproduct, transpose=False)  # (n, H)
         if "biases" in wanted:
             groups = mx.unflatten(x.astype(mx.float32), 1, (a["biases"].shape[1], -1))
-            grads["biases"] = _sum_over_rows(dproduct, groups.sum(-1))  # (V, groups)
+            grads["biases"] = sum_over_rows(dproduct, groups.sum(-1))  # (V, groups)
         return grads, dproduct
 
     @property
     def dense(self) -> str:
         """The array whose gradient takes a matmul of the weight's full size."""
         return "scales" if self.quantization else "weight"
-
-    def add_dense(
-        self, total: mx.array | None, dproduct: mx.array, classes: slice, is_wide: bool
-    ) -> mx.array:
-        """`total` plus this chunk's gradient of `dense[classes]`: in float32 if `is_wide`."""
-        dz, x = dproduct[:, classes], self.arrays["x"]
-        if not is_wide:
-            return dz.T @ x if total is None else mx.addmm(total, dz.T, x)
-        dw = _sum_over_rows(dz, x)  # (classes, H)
-        if self.quantization:
-            one = mx.ones_like(self.arrays["scales"][classes])
-            levels = mx.dequantize(
-                self.arrays["weight"][classes], one, 0 * one, **self.quantization
-            )
-            dw = mx.unflatten(dw * levels, 1, (one.shape[1], -1)).sum(-1)
-        return dw if total is None else total + dw
 
     def dense_weight(self, classes: slice) -> mx.array:
         weight = self.arrays["weight"][classes]
@@ -149,7 +133,7 @@ def power_of_two(x: mx.array) -> mx.array:
     return (mx.clip(x, 2.0**-60, 2.0**60).view(mx.int32) & 0x7F800000).view(mx.float32)
 
 
-def _sum_over_rows(dz: mx.array, x: mx.array) -> mx.array:
+def sum_over_rows(dz: mx.array, x: mx.array) -> mx.array:
     """`dz.T @ x`, in at least float32. A matmul sums in float32, unlike mx.sum on the CPU."""
     if dz.dtype != mx.float16:
         return (dz.T @ x.astype(dz.dtype)).astype(mx.result_type(dz.dtype, mx.float32))

@@ -13,7 +13,7 @@ from .chunks import FN, Arrays, Key, Loop, RowFunction, keyed, owned
 from .heads import PER_ROW, Head
 from .logits import Logits, as_logits
 
-_OUTPUT = FN - 1  # the owner of the outputs, among the arrays that autodiff sees
+_OUTPUT = -3  # the owner of the outputs, among the arrays that autodiff sees
 _FIRST_ORDER_ONLY = (
     "Logits and linear_cross_entropy support first derivatives only. For jvp, vmap or second "
     "order, store the logits: logits.array(), or cross_entropy(head(hidden), ...)."

@@ -122,7 +122,7 @@ def _norms(head: Head, max_bytes: int) -> mx.array:
     a = {name: mx.stop_gradient(head.arrays[name]) for name in names}
     block = max(max_bytes // (16 * len(a["first"])), 1)  # four float32 arrays
     starts, norms = range(0, head.classes, block), list[mx.array]()
-    pacer = Pacer(len(starts))
+    pacer = Pacer()
     for start in starts:
         a, classes = pacer.after(a, norms[-1:], ALL), slice(start, start + block)
         adapted = head.updated(a).dense_weight(classes) + a["up"][:, classes].T @ a["first"].T

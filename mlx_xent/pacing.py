@@ -15,8 +15,9 @@ import mlx.core as mx
 from .arithmetic import constant
 from .autodiff import Named
 
-# Given FEW and MANY in turn, the host waits for the last step but one. Given ALL, for the last.
-FEW, MANY, ALL = 2, 9, 11
+# Given FEW and MANY in turn, or HALF twice, the host waits for the last step but one, so the
+# device always has work. Given ALL, it waits for the last.
+FEW, HALF, MANY, ALL = 2, 6, 9, 11
 
 _CPU_OPS_PER_TASK = 5
 # A GPU task ends once its arrays pass this many times 2**20 elements, on the largest devices.
@@ -38,15 +39,15 @@ class Pacer:
     `ballast` is a large array that is alive anyway. It is not read.
     """
 
-    def __init__(self, steps: int, ballast: mx.array | None = None) -> None:
-        self.is_needed, self.platform, self.ballast = steps > 1, platform(), ballast
+    def __init__(self, ballast: mx.array | None = None) -> None:
+        self.platform, self.ballast = platform(), ballast
 
     def after(self, arrays: Named, step: Collection[mx.array], tasks: int) -> Named:
         """`arrays`, for use after `step` and that many empty tasks."""
         if not step or not arrays:
             return arrays
         waits = [mx.stop_gradient(x) for x in step]
-        if self.is_needed:
+        if tasks:
             token = mx.depends(constant((0,), mx.int32), waits)
             if self.platform == "cpu":
                 for _ in range(tasks * _CPU_OPS_PER_TASK):

@@ -15,12 +15,12 @@ CLASSES, SIZE, CHUNK = 16384, 4, 8 << 20
 BYTES_PER_ROW = 256
 
 
-def extra_bytes(function, *inputs, paced=True):
+def extra_bytes(function, *inputs, ballasts=1):
     """The peak beyond the inputs, and beyond the ballast that paces a small head on a GPU."""
     mx.eval(inputs)
     mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
     before = settled_memory()
-    ballast = Pacer(2)._copies[0].nbytes if paced and platform() != "cpu" else 0
+    ballast = 0 if platform() == "cpu" else ballasts * Pacer()._copies[0].nbytes
     return peak_bytes(lambda: function(*inputs)) - before - ballast
 
 
@@ -41,7 +41,7 @@ def test_a_loss_needs_only_the_gradient(tuned, layout):
 
     # A GPU keeps five floats for each part of a long strided row.
     parts = 5 * 4 * 65536 * 3 if (tuned, layout) == ("gpu", "channels") else 0
-    extra = extra_bytes(mx.value_and_grad(loss), logits, targets, options, paced=False)
+    extra = extra_bytes(mx.value_and_grad(loss), logits, targets, options, ballasts=0)
     assert logits.nbytes <= extra < logits.nbytes + 512 * BYTES_PER_ROW + parts
 
 
@@ -78,12 +78,13 @@ def test_the_chunks_of_heads_that_add_terms(tuned, kind, bound):
         return linear_cross_entropy(hidden, head, mx.zeros(len(hidden), mx.int32), **options)
 
     hidden = mx.random.normal((10 * CHUNK // (4 * CLASSES), SIZE))
-    assert extra_bytes(nn.value_and_grad(head, loss), head, hidden) < bound * CHUNK
+    step, ballasts = nn.value_and_grad(head, loss), 1 + (kind == "DoRA")  # one for its norms
+    assert extra_bytes(step, head, hidden, ballasts=ballasts) < bound * CHUNK
 
 
 def test_the_bound_is_the_pacings_doing(tuned, monkeypatch):
-    init = Pacer.__init__
-    monkeypatch.setattr(Pacer, "__init__", lambda self, _, *ballast: init(self, 1, *ballast))
+    after = Pacer.after
+    monkeypatch.setattr(Pacer, "after", lambda self, arrays, step, _: after(self, arrays, step, 0))
     assert linear_peak(10) > 4
 
 
@@ -118,7 +119,8 @@ def test_a_frozen_head_gets_no_buffer_of_its_size(tuned, kind):
         options = {"reduction": "mean", "max_logit_bytes": 8 * 8192 * 4}
         return linear_cross_entropy(model.layers[0](x), head, mx.arange(24), **options)
 
-    assert extra_bytes(nn.value_and_grad(model, loss), model, mx.ones((24, 256))) < dense_bytes / 2
+    step, ballasts = nn.value_and_grad(model, loss), 1 + (kind == "dora")
+    assert extra_bytes(step, model, mx.ones((24, 256)), ballasts=ballasts) < dense_bytes / 2
 
 
 def test_a_users_row_function_has_the_same_bound(tuned):
@@ -139,7 +141,8 @@ def test_a_users_row_function_has_the_same_bound(tuned):
 @pytest.mark.parametrize("how", ["checkpoint", "compilation off"])
 def test_the_bound_holds_under(tuned, how):
     if how == "checkpoint":
-        assert linear_peak(10, inside=mx.checkpoint) < 3
+        # The second pass starts while the first one's last chunk is alive.
+        assert linear_peak(10, inside=mx.checkpoint) < 4
         return
     mx.disable_compile()
     try:

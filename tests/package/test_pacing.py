@@ -61,7 +61,7 @@ def test_any_head_passes_the_limit(monkeypatch, platform, limit, elements):
     monkeypatch.delenv("MLX_MAX_MB_PER_BUFFER", raising=False)
     monkeypatch.setattr(pacing, "platform", lambda: platform)
     monkeypatch.setattr(pacing, "_idle", lambda _, __, ___, size, dtype: mx.zeros(size, dtype))
-    copies = pacing.Pacer(2, mx.zeros(elements))._copies
+    copies = pacing.Pacer(mx.zeros(elements))._copies
     counted = copies[:1] if platform == "metal" else copies  # Metal counts a buffer once
     assert sum(x.size for x in counted) >> 20 > limit
     assert len(copies) <= 32 and copies[0].nbytes <= max(4 * elements, 52 << 20)
