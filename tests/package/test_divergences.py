@@ -8,7 +8,7 @@ import mlx.nn as nn
 import pytest
 import torch
 
-from mlx_xent import Logits, backends, js_div, kl_div
+from mlx_xent import Logits, backends, js_div, kl_div, take, token_stats, top_k
 
 from .graphs import matmuls
 from .reference import assert_gradient, assert_loss, assert_near, to_torch
@@ -205,7 +205,7 @@ def test_matmuls(lazy_backend, beta, mode, count, wrap):
 
 
 @both
-@pytest.mark.parametrize("wrap", ["eager", "compiled"])
+@pytest.mark.parametrize("wrap", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("argnums", "precompute"), [(0, "hidden"), ((0, 1, 2, 3), "none")])
 def test_at_most_six_chunks_are_alive(tuned, beta, argnums, precompute, wrap):
     rows = 12 * CHUNK // (4 * CLASSES)
@@ -246,3 +246,17 @@ LOGITS = mx.zeros((2, 5))
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         js_div(**{"student": LOGITS, "teacher": LOGITS} | options)
+
+
+def test_a_group_is_refused():
+    shard = Logits(LOGITS, None)._with(group="of two ranks")  # this process has no such group
+    calls = [
+        ("student", lambda: kl_div(shard, LOGITS)),
+        ("teacher", lambda: js_div(LOGITS, shard)),
+        ("logits", lambda: token_stats(shard)),
+        ("logits", lambda: take(shard, mx.array([[0]]))),
+        ("logits", lambda: top_k(shard, 1)),
+    ]
+    for name, call in calls:
+        with pytest.raises(ValueError, match=f"{name} is split over a group"):
+            call()

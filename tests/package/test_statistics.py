@@ -51,7 +51,7 @@ def test_token_stats_of_an_array(backend):
         *floats, argmax = token_stats(x, targets)
         return mx.stack(floats), argmax
 
-    floats, argmax, (grad,) = gradients(function, [logits], cotangent)
+    floats, argmax, grad = gradients(function, [logits], cotangent)
     exact = to_torch(logits, grad=True)
     want, want_argmax = torch_stats(exact, to_torch(targets))
     want.backward(to_torch(cotangent))
@@ -134,7 +134,8 @@ def test_other_transforms_of_stored_token_stats(lazy_backend):
 
     x, v = to_torch(logits), to_torch(tangent)
     assert_loss(mx.vmap(lambda x, t: token_stats(x, t).entropy)(logits, targets), exact(x))
-    assert_loss(mx.jvp(entropy, [logits], [tangent])[1][0], torch.func.jvp(exact, (x,), (v,))[1])
+    want = torch.autograd.functional.jvp(exact, x, v)[1]
+    assert_loss(mx.jvp(entropy, [logits], [tangent])[1][0], want)
     second = mx.grad(lambda x: (mx.grad(lambda x: entropy(x).sum())(x) * tangent).sum())(logits)
     assert_near(second, torch.autograd.functional.hvp(lambda x: exact(x).sum(), x, v)[1], 1e-5)
 
@@ -159,6 +160,16 @@ def test_take_and_top_k(stored, wrap):
     assert_loss(values, want, atol=1e-5)
     assert classes.tolist() == z.topk(5).indices.tolist()
     assert_near(grads[0], x.grad, 1e-5), assert_near(grads[1], w.grad, 1e-5)
+
+
+def test_other_transforms_of_stored_top_k_and_take():
+    logits, tangent = mx.random.normal((2, 4, 50))
+    want = to_torch(logits).topk(3)
+    values, indices = mx.vmap(lambda x: top_k(x, 3))(logits)
+    assert_loss(values, want.values), assert_loss(mx.vmap(take)(logits, indices), want.values)
+    for function in (lambda x: top_k(x, 3)[0]), (lambda x: take(x, indices)):
+        (found,) = mx.jvp(function, [logits], [tangent])[1]
+        assert_loss(found, to_torch(tangent).gather(-1, want.indices))
 
 
 @pytest.mark.parametrize("classes", [1, 2, 10, 1003, 20011])
@@ -246,7 +257,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("wrap", [WRAPS["eager"], mx.compile], ids=["eager", "compiled"])
+@pytest.mark.parametrize("wrap", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_at_most_six_chunks_are_alive(tuned, use, wrap):
     rows = 12 * CHUNK // (4 * CLASSES)
@@ -255,4 +266,4 @@ def test_at_most_six_chunks_are_alive(tuned, use, wrap):
         return use(Logits(hidden, head, max_logit_bytes=CHUNK, precompute="hidden"), targets).sum()
 
     inputs = mx.random.normal((rows, SIZE)), mx.random.normal((CLASSES, SIZE)), mx.arange(rows)
-    assert extra_bytes(wrap(mx.value_and_grad(total)), *inputs) < 6 * CHUNK
+    assert extra_bytes(WRAPS[wrap](mx.value_and_grad(total)), *inputs) < 6 * CHUNK
