@@ -251,7 +251,9 @@ def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
     assert len(set(keys)) == len(keys)
 
 
-@pytest.mark.parametrize("target", ["aarch64-linux-gnu", "aarch64-macos"])
+@pytest.mark.parametrize(
+    "target", [pytest.param("aarch64-linux-gnu", marks=pytest.mark.slow), "aarch64-macos"]
+)
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_kernels_compile_for_arm64(target, name, tmp_path):
     pytest.importorskip("ziglang")
@@ -277,6 +279,9 @@ def test_a_nanobind_that_does_not_know_mlx_is_recognised(project):
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_narrower_vectors(flag, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow"]
-    command += [Path(__file__).with_name("test_cpu_backend.py")]
+    command += [
+        Path(__file__).with_name(name) for name in ("test_cpu_backend.py", "test_backends.py")
+    ]
+    command += ["-k", "cpu"]
     environment = os.environ | {"CXXFLAGS": flag, "MLX_XENT_CACHE": str(tmp_path)}
     subprocess.run(command, cwd=ROOT, env=environment, check=True)

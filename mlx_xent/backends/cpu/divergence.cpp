@@ -115,18 +115,18 @@ struct FirstRead : Sides<T> {
     for (int i = 0; i < rows.pieces(kLanes<T>); ++i) {
       const Partial& s = band[i];
       V nan = s.q_sum * s.p_sum > 0 ? V{} : splat(kNaN<T>);
-      // Through the excess, equal sides get equal normalizers.
+      // Close normalizers are compared through their difference, which keeps
+      // its digits, and is 0 for equal sides.
       V change = s.excess / s.p_sum;
-      V ratio =
-          larger(change, -change) < T(0.5) ? 1 + change : s.q_sum / s.p_sum;
-      V log_ratio = log<T>(ratio, change);
+      auto are_close = magnitude(change) < T(0.5);
+      V log_ratio = log<T>(are_close ? 1 + change : s.q_sum / s.p_sum, change);
       teacher_log_sum[i] = log<T>(s.p_sum) + nan;
-      student_log_sum[i] = larger(log_ratio, -log_ratio) < T(0.25)
-          ? teacher_log_sum[i] + log_ratio
-          : log<T>(s.q_sum) + nan;
+      student_log_sum[i] =
+          are_close ? teacher_log_sum[i] + log_ratio : log<T>(s.q_sum) + nan;
+
+      // It is sound if this sum cancels ten bits at most.
       V kl = s.cross / s.p_sum + log_ratio;
-      auto is_sound =
-          (kl >= larger(log_ratio, -log_ratio) / 64) & (kl < kInf<T>);
+      auto is_sound = kl >= magnitude(log_ratio) / 1024 && kl < kInf<T>;
       kl = is_sound ? kl : splat<T>(kUnknown);
       kl = s.forbidden > -kInf<T> ? splat(kInf<T>) : kl;
       value[i] = (call.beta ? splat<T>(kUnknown) : kl) + nan;
@@ -255,6 +255,7 @@ struct SecondRead : Normalized<T> {
   PerRow<T> value;
   Mixture<T> mixture{call.beta.value_or(0.5)};
 
+  // Rows whose value is known are ignored.
   void start(Range rows) {
     this->read_divergence(rows);
     value.read(call.value, rows);
@@ -283,7 +284,7 @@ struct SecondRead : Normalized<T> {
       // errors cancel.
       auto [teacher] = column_sums<T, 1>(n, [&](int i) XENT_INLINE_LAMBDA {
         auto [log_q, log_p, d] = logs(i);
-        Exponential<T> e(-larger(d, -d));
+        Exponential<T> e(-magnitude(d));
         V larger_one = exp<T>(larger(log_q, log_p));
         V term = d > 0 ? d + e.minus_one() : d * e.value() - e.minus_one();
         return std::array{larger_one * term};

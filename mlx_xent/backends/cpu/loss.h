@@ -13,12 +13,12 @@ constexpr int32_t IGNORED = kIgnored, INVALID = kInvalid;
 
 template <typename V>
 XENT_INLINE auto isinf(V x) {
-  return larger(x, -x) == V{} + kInf<float>;
+  return magnitude(x) == V{} + kInf<float>;
 }
 
 template <typename V>
 XENT_INLINE V logaddexp(V a, V b) {
-  V x = exp<Lane<V>>(-larger(a - b, b - a));
+  V x = exp<Lane<V>>(-magnitude(a - b));
   return larger(a, b) + log<Lane<V>>(1 + x, x);
 }
 

@@ -79,6 +79,11 @@ XENT_INLINE V larger(V a, V b) {
   return a > b ? a : b;
 }
 
+template <typename V>
+XENT_INLINE V magnitude(V x) {
+  return larger(x, -x);
+}
+
 // 0, 1, 2 and so on.
 template <typename T>
 XENT_INLINE Vector<T> lane_numbers() {
@@ -157,7 +162,9 @@ struct Exponential {
     Vector<T> n = rounded - B::rounder;
     Vector<T> r = (x - n * B::ln2_high) - n * B::ln2_low;
     power = Vector<T>(Vector<typename B::Bits>(rounded) << B::mantissa);
-    fraction = r * series<1, sizeof(T) == 4 ? 7 : 13>(r);
+    // The even and the odd terms do not wait for each other.
+    Vector<T> r2 = r * r;
+    fraction = r2 * (series<3, 6>(r2) * r + series<2, 2>(r2)) + r;
   }
 
   // A finite number with the same exponential.
@@ -174,14 +181,14 @@ struct Exponential {
   }
 
  private:
-  // The sum of r^(k - K) / k! for k from K to Last.
-  template <int K, int Last, int64_t Factorial = 1>
-  static XENT_INLINE Vector<T> series(Vector<T> r) {
+  // The sum of r^(k - K) / k! for k = K, K + 2 and so on, as far as T needs.
+  template <int K, int64_t Factorial>
+  static XENT_INLINE Vector<T> series(Vector<T> r2) {
     constexpr T coefficient = 1.0 / Factorial;
-    if constexpr (K == Last) {
+    if constexpr (K >= (sizeof(T) == 4 ? 6 : 12)) {
       return splat(coefficient);
     } else {
-      return series<K + 1, Last, Factorial*(K + 1)>(r) * r + coefficient;
+      return series<K + 2, Factorial*(K + 1) * (K + 2)>(r2) * r2 + coefficient;
     }
   }
 };
@@ -223,12 +230,12 @@ struct Tanh {
   Vector<T> value, slope;
 
   XENT_INLINE explicit Tanh(Vector<T> x) {
-    Exponential<T> e(-2 * larger(x, -x));
+    Exponential<T> e(-2 * magnitude(x));
     Vector<T> sum = 1 + e.value();
-    Vector<T> magnitude = -e.minus_one() / sum;
-    value = x < 0 ? -magnitude : magnitude;
+    Vector<T> size = -e.minus_one() / sum;
+    value = x < 0 ? -size : size;
     // 1 - tanh^2, without the cancellation.
-    slope = e.value() * (1 + magnitude) * (1 + magnitude);
+    slope = e.value() * (1 + size) * (1 + size);
   }
 };
 

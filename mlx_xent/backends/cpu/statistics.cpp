@@ -86,7 +86,7 @@ class Reducer {
       found[i] = {
           unread ? splat(kLowest<T>) : p.max,
           log<T>(unread ? V{} : p.sum),
-          (label >= 0) & (label < Int<T>(call_.classes)) ? met : unmet,
+          label >= 0 && label < Int<T>(call_.classes) ? met : unmet,
           unread ? V{} : p.qz_sum,
           unread ? V{} : p.q_sum,
           unread ? V{} : p.pz_sum};
