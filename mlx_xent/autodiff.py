@@ -61,7 +61,9 @@ def fused(
         if tapped:
             wanted, used = taps.read(wanted, tapped)
         given = {name: c for name, c in cotangents[0].items() if name in used}
-        if rule is None:
+        if not given:  # a second derivative came here through what was saved
+            grads = {}
+        elif rule is None:
             grads = vjp(reference, inputs, wanted, given)
         else:
             grads = rule(inputs, outputs[1], given, wanted)
@@ -79,11 +81,12 @@ def fused(
         return dict(zip(outputs, found, strict=True)), tree_map(mx.zeros_like, saved)
 
     def vmap(inputs: Named, axes: dict[Any, int | None]) -> tuple[Any, Any]:
-        def single(inputs: Named) -> tuple[Named, Any]:
-            found, (outputs, saved) = reference(inputs), fast(inputs)
+        def single(*values: mx.array) -> tuple[Named, Any]:
+            one = dict(zip(inputs, values, strict=True))
+            found, (outputs, saved) = reference(one), fast(one)
             return {name: found[name] for name in outputs}, tree_map(mx.zeros_like, saved)
 
-        outputs = mx.vmap(single, (axes,))(inputs)
+        outputs = mx.vmap(single, tuple(axes.values()))(*inputs.values())
         return outputs, tree_map(lambda _: 0, outputs)
 
     # Without stop_gradient, MLX 0.32.2 also asks the kernels for their jvp.
