@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import autodiff, backends
+from . import autodiff, backends, spread
 from .autodiff import Named, fused, named
 from .backends.interface import Backend, Rows, Statistics
-from .formula import Objective, as_terms, spread_term, terms_of
+from .formula import Objective, as_terms, terms_of
 
 _ACROSS_RANKS = autodiff.unsupported(
     "With a group, the loss supports first derivatives only, and no vmap."
@@ -73,6 +73,8 @@ def terms(rows: Rows, names: Collection[str], whole: Statistics | None = None) -
         return terms_of(backends.reference.statistics(given(inputs)), names, inputs["labels"])
 
     def backward(inputs: Named, saved: Named, cotangents: Named, wanted: set[str]) -> Named:
+        others = [name for name in rare if name in wanted and "spread" in cotangents]
+
         def fast(a: Named) -> tuple[Named, Any]:
             statistics = Statistics(**{name: a["saved", name] for name in saved})
             return {"logits": backend.gradient(given(a), statistics, as_terms(a))}, ()
@@ -82,15 +84,17 @@ def terms(rows: Rows, names: Collection[str], whole: Statistics | None = None) -
             statistics = backends.reference.statistics(given(a))
             return {"logits": backends.reference.gradient(given(a), statistics, as_terms(a))}
 
-        def spread(a: Named) -> Named:
-            part = backends.reference.statistics(given(a))
-            return {"spread": spread_term(part, Statistics(**saved) if whole else part)}
+        def others_fast(a: Named) -> tuple[Named, Any]:
+            known = whole and Statistics(**{name: a["saved", name] for name in saved})
+            return spread.gradients_in_parts(given(a), known, a["spread"], others), ()
+
+        def others_exact(a: Named) -> Named:
+            return spread.gradients(given(a), None, a["spread"], others)
 
         arrays = inputs | cotangents | {("saved", name): x for name, x in saved.items()}
         grads = fused(fast, _ACROSS_RANKS if whole else exact, arrays)
-        if "spread" in cotangents:
-            cotangent = {"spread": cotangents["spread"]}
-            grads |= autodiff.vjp(spread, inputs, wanted.intersection(rare), cotangent)
+        if others:  # an op of their own, so that the logits' gradient is dropped if unused
+            grads |= fused(others_fast, _ACROSS_RANKS if whole else others_exact, arrays)
         return grads
 
     inputs = named(rows)

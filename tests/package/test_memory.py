@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from mlx_xent import Logits, cross_entropy, linear_cross_entropy, map_logits, nll_loss
+from mlx_xent import Logits, cross_entropy, linear_cross_entropy, map_logits, nll_loss, spread
 from mlx_xent.commands.measure import peak_bytes
 from mlx_xent.pacing import Pacer, platform
 
@@ -165,3 +165,17 @@ def test_a_bfloat16_weights_gradient_takes_twice_the_weight(tuned, n_chunks):
 
     extra = extra_bytes(nn.value_and_grad(head, loss), head, hidden)
     assert extra < 2 * head.weight.nbytes + 5 * chunk
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_gradients_of_probabilities_and_class_weights(tuned, monkeypatch, axis):
+    """With the logits' own gradient, they take three times the logits."""
+    monkeypatch.setattr(spread, "_MIN_PART_BYTES", 1 << 10)
+    shape = (2, 512, 512)
+    free = [problem(shape, mx.bfloat16)[0], probabilities(shape, axis, mx.bfloat16), mx.ones(512)]
+
+    def loss(free):
+        options = {"class_weights": free[2], "label_smoothing": 0.1, "softcap": 9.0}
+        return cross_entropy(*free[:2], axis=axis, reduction="mean", **options)
+
+    assert extra_bytes(mx.grad(loss), free) < 3 * free[0].nbytes

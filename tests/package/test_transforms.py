@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from mlx_xent import cross_entropy, nll_loss
+from mlx_xent import cross_entropy, nll_loss, spread
 
 from .graphs import primitives
 from .memory import settled_memory
@@ -144,6 +144,29 @@ def test_gradients_of_weights_and_probabilities(backend, soft, reduction):
     (100 * torch_loss(to_torch(x), **exact, **torch_options(options))).backward()
     for name in free:
         assert_near(grads[name], exact[name].grad, 1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_those_gradients_in_parts_and_to_second_order(lazy_backend, monkeypatch, axis):
+    monkeypatch.setattr(spread, "_MIN_PART_BYTES", 100)
+    shape = (3, 7, 5)
+    free = [problem(shape)[0], probabilities(shape, axis), 1 + mx.arange(shape[axis]) / 4]
+    exact = [to_torch(x, grad=True) for x in free]
+    options = {"axis": axis, "label_smoothing": 0.1, "reduction": "sum"}
+
+    def first(free):
+        return mx.grad(lambda p, w: cross_entropy(free[0], p, class_weights=w, **options), (0, 1))(
+            *free[1:]
+        )
+
+    loss = torch_loss(*exact[:2], class_weights=exact[2], **options)
+    want = torch.autograd.grad(loss, exact[1:], create_graph=True)
+    for got, wanted in zip(first(free), want, strict=True):
+        assert_near(got, wanted, 1e-5)
+    sum(g.square().sum() for g in want).backward()
+    second = mx.grad(lambda free: sum(g.square().sum() for g in first(free)))(free)
+    for got, x in zip(second, exact, strict=True):
+        assert_near(got, x.grad, 1e-5)
 
 
 def test_nll_loss_under_transforms(lazy_backend):

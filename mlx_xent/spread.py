@@ -1,0 +1,58 @@
+"""The gradients of probability targets and class weights.
+
+Few people want them, so they have no kernel. Their plain ops take up to 14 times the memory of
+the logits that they read, and so they read a thirty-second at a time.
+"""
+
+from collections.abc import Collection
+
+import mlx.core as mx
+
+from . import autodiff, backends
+from .arithmetic import ceildiv
+from .autodiff import Named, named
+from .backends.interface import Rows, Statistics
+from .formula import spread_term
+from .pacing import ALL, Pacer
+
+_MAX_PARTS, _MIN_PART_BYTES = 32, 1 << 20
+
+
+def gradients(
+    rows: Rows, whole: Statistics | None, cotangent: mx.array, names: Collection[str]
+) -> Named:
+    """Those of `sum(cotangent * spread)`. If `rows` is a shard, `whole` has all shards'."""
+
+    def spread(arrays: Named) -> Named:
+        part = backends.reference.statistics(rows._replace(**arrays))  # type: ignore[arg-type]
+        return {"spread": spread_term(part, whole or part)}
+
+    return autodiff.vjp(spread, named(rows), names, {"spread": cotangent})
+
+
+def gradients_in_parts(
+    rows: Rows, whole: Statistics | None, cotangent: mx.array, names: Collection[str]
+) -> Named:
+    """The same, in parts of the longest axis of the rows."""
+    shape, n_parts = rows.labels.shape, min(rows.logits.nbytes // _MIN_PART_BYTES, _MAX_PARTS)
+    if n_parts < 2 or not shape:
+        return gradients(rows, whole, cotangent, names)
+    axis = shape.index(max(shape))
+    size, pacer = ceildiv(shape[axis], n_parts), Pacer()
+    grads = {name: mx.zeros_like(getattr(rows, name)) for name in names}
+    for start in range(0, shape[axis], size):
+        per_row = (*[slice(None)] * axis, slice(start, start + size))
+        per_class = per_row if axis < rows.axis else (slice(None), *per_row)
+        arrays = {
+            k: x[per_class] for k, x in named(rows).items() if k in ("logits", "probabilities")
+        }
+        arrays |= {"labels": rows.labels[per_row], "cotangent": cotangent[per_row]}
+        arrays = pacer.after(arrays, grads.values(), ALL)
+        known = whole and Statistics(**{k: x[per_row] for k, x in named(whole).items()})
+        given = arrays.pop("cotangent")
+        found = gradients(rows._replace(**arrays), known, given, names)  # type: ignore[arg-type]
+        if "probabilities" in found:
+            grads["probabilities"][per_class] = found["probabilities"]  # in place
+        if "class_weights" in found:
+            grads["class_weights"] += found["class_weights"]
+    return grads
