@@ -30,14 +30,16 @@ LORA: dict[str, Any] = {
     "num_layers": 4,
     "lora_parameters": {"rank": 8, "scale": 20.0, "dropout": 0.0},
 }
-RUNS = ["float32:60x2x32", "4-bit:20x1x32", "float32:3x16x128"]
+RUNS = ["float32:60x2x32", "4-bit:20x1x32", "float32:4x8x128", "float32:4x8x128:masked"]
 
 PROMPT = "Crate 7 holds"
 GOODS = ("lamps", "ropes", "maps", "bells", "nails", "boots")
 PORTS = ("north", "south", "east", "west")
 
 
-def dataset(tokenizer: Any, sequences: int, length: int) -> list[tuple[list[int], int]]:
+def dataset(
+    tokenizer: Any, sequences: int, length: int, offset: int = 0
+) -> list[tuple[list[int], int]]:
     """Lines of a made-up cargo list, as tokens and the offset from which they count."""
     rng = random.Random(0)
 
@@ -46,7 +48,7 @@ def dataset(tokenizer: Any, sequences: int, length: int) -> list[tuple[list[int]
         return f"Crate {crate} holds only {goods} and sails {port}.\n"
 
     texts = ("".join(line() for _ in range(length // 8 + 1)) for _ in range(sequences))
-    return [(tokenizer.encode(text)[:length], 0) for text in texts]
+    return [(tokenizer.encode(text)[:length], offset) for text in texts]
 
 
 def load(weights: str) -> tuple[nn.Module, Any]:
@@ -77,7 +79,7 @@ class Reports(TrainingCallback):
 
 
 def finetune(weights: str, size: tuple[int, ...], loss: Any, adapters: Path) -> dict[str, Any]:
-    steps, batch_size, length = size
+    steps, batch_size, length, offset = size
     model, tokenizer = load(weights)
     mx.random.seed(0)
     np.random.seed(0)
@@ -90,10 +92,11 @@ def finetune(weights: str, size: tuple[int, ...], loss: Any, adapters: Path) -> 
         steps_per_report=1,
         adapter_file=str(adapters / "adapters.safetensors"),
     )
-    data, reports = dataset(tokenizer, steps * batch_size, length), Reports()
+    data, reports = dataset(tokenizer, steps * batch_size, length, offset), Reports()
     gc.collect()  # the last run's model
     mx.reset_peak_memory()
-    train(model, optim.Adam(3e-4), data, args=args, loss=loss, training_callback=reports)
+    choices: Any = {"iterate_batches": lm.iterate_batches} if loss is lm.loss else {}
+    train(model, optim.Adam(3e-4), data, args=args, loss=loss, training_callback=reports, **choices)
     seconds = [1 / step["iterations_per_second"] for step in reports.steps]
     return {
         "step_s": round(statistics.median(seconds[1:] or seconds), 2),  # the first one compiles
@@ -111,10 +114,12 @@ def completions(weights: str, adapters: Path) -> dict[str, str]:
 
 
 def run(text: str) -> tuple[str, tuple[int, ...]]:
-    weights, _, size = text.partition(":")
-    if weights not in ("float32", "4-bit") or len(harness.shape(size)) != 3:
+    """The weights, and the steps, sequences, tokens and the prompt's tokens among them."""
+    weights, size, *masked = text.split(":")
+    steps, sequences, length = harness.shape(size)
+    if weights not in ("float32", "4-bit") or masked not in ([], ["masked"]):
         raise ValueError(text)
-    return weights, harness.shape(size)
+    return weights, (steps, sequences, length, length * 3 // 4 if masked else 0)
 
 
 def main() -> None:
@@ -125,7 +130,8 @@ def main() -> None:
         nargs="+",
         type=run,
         default=[run(text) for text in RUNS],
-        help="each as float32 or 4-bit, a colon, and steps x sequences x tokens",
+        help="each as float32 or 4-bit, a colon, and steps x sequences x tokens. With :masked "
+        "after it, three quarters of the tokens are a prompt, masked as --mask-prompt does",
     )
     parser.add_argument("--float64", action="store_true", help="also train on a float64 loss")
     parser.set_defaults(only="")
@@ -139,7 +145,12 @@ def main() -> None:
     losses = LOSSES | ({"float64": float64_loss} if args.float64 else {})
     for weights, size in args.runs:
         for method, loss in losses.items():
-            row = {"weights": weights, "size": "x".join(map(str, size)), "method": method}
+            row: dict[str, Any] = {
+                "weights": weights,
+                "size": "x".join(map(str, size[:3])),
+                "method": method,
+            }
+            row["prompt"] = size[3]
             with tempfile.TemporaryDirectory() as adapters:
                 row |= finetune(weights, size, loss, Path(adapters))
                 row |= completions(weights, Path(adapters))

@@ -1,4 +1,4 @@
-"""linear_cross_entropy, forward plus backward of the mean in bfloat16, beside its peers."""
+"""linear_cross_entropy, forward plus backward in bfloat16, beside its peers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -54,7 +54,7 @@ def measure_torch(add: Callable[..., None], shape: tuple[int, ...], trainable: b
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--shapes", type=harness.shape, nargs="+", default=GRID)
-    parser.add_argument("--chunk-mib", type=int, nargs="*", default=[64, 128, 256, 512, 1024])
+    parser.add_argument("--chunk-mib", type=int, nargs="*", default=[64, 128, 256, 1024])
     parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
     parser.add_argument("--mlx-only", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()

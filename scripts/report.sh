@@ -2,8 +2,9 @@
 # Usage: scripts/report.sh [--onto REV] [MLX_DIR]
 #
 # On a Mac: builds MLX with JIT off and on, runs the tests and benchmarks in
-# both, and writes build/report.md to paste into a pull request. A step that
-# fails is reported and makes the exit status 1. The arguments are build.sh's.
+# both, times heads and training steps on the released MLX, and writes
+# build/report.md to paste into a pull request. A step that fails is reported
+# and makes the exit status 1. The arguments are build.sh's.
 
 . "$(dirname "$0")/checkout.sh"
 
@@ -61,6 +62,14 @@ for mode in off on; do
   step "mlx_xent check" "$python" -m mlx_xent check --require-tuned || continue
   step "mlx_xent bench" "$python" -m mlx_xent bench || true
 done
+
+# mlx-lm would replace a patched MLX, so heads and whole steps run on the released one.
+printf '\n## Unpatched MLX\n' >>"$report"
+enter_venv "$root/build/venvs/report"
+cd "$root/build"
+step "Installing mlx_xent and mlx-lm" python -m pip install --quiet "$root$(extras lm)" &&
+  step "mlx_xent check" python -m mlx_xent check --require-tuned &&
+  step "mlx_xent bench, with heads and steps" python -m mlx_xent bench --head --step || true
 
 rm -f "$log"
 echo "Wrote $report"

@@ -10,6 +10,7 @@ import mlx_xent
 from mlx_xent import backends
 from mlx_xent.__main__ import main
 from mlx_xent.backends import cpu, gpu, reference
+from mlx_xent.commands import bench
 
 
 @pytest.fixture
@@ -75,6 +76,21 @@ def test_bench(tuned, command, monkeypatch):
     assert "32 x 1000, float32" in command("bench", *size)[1]
     with pytest.raises(SystemExit, match="2"):
         command("bench", "--rows", "0")
+
+
+def test_bench_of_heads_and_steps(tuned, command, monkeypatch, request):
+    pytest.importorskip("mlx_lm")
+    monkeypatch.setattr(bench, "SECONDS", 0)
+    monkeypatch.setattr(
+        bench, "SIZES", dict.fromkeys(bench.SIZES, bench.Size((64, 64, 512), "tiny", (1, 32)))
+    )
+    mx.disable_compile(), request.addfinalizer(mx.enable_compile)
+    data = json.loads(command("bench", "--json", "--rows", "1", "--head", "--step")[1])
+    peaks = {(r["work"], r["loss"]): r["peak_bytes"] for r in data["heads"] + data["steps"]}
+    assert len(peaks) == 12 + 8
+    if tuned == "cpu":  # on a GPU, the ballast outweighs such a head
+        assert peaks["4-bit, 64 chunks", "mlx_xent"] < peaks["4-bit", "mlx"] - 64 * 512 * 2
+        assert peaks["4-bit, a quarter count", "mlx_xent"] < peaks["4-bit, a quarter count", "mlx"]
 
 
 def test_an_unknown_back_end_is_an_error(monkeypatch):

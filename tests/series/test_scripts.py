@@ -162,6 +162,7 @@ def test_report(project):
         assert "FAILED" not in text and str(project.root) not in text
         for command in ["-m unittest", "_bench.py", "-m mlx_xent check", "-m mlx_xent bench"]:
             assert command in text
+    assert "-m mlx_xent bench --head --step" in modes[1].partition("## Unpatched MLX")[2]
 
 
 def test_report_goes_on_after_a_failure(project):
@@ -176,7 +177,7 @@ def test_report_requires_the_tuned_back_end(project):
     project.env["FAIL"] = "*check --require-tuned"
     project.run("scripts/report.sh", status=1)
     report = (project.root / "build/report.md").read_text()
-    assert report.count("mlx_xent check: FAILED") == 2 and "mlx_xent bench" not in report
+    assert report.count("mlx_xent check: FAILED") == 3 and "mlx_xent bench" not in report
 
 
 def test_macos_job(project):

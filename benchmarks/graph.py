@@ -1,0 +1,61 @@
+"""The Python time that it takes to build a graph, without evaluating it."""
+
+import importlib
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+from mlx_lm.tuner.trainer import default_loss
+
+from mlx_xent import backend, cross_entropy, lm
+
+from . import harness
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 32, "vocab_size": 100}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 64}
+SCALES = ["logits_scaling", "attention_multiplier", "embedding_multiplier", "residual_multiplier"]
+FLAGS = {"attention_bias": False, "mlp_bias": False, "rope_theta": 1e4, "rms_norm_eps": 1e-5}
+SETTINGS = SIZES | FLAGS | dict.fromkeys(SCALES, 2.0) | {"head_dim": 16}
+MODELS = {"llama": "Llama", "granite": "Granite (a scale)", "gemma2": "Gemma 2 (a cap)"}
+
+
+def measure(build: Callable[[], Any]) -> harness.Figures:
+    """The first call, and the least of the later ones."""
+    times = []
+    for _ in range(30):
+        start = time.perf_counter()
+        build()
+        times.append(1e3 * (time.perf_counter() - start))
+    return {"first_ms": times[0], "ms": min(times[1:])}
+
+
+def model(name: str) -> nn.Module:
+    module = importlib.import_module(f"mlx_lm.models.{name}")
+    result: nn.Module = module.Model(module.ModelArgs.from_dict(SETTINGS | {"model_type": name}))
+    mx.eval(result.parameters())
+    return result
+
+
+def main() -> None:
+    results = harness.Results(harness.parser(__doc__).parse_args())
+    batch = mx.ones((2, 33), mx.int32), mx.array([[0, 33]] * 2)
+    backend()
+    for name, work in MODELS.items():
+        for method, loss in ("mlx-lm", default_loss), ("mlx_xent", lm.loss):
+            for is_timed in False, True:  # the first model warms up Python and MLX
+                step = partial(nn.value_and_grad(m := model(name), loss), m, *batch)
+                results.add(measure, step, method, work=work) if is_timed else step()
+
+    logits, targets = mx.ones((8, 100)), mx.zeros(8, mx.int32)
+    options: Any = {"weights": mx.ones(8), "class_weights": mx.ones(100), "label_smoothing": 0.1}
+    for work, given in ("plain", {}), ("with options", options | {"z_loss": 1e-4}):
+        mean = partial(cross_entropy, targets=targets, reduction="mean", **given)
+        step = partial(mx.value_and_grad(mean), logits)
+        results.add(measure, step, "mlx_xent", work=f"`cross_entropy`, {work}")
+
+
+if __name__ == "__main__":
+    main()
