@@ -53,6 +53,7 @@ def train(model: nn.Module, tokenizer: Any, steps: int) -> Iterator[tuple[float,
     mx.eval(reference)
     model.freeze()
     linear_to_lora_layers(model, 4, {"rank": 8, "scale": 20.0, "dropout": 0.0})
+    model.train()  # so the forward pass takes the gradient too: two matmuls, not three
     optimizer = optim.Adam(1e-4)
 
     def dpo_loss() -> tuple[mx.array, mx.array]:

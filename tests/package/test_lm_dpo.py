@@ -10,10 +10,11 @@ import pytest
 
 from . import tiny_lm
 from .reference import to_torch
+from .stored import assert_same_tree, both_ways, uncompiled  # noqa: F401
 
 mlx_lm = pytest.importorskip("mlx_lm")
 dpo = pytest.importorskip("examples.dpo")
-pytestmark = pytest.mark.filterwarnings("error:mlx_xent")
+pytestmark = [pytest.mark.filterwarnings("error:mlx_xent"), pytest.mark.usefixtures("uncompiled")]
 
 
 @pytest.fixture
@@ -49,6 +50,17 @@ def test_the_margin_of_the_preferred_answers_grows(tuned, folder):
         assert (margins > last + 0.01).all()
         last = margins
     assert last.all()
+
+
+def test_it_equals_the_loop_on_stored_logits_and_takes_no_more_matmuls(tuned, folder):
+    def run():
+        model, tokenizer = mlx_lm.load(folder)
+        return list(dpo.train(model, tokenizer, 2)), model.trainable_parameters()
+
+    ours, stored = both_ways(dpo, run)
+    np.testing.assert_allclose(ours.result[0], stored.result[0], atol=1e-4)
+    assert_same_tree(ours.result[1], stored.result[1], 1e-5)
+    assert ours.matmuls == stored.matmuls  # so two for the head in a step
 
 
 def test_it_runs_as_a_program(tuned, folder, monkeypatch, capsys):
