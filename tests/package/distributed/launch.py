@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -48,6 +49,16 @@ def mlx_launch(ranks, *arguments):
         timeout=240,
     )
     return result.stdout + result.stderr
+
+
+def results_of(worker, ranks, folder):
+    """What each rank of a worker of this package has saved."""
+    output = mlx_launch(ranks, "-m", f"{__package__}.{worker}", folder)
+    files = [folder / f"{rank}.pickle" for rank in range(ranks)]
+    assert all(file.exists() for file in files), output
+    results = [pickle.loads(file.read_bytes()) for file in files]
+    assert {result["backend"] for result in results} == {"cpu"}
+    return results
 
 
 def unsupervised(ranks, folder, *arguments):

@@ -13,7 +13,7 @@ OPTIONS = {"label_smoothing": 0.1, "logit_scale": 0.7, "softcap": 8.0, "z_loss":
 
 
 class Scenario(NamedTuple):
-    head: str  # "logits", "array", "layer" or "quantized"
+    head: str  # "logits", "array", "Logits" (of an array), "layer" or "quantized"
     options: dict
     soft: bool = False
     weighted: bool = False
@@ -21,7 +21,7 @@ class Scenario(NamedTuple):
     compiled: bool = False
 
     def bounds(self, ranks):
-        return (UNEVEN if self.head in ("logits", "array") else EVEN)[ranks]
+        return (EVEN if self.head in ("layer", "quantized") else UNEVEN)[ranks]
 
 
 SCENARIOS = {
@@ -34,6 +34,10 @@ SCENARIOS = {
     "array, every option": Scenario("array", OPTIONS, weighted=True),
     "array, probabilities": Scenario("array", OPTIONS | {"reduction": "mean"}, True, True),
     "array, compiled": Scenario("array", {"reduction": "mean"}, compiled=True),
+    "array, max_rows": Scenario("array", OPTIONS | {"max_rows": 8}, weighted=True),
+    "logits, max_rows": Scenario("logits", {"reduction": "mean", "max_rows": 8}),
+    "Logits": Scenario("Logits", OPTIONS | {"reduction": "mean"}, weighted=True),
+    "Logits, max_rows": Scenario("Logits", {"reduction": "mean", "max_rows": 9}),
     "layer": Scenario("layer", {"reduction": "mean"}),
     "quantized layer": Scenario("quantized", {"reduction": "sum", "label_smoothing": 0.1}),
 }
@@ -68,6 +72,15 @@ def problem(scenario):
             "class_weights": mx.exp(normal(CLASSES) / 2),
         }
     return arrays, targets, layer
+
+
+def two_layers():
+    """A whole model with a body and a head, its tokens and their targets."""
+    mx.random.seed(0)
+    _, targets, head = problem(SCENARIOS["layer"])
+    model = nn.Module()
+    model.body, model.head = nn.Sequential(nn.Embedding(CLASSES, SIZE), nn.Tanh()), head
+    return model, mx.arange(ROWS), targets
 
 
 def part(name, array, start, stop):

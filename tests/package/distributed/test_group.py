@@ -1,7 +1,6 @@
 """`group=` with real processes, against one process in float64."""
 
 import math
-import pickle
 import re
 
 import mlx.core as mx
@@ -12,20 +11,13 @@ import mlx_xent
 from tests.package.graphs import primitives
 
 from ..reference import assert_loss, assert_near, to_torch, torch_loss
-from .launch import mlx_launch, unsupervised
+from .launch import mlx_launch, results_of, unsupervised
 from .scenarios import SCENARIOS, SHARDED, problem
 
 
 @pytest.fixture(scope="module", params=[2, 3])
 def ranks(request, tmp_path_factory):
-    """Each rank's results."""
-    folder = tmp_path_factory.mktemp("ranks")
-    output = mlx_launch(request.param, "-m", f"{__package__}.worker", folder)
-    files = [folder / f"{rank}.pickle" for rank in range(request.param)]
-    assert all(file.exists() for file in files), output
-    results = [pickle.loads(file.read_bytes()) for file in files]
-    assert {result["backend"] for result in results} == {"cpu"}
-    return results
+    return results_of("worker", request.param, tmp_path_factory.mktemp("ranks"))
 
 
 def reference(scenario):
@@ -57,6 +49,23 @@ def test_loss_and_gradients(ranks, name):
         parts = [result[key] for result in results]
         for got in [np.concatenate(parts, SHARDED[key])] if key in SHARDED else parts:
             assert_near(mx.array(got), want_grad, 1e-5)
+
+
+def test_max_rows_changes_nothing(ranks):
+    for rank in ranks:
+        for key, want in rank["array, every option"].items():
+            assert_near(mx.array(rank["array, max_rows"][key]), want, 1e-6)
+
+
+def test_more_rows_than_max_rows_give_nan(ranks):
+    assert np.isnan([rank["too many rows"] for rank in ranks]).all()
+
+
+def test_map_logits_refuses_a_shard(ranks):
+    for rank in ranks:
+        first, second = rank["refusals"]
+        assert re.match("logits is split over a group.*only cross_entropy", first)
+        assert second.startswith("rows[0] is split over a group")
 
 
 def test_each_rank_compiles_into_its_own_folder(ranks):
@@ -97,7 +106,10 @@ def test_a_group_of_one_costs_nothing(tuned):
         assert primitives(function(*arguments, group=group)) == primitives(function(*arguments))
 
 
-def test_the_example_learns():
-    output = mlx_launch(2, "examples/sharded_head.py")
+@pytest.mark.parametrize(
+    "example", ["sharded_head", pytest.param("sharded_steps", marks=pytest.mark.slow)]
+)
+def test_the_example_learns(example):
+    output = mlx_launch(2, f"examples/{example}.py")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) > 1 and losses[-1] < losses[0] / 4, output

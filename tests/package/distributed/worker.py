@@ -14,7 +14,7 @@ import numpy as np
 import mlx_xent
 from tests.temporary import own_kernels, use_own_folder
 
-from .scenarios import SCENARIOS, part, problem
+from .scenarios import SCENARIOS, Scenario, part, problem
 
 use_own_folder()
 mx.set_default_device(mx.cpu)
@@ -33,6 +33,10 @@ def solve(scenario):
         given = arrays.get("probabilities", targets)
         if scenario.head == "logits":
             loss = mlx_xent.cross_entropy(arrays["logits"], given, group=group, **options)
+        elif scenario.head == "Logits":
+            parts = (arrays[name] for name in ("hidden", "weight", "bias"))
+            logits = mlx_xent.Logits(*parts, group=group, max_logit_bytes=300)
+            loss = mlx_xent.cross_entropy(logits, given, **options)
         else:
             if scenario.head == "array":
                 head, options = arrays["weight"], options | {"bias": arrays["bias"], "group": group}
@@ -82,11 +86,23 @@ def disagreements():
     ]
 
 
+def refusals():
+    shard, messages = mlx_xent.Logits(mx.ones((4, 8)), mx.ones((5, 8)), group=group), []
+    for arguments in [shard], [shard.replace(group=None), shard]:
+        try:
+            mlx_xent.map_logits(lambda z, *_: z.max(-1), *arguments)
+        except ValueError as error:
+            messages.append(str(error))
+    return messages
+
+
 results = {name: solve(scenario) for name, scenario in SCENARIOS.items()}
 results |= {
     "backend": mlx_xent.backend(),
     "own kernels": own_kernels(),
     "traffic": [traffic(None), traffic(2000)],
     "disagreements": disagreements(),
+    "too many rows": solve(Scenario("Logits", {"max_rows": 7}))["loss"],
+    "refusals": refusals(),
 }
 Path(sys.argv[1], f"{group.rank()}.pickle").write_bytes(pickle.dumps(results))
