@@ -22,6 +22,10 @@ _KINDS = {
     "mlx_lm.tuner.lora.LoRAEmbedding.as_linear": "lora",
     "mlx_lm.tuner.dora.DoRALinear.__call__": "dora",
     "mlx_lm.tuner.dora.DoRAEmbedding.as_linear": "dora",
+    "mlx_vlm.trainer.peft.lora_layers.LoRALinear.__call__": "lora",
+    "mlx_vlm.trainer.peft.lora_layers.LoRAEmbedding.as_linear": "lora",
+    "mlx_vlm.trainer.peft.dora_layers.DoRALinear.__call__": "dora",
+    "mlx_vlm.trainer.peft.dora_layers.DoRAEmbedding.as_linear": "dora",
 }
 _NEEDS = "an array, a Linear or an Embedding, quantized or not, or mlx-lm's LoRA or DoRA of one"
 
@@ -131,13 +135,15 @@ def _norms(head: Head, max_bytes: int) -> mx.array:
 
 
 def _kind(module: Any) -> str | None:
-    if not isinstance(module, nn.Module) or hasattr(type(module), "weight"):
+    if not isinstance(module, nn.Module):
         return None
     method = getattr(module, method_name(module), None)
     method = getattr(method, "watched", method)  # while `lm.logits` listens in
     # Unlike `__module__`, the globals are not copied by functools.wraps.
     home = getattr(method, "__globals__", {}).get("__name__")
-    return _KINDS.get(f"{home}.{getattr(method, '__qualname__', '')}")
+    kind = _KINDS.get(f"{home}.{getattr(method, '__qualname__', '')}")
+    # A layer may compute its weight. An adapter never reads its own, and mlx-vlm's have one.
+    return None if hasattr(type(module), "weight") and kind not in ("lora", "dora") else kind
 
 
 def _base(head: Any) -> Any:
