@@ -4,6 +4,7 @@ Arrays are lazy, so the model is called as usual: its logits are never evaluated
 """
 
 import copy
+import functools
 import warnings
 import weakref
 from collections import Counter
@@ -90,10 +91,19 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Logits:
         if type(model) not in _warned:
             _warned.add(type(model))
             message = f"mlx_xent is storing the full logits of {type(model).__module__}: {reason}."
+            message += _where(model, call.path) if call else ""
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return Logits(result, None)
     found = Logits(call.x, call.snapshot, scale=tail.scale, softcap=tail.softcap)
     return found._with(dtype=result.dtype, _given=found._given | {"head": call.layer})
+
+
+def _where(model: Any, path: spy.Path) -> str:
+    """Names what holds the layer, since that may be a wrapper that we do not know."""
+    if not path or spy.layer_at(model, path) is None:
+        return ""
+    holder = type(functools.reduce(lambda node, key: node[key], path[:-1], model)).__name__
+    return f" The layer taken for its head is {'.'.join(map(str, path))}, in a {holder}."
 
 
 def _logits_of(output: Any) -> mx.array:
