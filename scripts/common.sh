@@ -82,7 +82,8 @@ enter_package_venv() {
 # shellcheck disable=SC2034 # for the scripts that source this one
 {
   zig=ziglang==0.15.2
-  test_packages=(pytest pytest-xdist matplotlib torch==2.13.0 "$zig")
+  # The models of mlx-vlm and mlx-whisper, which a test fetches, import requests and tiktoken.
+  test_packages=(pytest pytest-xdist matplotlib requests tiktoken torch==2.13.0 "$zig")
   # An extension has to be built with the nanobind that MLX was built with.
   base_nanobind='nanobind==2.15.*'
 }
