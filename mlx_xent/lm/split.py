@@ -38,6 +38,10 @@ class Hints(NamedTuple):
     needs_copy: bool
 
 
+_NO_HEAD = (
+    "they do not come from a linear or embedding layer that it knows, "
+    "or that layer's method was overridden or replaced"
+)
 _hints: dict[tuple[int, bool], Hints | None] = {}  # by model and mode
 _warned: set[type] = set()
 
@@ -85,7 +89,7 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Logits:
     _hints[key] = Hints(paths, needs_copy=source is None) if call else None
     try:
         if call is None:
-            raise Unsure("they do not come from a linear or embedding layer that it knows")
+            raise Unsure(_NO_HEAD)
         tail = result.tail if source else _probe(twin, call, result)  # type: ignore[attr-defined]
     except Unsure as reason:
         if type(model) not in _warned:

@@ -164,12 +164,22 @@ def test_mlx_vlms_adapter_on_the_head(wrapper, bits):
     assert check(model, args, kwargs).head is parent[key]
 
 
-def test_the_legacy_adapter_falls_back_and_says_why():
+def test_the_legacy_adapter_falls_back_and_says_why(monkeypatch):
     from mlx_vlm.trainer.peft.lora import LoRaLayer
 
+    monkeypatch.setattr(lm.split, "_warned", set())
     model, args, kwargs = qwen2_vl()
     text = model.freeze().language_model
     text.lm_head = LoRaLayer(text.lm_head, rank=4, alpha=8)
     why = "not a scale or a soft-cap.*language_model.lm_head.original_layer, in a LoRaLayer"
     with pytest.warns(RuntimeWarning, match=why):
         assert check(model, args, kwargs).head is None
+
+
+def test_a_replaced_call_falls_back_and_says_why(monkeypatch):
+    """Quantization-aware training does this to every Linear."""
+    call = nn.Linear.__call__
+    monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: call(self, 2 * x))
+    monkeypatch.setattr(lm.split, "_warned", set())
+    with pytest.warns(RuntimeWarning, match="method was overridden or replaced"):
+        assert check(*qwen2_vl()).head is None
