@@ -24,6 +24,7 @@ def score(model: nn.Module, tokens: mx.array, step_size: int) -> tuple[mx.array,
     for start in range(0, inputs.shape[1], step_size):
         step = slice(start, start + step_size)
         stats = token_stats(lm.logits(model, inputs[:, step], cache=cache), targets[:, step])
+        assert stats.logprob is not None  # it is None only without targets
         logprobs.append(stats.logprob)
         is_greedy.append(mx.equal(stats.argmax, targets[:, step]))
         mx.eval(logprobs[-1], is_greedy[-1])

@@ -61,11 +61,10 @@ def test_more_rows_than_max_rows_give_nan(ranks):
     assert np.isnan([rank["too many rows"] for rank in ranks]).all()
 
 
-def test_map_logits_refuses_a_shard(ranks):
+def test_map_logits_and_the_other_functions_refuse_a_shard(ranks):
     for rank in ranks:
-        first, second = rank["refusals"]
-        assert re.match("logits is split over a group.*only cross_entropy", first)
-        assert second.startswith("rows[0] is split over a group")
+        names = [message.split(" is split over a group")[0] for message in rank["refusals"]]
+        assert names == ["logits", "rows[0]", "logits", "logits", "logits", "student", "teacher"]
 
 
 def test_each_rank_compiles_into_its_own_folder(ranks):

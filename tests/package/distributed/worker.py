@@ -88,9 +88,18 @@ def disagreements():
 
 def refusals():
     shard, messages = mlx_xent.Logits(mx.ones((4, 8)), mx.ones((5, 8)), group=group), []
-    for arguments in [shard], [shard.replace(group=None), shard]:
+    whole = shard.replace(group=None)
+    for function, *arguments in (
+        (mlx_xent.map_logits, lambda z: z.max(-1), shard),
+        (mlx_xent.map_logits, lambda z, _: z.max(-1), whole, shard),
+        (mlx_xent.token_stats, shard),
+        (mlx_xent.take, shard, mx.zeros((4, 1), mx.int32)),
+        (mlx_xent.top_k, shard, 1),
+        (mlx_xent.kl_div, shard, whole),
+        (mlx_xent.js_div, whole, shard),
+    ):
         try:
-            mlx_xent.map_logits(lambda z, *_: z.max(-1), *arguments)
+            function(*arguments)
         except ValueError as error:
             messages.append(str(error))
     return messages
