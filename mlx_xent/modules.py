@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from . import arguments
 from .heads import Head
-from .pacing import FEW, MANY, Pacer
+from .pacing import ALL, Pacer
 
 # A module is known by the code of the method that gives its logits. A subclass that keeps the
 # method is covered; one that overrides it computes something else.
@@ -126,9 +126,9 @@ def _norms(head: Head, max_bytes: int) -> mx.array:
     a = {name: mx.stop_gradient(head.arrays[name]) for name in names}
     block = max(max_bytes // (16 * len(a["first"])), 1)  # four float32 arrays
     starts, norms = range(0, head.classes, block), list[mx.array]()
-    pacer = Pacer(len(starts))
+    pacer = Pacer()
     for start in starts:
-        a, classes = pacer.after(a, norms[-1:], MANY + FEW), slice(start, start + block)
+        a, classes = pacer.after(a, norms[-1:], ALL), slice(start, start + block)
         adapted = head.updated(a).dense_weight(classes) + a["up"][:, classes].T @ a["first"].T
         norms.append(mx.linalg.norm(adapted, axis=1))
     return mx.concatenate(norms)

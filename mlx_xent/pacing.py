@@ -15,8 +15,9 @@ import mlx.core as mx
 from .arithmetic import constant
 from .autodiff import Named
 
-# Each stays below MLX's limit of 10. FEW and MANY together pass it, and so does HALF twice.
-FEW, HALF, MANY = 2, 6, 9
+# Given FEW and MANY in turn, or HALF twice, the host waits for the last step but one, so the
+# device always has work. Given ALL, it waits for the last.
+FEW, HALF, MANY, ALL = 2, 6, 9, 11
 
 _CPU_OPS_PER_TASK = 5
 # A GPU task ends once its arrays pass this many times 2**20 elements, on the largest devices.
@@ -33,21 +34,20 @@ def platform() -> str:
 
 
 class Pacer:
-    """Between steps, makes the host wait for the last step but one.
+    """Holds the host back between steps, so that memory is freed before more is taken.
 
-    So the device always has work, and memory is freed before more is taken. `ballast` is a
-    large array that is alive anyway and is never sliced. It is not read.
+    `ballast` is a large array that is alive anyway. It is not read.
     """
 
-    def __init__(self, steps: int, ballast: mx.array | None = None) -> None:
-        self.is_needed, self.platform, self.ballast = steps > 1, platform(), ballast
+    def __init__(self, ballast: mx.array | None = None) -> None:
+        self.platform, self.ballast = platform(), ballast
 
     def after(self, arrays: Named, step: Collection[mx.array], tasks: int) -> Named:
         """`arrays`, for use after `step` and that many empty tasks."""
         if not step or not arrays:
             return arrays
         waits = [mx.stop_gradient(x) for x in step]
-        if self.is_needed:
+        if tasks:
             token = mx.depends(constant((0,), mx.int32), waits)
             if self.platform == "cpu":
                 for _ in range(tasks * _CPU_OPS_PER_TASK):
@@ -72,7 +72,7 @@ class Pacer:
 def _idle(
     platform: str, token: mx.array, bound: list[mx.array], size: int = 1, dtype: mx.Dtype = mx.int32
 ) -> mx.array:
-    """The output of a kernel that binds some arrays, and writes only its first element."""
+    """The output of a kernel that binds some arrays and only copies the token."""
     return _idle_kernel(platform, len(bound))(
         inputs=[token, *bound],
         template=[("Out", dtype), *[("Ballast", x.dtype) for x in bound[:1]]],
@@ -80,6 +80,7 @@ def _idle(
         threadgroup=(1, 1, 1),
         output_shapes=[(size,)],
         output_dtypes=[dtype],
+        init_value=0 if size > 1 else None,
     )[0]
 
 

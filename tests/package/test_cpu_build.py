@@ -241,6 +241,7 @@ def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
         lambda: monkeypatch.setattr(nanobind, "__version__", "9.0.0"),
         lambda: monkeypatch.setattr(cache.sysconfig, "get_config_var", lambda _: "cpython-399"),
         lambda: (project.folder / "simd.h").write_text("// edited"),
+        lambda: monkeypatch.setattr(build, "FORMULA", library),
         lambda: monkeypatch.setenv("CXXFLAGS", "-DOTHER"),
         lambda: monkeypatch.setattr(cache, "_processor", lambda: "another"),
     ]:
@@ -250,7 +251,9 @@ def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
     assert len(set(keys)) == len(keys)
 
 
-@pytest.mark.parametrize("target", ["aarch64-linux-gnu", "aarch64-macos"])
+@pytest.mark.parametrize(
+    "target", [pytest.param("aarch64-linux-gnu", marks=pytest.mark.slow), "aarch64-macos"]
+)
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_kernels_compile_for_arm64(target, name, tmp_path):
     pytest.importorskip("ziglang")
@@ -265,6 +268,7 @@ def test_the_kernels_compile_for_arm64(target, name, tmp_path):
 def test_a_nanobind_that_does_not_know_mlx_is_recognised(project):
     """Another domain has the same effect as another version: separate internals."""
     shutil.copytree(SOURCE, project.folder, dirs_exist_ok=True)
+    shutil.copytree(build.FORMULA.parent, project.folder.with_name("gpu"))
     lists = project.folder / "CMakeLists.txt"
     lists.write_text(lists.read_text().replace("NB_DOMAIN mlx", "NB_DOMAIN other"))
     failure("nanobind .* does not match MLX")
@@ -275,6 +279,9 @@ def test_a_nanobind_that_does_not_know_mlx_is_recognised(project):
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_narrower_vectors(flag, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow"]
-    command += [Path(__file__).with_name("test_cpu_backend.py")]
+    command += [
+        Path(__file__).with_name(name) for name in ("test_cpu_backend.py", "test_backends.py")
+    ]
+    command += ["-k", "cpu"]
     environment = os.environ | {"CXXFLAGS": flag, "MLX_XENT_CACHE": str(tmp_path)}
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
