@@ -1,27 +1,28 @@
 """Run mlx_lm.lora, with its flags and config files, on the logit-free loss."""
 
-import sys
-from functools import partial
+import inspect
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
 from .. import lm
+from . import upstream
 
 
 def run(flags: list[str]) -> int:
-    try:
-        from mlx_lm import lora
-    except ModuleNotFoundError as error:
-        print(f"lora needs mlx-lm, from the `lm` extra: {error}", file=sys.stderr)
-        return 2
+    names = "train", "evaluate"
+    return upstream.run("lora", "lora", flags, lambda _: {name: _on_ours(name) for name in names})
 
-    # mlx-lm has no flag for these, and binds its own as default arguments.
+
+def _on_ours(name: str) -> Callable[..., Any]:
+    """mlx-lm has no flag for the loss and the batches, and binds its own as default arguments."""
+    theirs = upstream.find(f"lora.{name}")
     ours: dict[str, Any] = {"loss": lm.loss, "iterate_batches": lm.iterate_batches}
-    print("mlx_xent: the logit-free loss is on.", file=sys.stderr)
-    with (
-        patch.object(lora, "train", partial(lora.train, **ours)),
-        patch.object(lora, "evaluate", partial(lora.evaluate, **ours)),
-        patch.object(sys, "argv", ["python -m mlx_xent lora", *flags]),
-    ):
-        lora.main()
-    return 0
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        signature = inspect.signature(theirs)
+        free = signature.parameters.keys() - signature.bind(*args, **kwargs).arguments.keys()
+        for argument in ours.keys() - free:
+            raise upstream.Changed(f"mlx_lm.lora.{name} no longer leaves {argument} to be chosen")
+        return theirs(*args, **kwargs, **ours)
+
+    return call

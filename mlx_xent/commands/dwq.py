@@ -1,0 +1,148 @@
+"""Run mlx_lm.dwq, with its flags and target folders, without storing either model's logits."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import lm
+from ..autodiff import Named
+from ..chunks import Arrays, RowFunction
+from ..divergences import kl_div
+from ..logits import Logits
+from ..mapping import map_rows, whole_logits
+from ..statistics import take, top_k
+from . import upstream
+
+TOP_K = 1024  # the classes that a file of targets holds for each token
+
+
+def run(flags: list[str]) -> int:
+    return upstream.run("dwq", "quant.dwq", flags, replacements)
+
+
+def replacements(module: ModuleType) -> dict[str, Any]:
+    """mlx-lm's loop stays. Its models give a `Logits`, and its loss gets to know the mask."""
+    their_quantize, their_batches = module.dwq_quantize, module.iterate_batches
+    lengths: list[mx.array] = []  # those of the last batch
+
+    def iterate_batches(*args: Any, **kwargs: Any) -> Iterator[tuple[mx.array, mx.array]]:
+        for batch, spans in their_batches(*args, **kwargs):
+            lengths[:] = [spans[:, 1:]]
+            yield batch, spans
+
+    def quantize(student: nn.Module, target_fn: Any, *args: Any, **kwargs: Any) -> None:
+        for cell in target_fn.__closure__ or ():  # a live teacher is handed over only in here
+            if isinstance(cell.cell_contents, nn.Module):
+                cell.cell_contents = _LogitFree(cell.cell_contents)
+
+        def targets(tokens: mx.array, index: int, split: str) -> _Targets:
+            mask = mx.arange(tokens.shape[1]) < lengths[0] - 1  # the tokens that have a next one
+            return _Targets.evaluated(target_fn(tokens, index, split), mask, split == "train")
+
+        their_quantize(_LogitFree(student), targets, *args, **kwargs)
+
+    return {
+        "compute_dwq_targets": lambda *args, **kwargs: _save(their_batches, *args, **kwargs),
+        "dwq_quantize": quantize,
+        "iterate_batches": iterate_batches,
+        "kl_div_loss": _mean_kl,
+    }
+
+
+class _LogitFree:
+    """A model whose call gives a `Logits`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def __call__(self, tokens: mx.array) -> Logits:
+        return lm.logits(self._model, tokens)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+@dataclass(frozen=True)
+class _Targets:
+    """All that the loss needs of a batch. mlx-lm only reads its shape and scales it."""
+
+    logits: Logits  # (B, L, V), or (B, L, K) if they are those of some classes
+    classes: mx.array | None  # (B, L, K)
+    mask: mx.array  # (B, L)
+    n_tokens: int
+    is_training: bool
+
+    @staticmethod
+    def evaluated(given: Any, mask: mx.array, is_training: bool) -> "_Targets":
+        """The teacher's layers run now, so that they are done with before the student's start."""
+        if not isinstance(given, (Logits, tuple)):
+            raise upstream.Changed("mlx_lm.quant.dwq.main calls its teacher in another way")
+        logits, classes = (Logits(given[0], None), given[1]) if type(given) is tuple else (given, None)
+        if logits.shape[:-1] != mask.shape:
+            raise ValueError(
+                f"--target-dir has targets shaped {logits.shape[:-1]} for a batch shaped "
+                f"{mask.shape}. Give it the data, --num-samples, --batch-size, --max-seq-length "
+                "and --seed that they were computed with, or name another folder."
+            )
+        mx.eval(logits.hidden, classes, n_tokens := mask.sum())
+        return _Targets(logits, classes, mask, int(n_tokens), is_training)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.logits.shape
+
+    def __rmul__(self, scale: float) -> "_Targets":
+        return replace(self, logits=scale * self.logits)
+
+
+def _mean_kl(student: Logits, targets: _Targets) -> mx.array:
+    """The batch's mean, in place of each token's KL, which mlx-lm goes on to average.
+
+    Only for a total can the forward pass take the gradient of the head's scales and biases. That
+    saves projecting both models a second time.
+    """
+    student = student.replace(precompute="all" if targets.is_training else "none")
+    teacher, mask, n_tokens = targets.logits, targets.mask, targets.n_tokens
+    if targets.classes is None:
+        return kl_div(student, teacher, mask=mask, reduction="mean", max_rows=n_tokens)
+
+    def forward(chunks: Arrays, a: Named) -> Named:
+        q = take(Logits(chunks[0], None, scale=student.scale, softcap=student.softcap), a["classes"])
+        return {"value": kl_div(q, Logits(a["p"], None, scale=teacher.scale), mask=a["mask"])}
+
+    fn = RowFunction(forward, slopes=[2 * student.scale])
+    rows = {"p": teacher.hidden, "classes": targets.classes, "mask": mask}
+    sides = [whole_logits("the student", student)]
+    return map_rows(fn, sides, rows, counts=mask, max_rows=n_tokens, total=True)["value"] / n_tokens
+
+
+def _save(
+    batches: Callable[..., Iterator[tuple[mx.array, mx.array]]],
+    teacher: nn.Module,
+    folder: Path,
+    train: Any,
+    valid: Any,
+    batch_size: int,
+    **options: Any,
+) -> None:
+    """A file for each batch, with the teacher's largest logits in its dtype, and their classes."""
+    from tqdm import tqdm
+
+    writes = mx.distributed.init().rank() == 0
+    for split, data in ("valid", valid), ("train", train):
+        label, total = f"Computing targets for {split}", len(data) // batch_size
+        progress = tqdm(batches(data, batch_size, **options), label, total, disable=not writes)
+        for index, (tokens, _) in enumerate(progress):
+            logits = lm.logits(teacher, tokens[:, :-1])
+            # Every rank of a pipeline takes part. It waits on the CPU, since a GPU would time out.
+            mx.eval(mx.stop_gradient(logits.hidden, stream=mx.cpu))
+            if writes:
+                values, classes = top_k(logits, TOP_K)
+                arrays = {"logits": values.astype(logits.dtype), "indices": classes.view(mx.uint32)}
+                (folder / split).mkdir(parents=True, exist_ok=True)
+                mx.save_safetensors(folder / split / f"{index:010}.safetensors", arrays)
