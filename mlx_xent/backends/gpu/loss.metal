@@ -2,24 +2,17 @@
 // REDUCE it leaves one sum per threadgroup, and can be run again on those.
 
 threadgroup float scratch[2 * xent::SIMD_SIZE];
-xent::Place place = {
-    thread_index_in_simdgroup,
-    simdgroup_index_in_threadgroup,
-    THREADS / xent::SIMD_SIZE};
-uint lid = place.simd_id * xent::SIMD_SIZE + place.lane;
-uint group = threadgroup_position_in_grid.x;
-uint n_rows = sizes[0];
+#include "task.metal"
 
 float total = 0.0f;
 float total_share = 0.0f;
-for (size_t next = group * THREADS + lid; next < n_rows;
+for (size_t next = task; next < n_rows;
      next += threadgroups_per_grid.x * THREADS) {
   uint index = uint(next);
 #if FORMULA
-  uint size = sizes[1];
-  (void)size;
 #include "locate.metal"
-  xent::Statistics s = xent::load_statistics(known + index, sizes[5], n_rows);
+  xent::Statistics s =
+      xent::load_statistics(known + index, known_parts, n_rows);
   float value = xent::row_loss(s, coefficients);
 #else
   float value = partial_loss[index];
@@ -42,6 +35,4 @@ if (lid == 0) {
   loss[group] = total;
   summed_count[group] = total_share;
 }
-#else
-(void)scratch, (void)total, (void)total_share;
 #endif
