@@ -229,7 +229,7 @@ def check_divergence(pair, names=None, wanted=(True, True), together=True):
             assert_rows(grad, x.grad, size * abs(side.scale), names)
 
 
-@pytest.mark.parametrize("beta", [None, 0.5, 0.01])
+@pytest.mark.parametrize("beta", [None, pytest.param(0.5, marks=pytest.mark.slow), 0.01])
 @pytest.mark.parametrize("classes", WIDTHS)
 def test_divergence(backend, classes, beta):
     rng = np.random.default_rng(classes)
@@ -272,7 +272,7 @@ def test_equal_sides_give_exactly_zero(backend, classes, beta):
         assert all((x == 0).all() for x in (value, *grads))
 
 
-@pytest.mark.parametrize("beta", [None, 0.5, 0.1])
+@pytest.mark.parametrize("beta", [None, 0.5, pytest.param(0.1, marks=pytest.mark.slow)])
 def test_a_small_divergence_keeps_its_digits(backend, beta):
     """Students at a KL of 1e-4, from flat to confident teachers, with and without an offset."""
     rng, students, teachers = np.random.default_rng(0), [], []

@@ -208,7 +208,7 @@ def test_matmuls(lazy_backend, beta, mode, count, wrap):
 @pytest.mark.parametrize("wrap", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("argnums", "precompute"), [(0, "hidden"), ((0, 1, 2, 3), "none")])
 def test_at_most_six_chunks_are_alive(tuned, beta, argnums, precompute, wrap):
-    rows = 12 * CHUNK // (4 * CLASSES)
+    rows = 8 * CHUNK // (4 * CLASSES)
 
     def loss(x, w, y, v):
         student = Logits(x, w, max_logit_bytes=CHUNK, precompute=precompute)

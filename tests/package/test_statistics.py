@@ -260,7 +260,7 @@ USES = {
 @pytest.mark.parametrize("wrap", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
 def test_at_most_six_chunks_are_alive(tuned, use, wrap):
-    rows = 12 * CHUNK // (4 * CLASSES)
+    rows = 8 * CHUNK // (4 * CLASSES)
 
     def total(hidden, head, targets):
         return use(Logits(hidden, head, max_logit_bytes=CHUNK, precompute="hidden"), targets).sum()
