@@ -1,7 +1,8 @@
 """Run mlx_lm.dwq, with its flags and target folders, without storing either model's logits."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -47,7 +48,7 @@ def replacements(module: ModuleType) -> dict[str, Any]:
         their_quantize(_LogitFree(student), targets, *args, **kwargs)
 
     return {
-        "compute_dwq_targets": lambda *args, **kwargs: _save(their_batches, *args, **kwargs),
+        "compute_dwq_targets": partial(_save_targets, module),
         "dwq_quantize": quantize,
         "iterate_batches": iterate_batches,
         "kl_div_loss": _mean_kl,
@@ -80,9 +81,12 @@ class _Targets:
     @staticmethod
     def evaluated(given: Any, mask: mx.array, is_training: bool) -> "_Targets":
         """The teacher's layers run now, so that they are done with before the student's start."""
-        if not isinstance(given, (Logits, tuple)):
+        if isinstance(given, Logits):
+            logits, classes = given, None
+        elif isinstance(given, tuple):
+            logits, classes = Logits(given[0], None), given[1]
+        else:
             raise upstream.Changed("mlx_lm.quant.dwq.main calls its teacher in another way")
-        logits, classes = (Logits(given[0], None), given[1]) if type(given) is tuple else (given, None)
         if logits.shape[:-1] != mask.shape:
             raise ValueError(
                 f"--target-dir has targets shaped {logits.shape[:-1]} for a batch shaped "
@@ -112,7 +116,9 @@ def _mean_kl(student: Logits, targets: _Targets) -> mx.array:
         return kl_div(student, teacher, mask=mask, reduction="mean", max_rows=n_tokens)
 
     def forward(chunks: Arrays, a: Named) -> Named:
-        q = take(Logits(chunks[0], None, scale=student.scale, softcap=student.softcap), a["classes"])
+        q = take(
+            Logits(chunks[0], None, scale=student.scale, softcap=student.softcap), a["classes"]
+        )
         return {"value": kl_div(q, Logits(a["p"], None, scale=teacher.scale), mask=a["mask"])}
 
     fn = RowFunction(forward, slopes=[2 * student.scale])
@@ -121,8 +127,8 @@ def _mean_kl(student: Logits, targets: _Targets) -> mx.array:
     return map_rows(fn, sides, rows, counts=mask, max_rows=n_tokens, total=True)["value"] / n_tokens
 
 
-def _save(
-    batches: Callable[..., Iterator[tuple[mx.array, mx.array]]],
+def _save_targets(
+    module: ModuleType,
     teacher: nn.Module,
     folder: Path,
     train: Any,
@@ -131,13 +137,11 @@ def _save(
     **options: Any,
 ) -> None:
     """A file for each batch, with the teacher's largest logits in its dtype, and their classes."""
-    from tqdm import tqdm
-
     writes = mx.distributed.init().rank() == 0
     for split, data in ("valid", valid), ("train", train):
         label, total = f"Computing targets for {split}", len(data) // batch_size
-        progress = tqdm(batches(data, batch_size, **options), label, total, disable=not writes)
-        for index, (tokens, _) in enumerate(progress):
+        batches = module.iterate_batches(data, batch_size, **options)
+        for index, (tokens, _) in enumerate(module.tqdm(batches, label, total, disable=not writes)):
             logits = lm.logits(teacher, tokens[:, :-1])
             # Every rank of a pipeline takes part. It waits on the CPU, since a GPU would time out.
             mx.eval(mx.stop_gradient(logits.hidden, stream=mx.cpu))

@@ -1,8 +1,10 @@
 """`python -m mlx_xent lora` against `mlx_lm.lora`."""
 
+# ruff: noqa: F811 (the fixtures of lm_commands)
+
 import json
 import re
-import sys
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from mlx_xent import __main__, lm
 
 from . import tiny_lm
+from .lm_commands import run  # noqa: F401
 from .reference import assert_near, to_numpy
 
 lora = pytest.importorskip("mlx_lm.lora")
@@ -25,16 +28,11 @@ FLAGS = "--model model --data data --config config.yaml --iters 4 --batch-size 2
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # to undo what mlx-lm sets
-    tiny_lm.save(tmp_path / "model")
-    (tmp_path / "config.yaml").write_text(CONFIG)
-    (tmp_path / "data").mkdir()
-    for name, numbers in ("train", range(8)), ("valid", range(8, 10)), ("test", range(10, 16)):
-        rows = [{"prompt": f"{n} squared", "completion": f"is {n * n}"} for n in numbers]
-        (tmp_path / "data" / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    return tmp_path
+def folder(run):
+    tiny_lm.save(Path("model"))
+    tiny_lm.save_data(Path("data"))
+    Path("config.yaml").write_text(CONFIG)
+    return Path()
 
 
 @pytest.fixture
@@ -51,25 +49,8 @@ def calls(monkeypatch):
     return found
 
 
-@pytest.fixture
-def run(monkeypatch, capfd):
-    """Runs a command, and returns the test loss that it prints."""
-
-    def run(main, flags):
-        monkeypatch.setattr(sys, "argv", ["program", *flags.split()])
-        assert not main()
-        return float(re.search(r"Test loss (\d+\.\d+)", capfd.readouterr().out)[1])
-
-    return run
-
-
-@pytest.fixture
-def compiled(request):
-    """Compiling the trainer's step for the CPU takes many seconds, so one case goes without."""
-    if not request.param:
-        mx.disable_compile()
-    yield
-    mx.enable_compile()
+def printed_loss(printed):
+    return float(re.search(r"Test loss (\d+\.\d+)", printed.out)[1])
 
 
 @pytest.mark.parametrize(
@@ -79,14 +60,17 @@ def compiled(request):
         pytest.param("--fine-tune-type dora", True, marks=pytest.mark.slow),
         pytest.param("--fine-tune-type full", True, marks=pytest.mark.slow),
     ],
-    indirect=["compiled"],
 )
 def test_it_writes_the_same_adapters(tuned, folder, calls, run, extra, compiled):
+    if compiled:
+        mx.enable_compile()
     flags = f"{FLAGS} {extra} --train --test --adapter-path"
-    loss = run(__main__.main, f"lora {flags} ours")
+    ours = run(__main__.main, f"lora {flags} ours")
+    assert "logit-free loss is on" in ours.err
     assert True in calls and calls.count(False) == 2 + 3  # validation and test batches
     calls.clear()
-    assert loss == pytest.approx(run(lora.main, f"{flags} theirs"), abs=1.5e-3)  # 3 digits
+    theirs = run(lora.main, f"{flags} theirs")
+    assert printed_loss(ours) == pytest.approx(printed_loss(theirs), abs=1.5e-3)  # 3 digits
     assert not calls
 
     got, want = (mx.load(f"{name}/adapters.safetensors") for name in ("ours", "theirs"))
@@ -104,13 +88,6 @@ def test_it_writes_the_same_adapters(tuned, folder, calls, run, extra, compiled)
 
 def test_testing_alone(tuned, folder, calls, run):
     flags = f"{FLAGS} --test --adapter-path="
-    loss = run(__main__.main, f"lora {flags}")
-    assert loss == pytest.approx(run(lora.main, flags), abs=1.5e-3)
+    ours, theirs = run(__main__.main, f"lora {flags}"), run(lora.main, flags)
+    assert printed_loss(ours) == pytest.approx(printed_loss(theirs), abs=1.5e-3)
     assert calls == [False] * 3
-
-
-def test_without_mlx_lm(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "mlx_lm", None)
-    monkeypatch.setattr(sys, "argv", ["program", "lora", "--train"])
-    assert __main__.main() == 2
-    assert "needs mlx-lm" in capsys.readouterr().err
