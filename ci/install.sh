@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the package as users do, from a wheel and from a git URL (which takes
-# the last commit), and checks that each runs on its tuned back end.
+# the last commit), and checks that each runs on its tuned back end and runs
+# the commands that stand in for mlx-lm's.
 
 . "$(dirname "$0")/../scripts/common.sh"
 
@@ -18,12 +19,38 @@ check() {
     cmp - "$root/src/mlx/backend/metal/kernels/cross_entropy.h"
 }
 
+site_packages() {
+  python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+}
+
+commands() (
+  export MLX_XENT_CACHE=$scratch/cache-$1 MLX_DISABLE_COMPILE=1 HF_HOME=$scratch/hf HF_HUB_OFFLINE=1
+  python -m mlx_xent lora --model model --data data --adapter-path "adapters-$1" \
+    --train --iters 1 --batch-size 2 --num-layers 1
+  python -m mlx_xent dwq --model model --data-path data --mlx-path "student-$1" \
+    --target-dir "targets-$1" --num-samples 4 --batch-size 4 --max-seq-length 9
+  python -m mlx_xent perplexity --model "student-$1" --data-path data \
+    --num-samples 2 --sequence-length 8 | grep -E 'Perplexity: [0-9]'
+  test -s "adapters-$1/adapters.safetensors"
+)
+
 enter_venv "$scratch/wheel"
 python -m pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir dist "$root"
-pip_install "$(echo dist/*.whl)$(extras)"
+pip_install "$(echo dist/*.whl)$(extras lm)" datasets --no-compile
 check wheel
+PYTHONPATH=$root python -c '
+from pathlib import Path
+from tests.package import tiny_lm
+tiny_lm.save(Path("model"), vocab_size=1024, num_hidden_layers=1)
+tiny_lm.save_data(Path("data"))'
+commands wheel
+with_mlx_lm=$(site_packages)
 
 enter_venv "$scratch/git"
 # Older pips take no extras with a file URL, so MLX's back end is named beside it.
 pip_install "git+file://${root// /%20}" "mlx$(extras)"
 check git
+# To save installing them again, mlx-lm and datasets come from the other
+# environment, which is searched after this one.
+echo "$with_mlx_lm" >"$(site_packages)/mlx_lm.pth"
+commands git
