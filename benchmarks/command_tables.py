@@ -1,0 +1,35 @@
+"""The tables of docs/commands.md, from the rows of `commands` and `dwq`."""
+
+from collections.abc import Callable
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def commands(rows: list[Row]) -> str:
+    columns: dict[str, Callable[[Row], str]] = {
+        "figures": lambda row: " to ".join(row["figures"]),
+        "time, s": lambda row: f"{row['seconds']:.0f}",
+        "peak, GiB": lambda row: f"{row['peak_gib']:.2f}",
+    }
+    return _pairs(rows, "job", "batches x sequences x tokens", columns)
+
+
+def dwq(rows: list[Row]) -> str:
+    columns: dict[str, Callable[[Row], str]] = {
+        "first loss": lambda row: f"{row['first_loss']:.4f}",
+        "step, ms": lambda row: f"{row['ms']:.0f}",
+        "peak, GiB": lambda row: f"{row['peak_gib']:.2f}",
+    }
+    return _pairs(rows, "targets", "sequences x tokens", columns)
+
+
+def _pairs(rows: list[Row], key: str, shape: str, columns: dict[str, Callable[[Row], str]]) -> str:
+    """A line for each value of `key`, whose cells are mlx-lm / mlx_xent."""
+    found = {(row[key], row["method"]): row for row in rows}
+    table = [["", shape, *columns], ["---"] * (len(columns) + 2)]
+    for name in dict.fromkeys(row[key] for row in rows):
+        pair = found[name, "mlx-lm"], found[name, "mlx_xent"]
+        cells = [" / ".join(map(cell, pair)) for cell in columns.values()]
+        table.append([name, " x ".join(map(str, pair[0]["shape"])), *cells])
+    return "\n".join("| " + " | ".join(line) + " |" for line in table)
