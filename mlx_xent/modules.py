@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from . import arguments
 from .heads import Head
-from .pacing import FEW, MANY, Pacer
+from .pacing import ALL, Pacer
 
 # A module is known by the code of the method that gives its logits. A subclass that keeps the
 # method is covered; one that overrides it computes something else.
@@ -22,6 +22,10 @@ _KINDS = {
     "mlx_lm.tuner.lora.LoRAEmbedding.as_linear": "lora",
     "mlx_lm.tuner.dora.DoRALinear.__call__": "dora",
     "mlx_lm.tuner.dora.DoRAEmbedding.as_linear": "dora",
+    "mlx_vlm.trainer.peft.lora_layers.LoRALinear.__call__": "lora",
+    "mlx_vlm.trainer.peft.lora_layers.LoRAEmbedding.as_linear": "lora",
+    "mlx_vlm.trainer.peft.dora_layers.DoRALinear.__call__": "dora",
+    "mlx_vlm.trainer.peft.dora_layers.DoRAEmbedding.as_linear": "dora",
 }
 _NEEDS = "an array, a Linear or an Embedding, quantized or not, or mlx-lm's LoRA or DoRA of one"
 
@@ -122,22 +126,24 @@ def _norms(head: Head, max_bytes: int) -> mx.array:
     a = {name: mx.stop_gradient(head.arrays[name]) for name in names}
     block = max(max_bytes // (16 * len(a["first"])), 1)  # four float32 arrays
     starts, norms = range(0, head.classes, block), list[mx.array]()
-    pacer = Pacer(len(starts))
+    pacer = Pacer()
     for start in starts:
-        a, classes = pacer.after(a, norms[-1:], MANY + FEW), slice(start, start + block)
+        a, classes = pacer.after(a, norms[-1:], ALL), slice(start, start + block)
         adapted = head.updated(a).dense_weight(classes) + a["up"][:, classes].T @ a["first"].T
         norms.append(mx.linalg.norm(adapted, axis=1))
     return mx.concatenate(norms)
 
 
 def _kind(module: Any) -> str | None:
-    if not isinstance(module, nn.Module) or hasattr(type(module), "weight"):
+    if not isinstance(module, nn.Module):
         return None
     method = getattr(module, method_name(module), None)
     method = getattr(method, "watched", method)  # while `lm.logits` listens in
     # Unlike `__module__`, the globals are not copied by functools.wraps.
     home = getattr(method, "__globals__", {}).get("__name__")
-    return _KINDS.get(f"{home}.{getattr(method, '__qualname__', '')}")
+    kind = _KINDS.get(f"{home}.{getattr(method, '__qualname__', '')}")
+    # A layer may compute its weight. An adapter never reads its own, and mlx-vlm's have one.
+    return None if hasattr(type(module), "weight") and kind not in ("lora", "dora") else kind
 
 
 def _base(head: Any) -> Any:
