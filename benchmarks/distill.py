@@ -25,7 +25,7 @@ def plain_kl(student: mx.array, teacher: mx.array, _: mx.array) -> mx.array:
 
 
 def statistics(logits: Any, _: Any, targets: mx.array, bonus: bool) -> tuple[mx.array, ...]:
-    stats = token_stats(logits, targets)
+    stats: Any = token_stats(logits, targets)
     loss = -(stats.logprob + BONUS * stats.entropy if bonus else stats.logprob).mean()
     return loss, stats.entropy, stats.argmax
 

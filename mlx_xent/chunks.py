@@ -1,7 +1,8 @@
 """One pass over the rows, with only a chunk of their logits alive at a time.
 
 The loop knows heads, chunks, pacing and gradients, and nothing about any loss. Its arrays go by
-the key `(owner, name)`, where the owner is the index of a head, or FN for the row function.
+the key `(owner, name)`, where the owner is the index of a head, or FN for the row function. Its
+outputs and their cotangents go by the same kind of key.
 """
 
 from collections import defaultdict
@@ -17,7 +18,7 @@ from .heads import FLOAT16_ROOM, PER_ROW, Head, largest, power_of_two
 from .pacing import ALL, FEW, MANY, Pacer
 from .weight_sum import WeightSum
 
-FN, _COTANGENT = -1, -2
+FN, COTANGENT, OUTPUT = -1, -2, -3
 Key = tuple[int, str]
 Arrays = list[mx.array]
 
@@ -36,6 +37,8 @@ class RowFunction(NamedTuple):
     # For each head, a bound on a row's sum(abs(dlogits)) under cotangents up to 1, or None.
     # With it, float16 gradients use the dtype's range. Without, they are never precomputed.
     slopes: Sequence[mx.array | float | None] = ()
+    # Whether a second pass may find other outputs, which then have to be compared with the first's.
+    may_change: bool = False
 
 
 def owned(arrays: Named, owner: int) -> Named:
@@ -65,7 +68,7 @@ class Loop:
     def sweep(
         self, inputs: Named, wanted: Collection[Key], cotangents: Named, after: Arrays
     ) -> tuple[Named, dict[Key, Arrays]]:
-        """The outputs, unless the pass comes `after` them, and the wanted gradients.
+        """The outputs, unless the pass comes `after` them and need not check them, and gradients.
 
         A gradient is in parts: one per chunk if it has a row per token, else one per block of
         classes.
@@ -79,8 +82,8 @@ class Loop:
         for rows in self.chunks:
             # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
             chunk = {k: inputs[k][rows] for k in self.per_row}
-            chunk |= keyed({name: c[rows] for name, c in cotangents.items()}, _COTANGENT)
-            first = {k: x for k, x in chunk.items() if k[1] == "x" or k[0] == _COTANGENT}
+            chunk |= keyed({name: c[rows] for name, c in cotangents.items()}, COTANGENT)
+            first = {k: x for k, x in chunk.items() if k[1] == "x" or k[0] == COTANGENT}
             chunk = inputs | chunk | self._after(first, step, between)
 
             heads = [self._head(chunk, i, wanted) for i in range(len(self.heads))]
@@ -96,7 +99,7 @@ class Loop:
             for k, g in new.items():
                 grads[k] = [*grads[k], g] if k in self.per_row else [sum(grads[k], g)]
             step = [grads[k][-1] for k in new]
-            if not after:
+            if not after or self.fn.may_change:
                 step += found.values()
                 outputs.append(found)
             for i, total in dw.items():  # (V, H)
@@ -141,7 +144,7 @@ class Loop:
 
     def _row_function(self, chunk: Named, free: list[Key]) -> tuple[Named, Named]:
         """A chunk's outputs, and the gradients of its `free` arrays."""
-        outputs, cotangents = dict[str, mx.array](), owned(chunk, _COTANGENT)
+        outputs, cotangents = dict[str, mx.array](), owned(chunk, COTANGENT)
 
         def arguments(chunk: Named) -> tuple[Arrays, Named]:
             return [chunk[i, "logits"] for i in range(len(self.heads))], owned(chunk, FN)

@@ -1,6 +1,5 @@
 """`Logits`: a head's output, held as what makes it."""
 
-import copy
 import math
 import numbers
 from typing import Any, Literal, NoReturn, get_args
@@ -10,27 +9,28 @@ import mlx.nn as nn
 
 from . import arguments, modules, ranks
 from .autodiff import Named
+from .closures import handle
 from .heads import Head
 from .pacing import platform
 
 Precompute = Literal["none", "hidden", "all"]
 
 _OPTIONS = ("scale", "softcap", "group", "max_logit_bytes", "precompute")
-_PER_ROW = ("x", "dropped")
+_LEADING = ("x", "dropped")  # the arrays that have the leading axes
 _USE_ARRAY = "Pass it to a function of mlx_xent, or call .array() to store the logits."
 
 
 class Logits:
     """`softcap * tanh(scale * (head(hidden) + bias) / softcap)`, without computing it.
 
-    Every function of `mlx_xent` takes it in place of that array, and works through it a chunk
+    The functions of `mlx_xent` take it in place of that array, and work through it a chunk
     of rows at a time. It is immutable, and keeps the arrays that the head had when it was made.
 
     Args:
         hidden: Shaped `(..., hidden size)`, or the stored logits if `head` is None.
         head: An array shaped `(classes, hidden size)`, or a module that stands for
             `head(hidden)` or `head.as_linear(hidden)`: a `Linear`, `AllToShardedLinear` or
-            `Embedding`, quantized or not, or mlx-lm's LoRA or DoRA wrapper of one.
+            `Embedding`, quantized or not, or mlx-lm's or mlx-vlm's LoRA or DoRA of one.
         bias: One per class, if `head` is an array.
         scale: Positive.
         softcap: Positive, or None for no cap.
@@ -75,18 +75,18 @@ class Logits:
         vars(self).update(
             _checked(scale, softcap, group, max_logit_bytes, precompute),
             dtype=parts.dtype,
-            _given={"hidden": _handle(hidden), "head": _handle(head)},
+            _given={"hidden": handle(hidden), "head": handle(head)},
             _parts=parts,
             _is_training=isinstance(head, nn.Module) and head.training,
         )
 
     @property
     def hidden(self) -> mx.array:
-        return _handle(self._given["hidden"])
+        return handle(self._given["hidden"])
 
     @property
     def head(self) -> mx.array | nn.Module | None:
-        return _handle(self._given["head"])
+        return handle(self._given["head"])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,7 +114,7 @@ class Logits:
         keeps_classes = items and isinstance(items[-1], slice) and items[-1] == slice(None)
         if (axes >= self.ndim or any(item is ... for item in items[:-1])) and not keeps_classes:
             raise ValueError(f"Logits can be indexed only on its leading axes. {_USE_ARRAY}")
-        arrays = {k: x[index] for k, x in self._parts.arrays.items() if k in _PER_ROW}
+        arrays = {k: x[index] for k, x in self._parts.arrays.items() if k in _LEADING}
         given = self._given | {"hidden": self._given["hidden"][index]}
         return self._with(_parts=self._parts.updated(arrays), _given=given)
 
@@ -140,9 +140,9 @@ class Logits:
         raise TypeError(f"Logits is not an array. {_USE_ARRAY}")
 
     __add__ = __radd__ = __sub__ = __rsub__ = __rtruediv__ = __matmul__ = __rmatmul__ = _refuse
-    __pow__ = __rpow__ = __mod__ = __floordiv__ = __neg__ = __abs__ = _refuse
+    __pow__ = __rpow__ = __mod__ = __floordiv__ = __rfloordiv__ = __neg__ = __pos__ = _refuse
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = _refuse
-    __len__ = __iter__ = __setitem__ = __array__ = __mlx_array__ = _refuse
+    __abs__ = __int__ = __len__ = __iter__ = __setitem__ = __array__ = __mlx_array__ = _refuse
     __hash__ = object.__hash__
 
     # What follows is for the loop.
@@ -159,7 +159,7 @@ class Logits:
 
     def _rows(self) -> Named:
         """The arrays that have a row per token, as matrices."""
-        arrays = {k: x for k, x in self._parts.arrays.items() if k in _PER_ROW}
+        arrays = {k: x for k, x in self._parts.arrays.items() if k in _LEADING}
         if self._given["head"] is not None:
             arrays = {k: ranks.replicated(x, self.group) for k, x in arrays.items()}
         return {k: x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for k, x in arrays.items()}
@@ -195,8 +195,3 @@ def _factor(x: Any) -> float:
         got = f"a {type(x).__name__}" if isinstance(x, (mx.array, Logits)) else repr(x)
         raise ValueError(f"Logits can be scaled only by a positive number, not {got}. {_USE_ARRAY}")
     return float(x)
-
-
-def _handle(x: Any) -> Any:
-    """Assigning to an array changes what its Python object means, so do not share that."""
-    return copy.copy(x) if isinstance(x, mx.array) else x

@@ -9,11 +9,11 @@ import mlx.core as mx
 from . import arguments, autodiff
 from .arithmetic import accurate_sum, nan_where
 from .autodiff import Named, constants, floats, not_differentiable
-from .chunks import FN, Arrays, Key, Loop, RowFunction, keyed, owned
-from .heads import PER_ROW, Head
+from .chunks import FN, OUTPUT, Arrays, Key, Loop, RowFunction, keyed, owned
+from .closures import frozen
+from .heads import PER_ROW, Head, largest
 from .logits import Logits, as_logits
 
-_OUTPUT = -3  # the owner of the outputs, among the arrays that autodiff sees
 _FIRST_ORDER_ONLY = (
     "Logits and linear_cross_entropy support first derivatives only. For jvp, vmap or second "
     "order, store the logits: logits.array(), or cross_entropy(head(hidden), ...)."
@@ -25,8 +25,8 @@ def map_logits(fn: Callable[..., Any], logits: Logits | mx.array, *rows: Logits 
 
     Args:
         fn: Gets logits shaped `(n, classes)` and the matching `n` rows of each of `rows`. It
-            returns one array or a tuple or list of them, each with `n` rows. It may be called
-            again on the same rows, and has to give the same result.
+            returns one array or a tuple or list of them, each with `n` rows. The backward pass
+            may call it again. If it then gives another result, the gradients are NaN.
         logits: Shaped `(*leading, classes)`.
         rows: Arrays or `Logits` whose shapes start with `leading`.
 
@@ -61,10 +61,12 @@ def map_logits(fn: Callable[..., Any], logits: Logits | mx.array, *rows: Logits 
                 arguments.reject(
                     "fn's result", f"has shape {y.shape}", f"({n}, ...), a row per row"
                 )
-        return {i or "value": y for i, y in enumerate(outputs)}
+        return {"value": outputs[0]} | {f"output {i}": y for i, y in enumerate(outputs[1:])}
 
     arrays = {f"row {i}": x for i, x in enumerate(given) if not isinstance(x, Logits)}
-    outputs = _through_loop(RowFunction(forward), list(sides.values()), arrays).values()
+    row_function = RowFunction(forward, may_change=True)
+    outputs = _through_loop(row_function, list(sides.values()), arrays).values()
+    fn = frozen(fn)  # for the backward pass, by when a loop's variable may have moved on
     if not issubclass(kind := container[0], (tuple, list)):
         return next(iter(outputs))
     return getattr(kind, "_make", kind)(outputs)
@@ -187,24 +189,35 @@ def _differentiable(loop: Loop, inputs: Named, ahead: list[Key], total: bool) ->
     def backward(arrays: Named, saved: Any, cotangents: Named, wanted: set[Key]) -> Named:
         ready, unscale = saved
         given, grads = constants(cotangents), {}
-        inputs = constants({k: x for k, x in arrays.items() if k[0] != _OUTPUT})
+        inputs = constants({k: x for k, x in arrays.items() if k[0] != OUTPUT})
         keys = [k for k in floats(inputs) if k in wanted]
+        if (counts := inputs.get((FN, "counts"))) is not None:  # the others' may be anything
+            given = {k: mx.where(counts, c, 0) if c.ndim == 1 else c for k, c in given.items()}
         if list(given) == ["value"]:  # the same gradient, but for a factor on each row or on all
             factor = given["value"] * unscale
             grads = {k: loop.finished(k, ready[k], factor, inputs) for k in keys if k in ready}
         if missing := [k for k in keys if k not in grads]:
             given = {k: c if c.ndim else mx.broadcast_to(c, (n_rows,)) for k, c in given.items()}
-            after = [x for k, x in arrays.items() if k[0] == _OUTPUT]
-            _, parts, factor = gradients(inputs, missing, given, after)
+            first = constants(owned(arrays, OUTPUT))
+            again, parts, factor = gradients(inputs, missing, given, list(first.values()))
+            for name in floats(again):
+                factor = factor + nan_where(~_is_close(again[name], first[name]), mx.float32)
             grads |= {k: loop.finished(k, parts[k], factor, inputs) for k in missing}
         # The outputs pass theirs on, to whatever `fn` has captured.
-        grads |= keyed(cotangents, _OUTPUT)
+        grads |= keyed(cotangents, OUTPUT)
         return not_differentiable(grads, arrays.values(), _FIRST_ORDER_ONLY)
 
     return autodiff.fused(
-        lambda arrays: (owned(arrays, _OUTPUT), (ready, unscale)),
+        lambda arrays: (owned(arrays, OUTPUT), (ready, unscale)),
         autodiff.unsupported(_FIRST_ORDER_ONLY),
-        inputs | keyed(outputs, _OUTPUT),
+        inputs | keyed(outputs, OUTPUT),
         backward,
         tapped=floats(inputs),
     )
+
+
+def _is_close(a: mx.array, b: mx.array) -> mx.array:
+    """But for rounding, which `mx.compile` may do in another order in each pass."""
+    tolerance = max(1e-4, 4 * mx.finfo(b.dtype).eps)
+    error = mx.where(mx.logical_or(a == b, mx.isnan(b)), 0, mx.abs(a - b))
+    return largest(error) <= tolerance * largest(mx.where(mx.isfinite(b), b, 0))

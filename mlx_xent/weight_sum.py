@@ -17,7 +17,7 @@ _MAX_BFLOAT16_SUMS = 4
 _MAX_BLOCKS = 12
 
 
-def blocks(head: Head, chunk_bytes: int) -> list[slice]:
+def _blocks(head: Head, chunk_bytes: int) -> list[slice]:
     x = head.arrays["x"]
     in_chunks = head.classes * x.shape[1] * x.itemsize / chunk_bytes
     if in_chunks <= 1.25:
@@ -27,13 +27,13 @@ def blocks(head: Head, chunk_bytes: int) -> list[slice]:
 
 
 class WeightSum:
-    """For a quantized head it is that of the scales, and the weight's own is never whole."""
+    """`parts` is the sum: whole in the weight's dtype, or in blocks in float32."""
 
     def __init__(self, head: Head, n_chunks: int, chunk_bytes: int, pacer: Pacer) -> None:
         dtype = head.arrays["x"].dtype
         is_long = dtype == mx.bfloat16 and n_chunks > _MAX_BFLOAT16_SUMS
-        self.is_wide = bool(head.quantization) or dtype == mx.float16 or is_long
-        self.blocks = blocks(head, chunk_bytes) if self.is_wide else []
+        self.is_wide = is_long or dtype == mx.float16
+        self.blocks = _blocks(head, chunk_bytes)
         self.pacer, self.is_paced = pacer, n_chunks > 1 or len(self.blocks) > 1
         self.parts: Arrays = []
 
@@ -45,13 +45,9 @@ class WeightSum:
             return [*step, *self.parts]
         sums, step = list[mx.array](), [*step, dz]
         for b, classes in enumerate(self.blocks):
-            tasks = self.is_paced * (HALF if b else MANY)
-            dw = sum_over_rows(self.pacer.after({0: dz}, step, tasks)[0][:, classes], x)
-            if head.quantization:
-                one = mx.ones_like(head.arrays["scales"][classes])  # (classes, groups)
-                packed = head.arrays["weight"][classes]
-                levels = mx.dequantize(packed, one, 0 * one, **head.quantization)
-                dw = mx.unflatten(dw * levels, 1, (one.shape[1], -1)).sum(-1)
+            if self.is_paced:
+                dz = self.pacer.after({0: dz}, step, HALF if b else MANY)[0]
+            dw = sum_over_rows(dz[:, classes], x)
             sums.append(self.parts[b] + dw if self.parts else dw)
             step = sums[-1:]
         self.parts = sums
@@ -61,14 +57,29 @@ class WeightSum:
 def finished(
     parts: Arrays, factor: mx.array, head: Head, n_chunks: int, chunk_bytes: int, pacer: Pacer
 ) -> mx.array:
-    """The sum times `factor`, rounded once. Uncompiled, that takes a float32 copy of a block."""
-    dtype, step = head.arrays[head.dense].dtype, parts
-    if len(parts) == 1 and parts[0].itemsize == 2:
-        parts = [parts[0][classes] for classes in blocks(head, chunk_bytes)]
+    """The gradient of `head.dense`: the sum times `factor`, rounded once.
+
+    Uncompiled, that takes float32 copies, and more of them for a quantized head. So it too goes
+    by blocks.
+    """
+    blocks, step = _blocks(head, chunk_bytes), parts
+    if len(parts) == 1:
+        if head.quantization:
+            blocks = _blocks(head, ceildiv(chunk_bytes, 2))
+        elif head.arrays["x"].itemsize > 2:
+            blocks = [slice(None)]
+        parts = [parts[0][classes] for classes in blocks]
     done: Arrays = []
-    for part in parts:
-        # The first waits until the last sum but one has been freed.
-        if n_chunks > 1 or len(parts) > 1:
-            part = pacer.after({0: part}, done[-1:] or step, HALF if done else ALL)[0]
-        done.append((part * factor).astype(dtype))
+    for dw, classes in zip(parts, blocks, strict=True):
+        if n_chunks > 1 or len(parts) > 1:  # the first waits until the old sum has been freed
+            dw = pacer.after({0: dw}, done[-1:] or step, HALF if done else ALL)[0]
+        if head.quantization:  # weight = scales * levels + biases
+            one = mx.ones_like(head.arrays["scales"][classes])  # (classes, groups)
+            levels = mx.dequantize(
+                head.arrays["weight"][classes], one, 0 * one, **head.quantization
+            )
+            dw = mx.unflatten(dw.astype(mx.float32) * levels, 1, (one.shape[1], -1)).sum(-1)
+        done.append((dw * factor).astype(head.arrays[head.dense].dtype))
+    if len(done) > 1:  # and the whole waits until the sum has
+        done = list(pacer.after(dict(enumerate(done)), done, ALL).values())
     return mx.concatenate(done)

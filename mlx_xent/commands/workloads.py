@@ -44,7 +44,7 @@ def head_steps(
 ) -> tuple[Callable[..., Step], Step]:
     """Forward plus backward in bfloat16: ours, given a `max_logit_bytes`, and on stored logits."""
     rows, size, classes = shape
-    head = nn.Linear(size, classes, bias=False)
+    head: Any = nn.Linear(size, classes, bias=False)
     head.weight = (mx.random.normal((classes, size)) * size**-0.5).astype(mx.bfloat16)
     head = head.to_quantized() if work == "4-bit" else head if work == "trained" else head.freeze()
     hidden = mx.random.normal((rows, size)).astype(mx.bfloat16)
@@ -91,7 +91,7 @@ def model(name: str, bits: int | None = None, layers: int | None = None) -> nn.M
         raise ValueError(f"a whole step needs mlx-lm, from the `lm` extra: {error}") from error
     result: nn.Module = module.Model(module.ModelArgs.from_dict(settings))
     if "lm_head" in result:  # Gemma ties its head when it loads weights that have none
-        result.sanitize({})  # type: ignore[attr-defined]
+        result.sanitize({})
     result.set_dtype(mx.bfloat16)
     if bits:
         nn.quantize(result, bits=bits)
@@ -103,7 +103,7 @@ def with_lora(model: nn.Module) -> nn.Module:
     """As `mlx_lm.lora` does by default: rank 8 on the last 16 layers."""
     from mlx_lm.tuner.utils import linear_to_lora_layers
 
-    layers = min(16, len(model.layers))  # type: ignore[attr-defined]
+    layers = min(16, len(model.layers))
     linear_to_lora_layers(model.freeze(), layers, {"rank": 8, "scale": 20.0, "dropout": 0.0})
     return model
 
@@ -115,7 +115,7 @@ def train(
     from mlx_lm.tuner import trainer
 
     sequences, length = batch
-    tokens = np.random.default_rng(0).integers(model.args.vocab_size, size=(sequences, length + 1))  # type: ignore[attr-defined]
+    tokens = np.random.default_rng(0).integers(model.args.vocab_size, size=(sequences, length + 1))
     data = [(row, length + 1 - int(share * length)) for row in tokens.tolist()]
     seconds: list[float] = []
 
@@ -128,7 +128,7 @@ def train(
     choices["training_callback"] = SimpleNamespace(on_train_loss_report=report)
     gc.collect()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        sizes = {"batch_size": sequences, "max_seq_length": length + 1, "iters": steps + 2}
+        sizes: Any = {"batch_size": sequences, "max_seq_length": length + 1, "iters": steps + 2}
         args = trainer.TrainingArgs(**sizes, steps_per_report=1, adapter_file=f"{folder}/adapters")
         trainer.train(model, optim.Adam(1e-5), data, args=args, **choices)
     ms = 1e3 * statistics.median(seconds[2:])

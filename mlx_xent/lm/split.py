@@ -3,7 +3,6 @@
 Arrays are lazy, so the model is called as usual: its logits are never evaluated.
 """
 
-import copy
 import functools
 import warnings
 import weakref
@@ -15,9 +14,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments, modules
+from ..closures import handle
 from ..logits import Logits
 from . import spy
-from .tail import NOT_SCALE_OR_CAP, Output, Tail, Unsure, read_tail
+from .tail import Output, Unsure
+from .twin import Twin, logits_of
 
 
 class Call(NamedTuple):
@@ -35,7 +36,8 @@ class Hints(NamedTuple):
     """What the last call of a model showed. They save time, and never decide a result."""
 
     paths: list[spy.Path]  # where its head may be
-    needs_copy: bool | None  # None if a copy did not help
+    needs_twin: bool
+    failures: int = 0  # in a row; after two, a twin is not worth its time
 
 
 _NO_HEAD = (
@@ -62,7 +64,7 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Logits:
     watched: Any = {path: spy.layer_at(model, path) for path in hints.paths} if hints else {}
     if not hints or None in watched.values():
         hints, watched = None, dict(spy.layers(model))
-    twin = _twin(model, args, kwargs) if not hints or hints.needs_copy else None
+    twin = Twin(model, args, kwargs) if not hints or hints.needs_twin else None
 
     counts, last_calls = Counter[spy.Path](), dict[tuple[int, ...], Call]()
 
@@ -71,15 +73,15 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Logits:
     ) -> Output:
         snapshot = spy.snapshot(layer)
         if modules.is_adapter(layer):
-            dropped = copy.copy(y) if (y := layer.dropout(x)) is not x else None
+            dropped = handle(y) if (y := layer.dropout(x)) is not x else None
             snapshot.dropout = lambda x: x if dropped is None else dropped
         y = forward(snapshot, x)
         counts[path] += 1
-        last_calls[y.shape] = Call(path, counts[path], layer, snapshot, copy.copy(x), y.dtype)
+        last_calls[y.shape] = Call(path, counts[path], layer, snapshot, handle(x), y.dtype)
         return Output.of(y, last_calls[y.shape])
 
     with spy.listening(watched, record):
-        result = _logits_of(model(*args, **kwargs))
+        result = logits_of(model(*args, **kwargs))
 
     source = result.source if isinstance(result, Output) else None
     call = source or last_calls.get(result.shape)
@@ -89,18 +91,22 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Logits:
     try:
         if call is None:
             raise Unsure(_NO_HEAD)
-        tail = result.tail if source else _probe(twin, call, result)  # type: ignore[attr-defined]
+        if isinstance(result, Output) and source:
+            tail = result.tail
+        elif twin:
+            tail = twin.tail(call.path, call.number, call.dtype, result)
+        else:
+            raise Unsure("it ends differently than in its last call")
     except Unsure as reason:
-        # A probe that has failed is not repeated.
-        is_untried = twin is None and hints is not None and hints.needs_copy is False
-        _hints[key] = Hints(paths, True if is_untried else None) if call else None
+        failures = (hints.failures if hints else 0) + bool(twin)
+        _hints[key] = Hints(paths, failures < 2, failures) if call else None
         if type(model) not in _warned:
             _warned.add(type(model))
             message = f"mlx_xent is storing the full logits of {type(model).__module__}: {reason}."
             message += _where(model, call.path) if call else ""
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return Logits(result, None)
-    _hints[key] = Hints(paths, needs_copy=source is None)
+    _hints[key] = Hints(paths, needs_twin=source is None)
     found = Logits(call.x, call.snapshot, scale=tail.scale, softcap=tail.softcap)
     return found._with(dtype=result.dtype, _given=found._given | {"head": call.layer})
 
@@ -111,50 +117,3 @@ def _where(model: Any, path: spy.Path) -> str:
         return ""
     holder = type(functools.reduce(lambda node, key: node[key], path[:-1], model)).__name__
     return f" The layer taken for its head is {'.'.join(map(str, path))}, in a {holder}."
-
-
-def _logits_of(output: Any) -> mx.array:
-    if not isinstance(result := getattr(output, "logits", output), mx.array):
-        needs = "logits, or an output with .logits"
-        raise ValueError(f"model returned a {type(output).__name__}; it needs to return {needs}.")
-    return arguments.float_array("the model's result", result)
-
-
-def _twin(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A copy of the model and its arguments from before the call, or the reason why not."""
-    try:
-        return spy.copied([model, list(args), list(kwargs), list(kwargs.values())], {})
-    except Exception as error:
-        return error
-
-
-def _probe(twin: Any, call: Call, result: mx.array) -> Tail:
-    """Call the twin with a stand-in for the head's output, and read what follows it."""
-    if twin is None:
-        raise Unsure("it ends differently than in its last call")
-    if isinstance(twin, Exception):
-        raise Unsure(f"it or its arguments cannot be copied ({twin})")
-    model, args, names, values = twin
-    if (head := spy.layer_at(model, call.path)) is None:
-        raise Unsure("its head changes during the call")
-
-    def run(z: mx.array) -> mx.array:
-        calls = Counter[spy.Path]()
-
-        def substitute(path: spy.Path, layer: nn.Module, x: mx.array, forward: Any) -> mx.array:
-            calls[path] += 1
-            y = forward(layer, x)
-            return mx.broadcast_to(z, y.shape) if calls[path] == call.number else y
-
-        with spy.listening({call.path: head}, substitute):
-            found = _logits_of(model(*args, **dict(zip(names, values, strict=True))))
-        if calls[call.path] < call.number or (found.shape, found.dtype) != ends:
-            raise Unsure(NOT_SCALE_OR_CAP)
-        return found
-
-    # MLX's random state is global, so the twin has to hand it back as it found it.
-    ends, key = (result.shape, result.dtype), copy.copy(mx.random.state[0])  # type: ignore[index]
-    try:
-        return read_tail(run, call.dtype)
-    finally:
-        mx.random.state[0][...] = key  # type: ignore[index]

@@ -1,9 +1,7 @@
 """Listening in on the layers that could be a model's head, for one call and one thread."""
 
-import copy
 import functools
 import threading
-import types
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +12,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import modules
+from ..closures import handle
 
 Path = tuple[str | int, ...]
 # Is given a layer's path, the layer, its input and its own method. Returns what the model gets.
@@ -21,7 +20,6 @@ Listener = Callable[[Path, nn.Module, mx.array, Callable[..., mx.array]], mx.arr
 
 _listening: ContextVar[tuple[dict[int, Path], Listener] | None] = ContextVar("spy", default=None)
 _lock, _listeners = threading.Lock(), Counter[int]()
-_SHARED = (int, float, str, bool, type(None), mx.Dtype, mx.distributed.Group, mx.Stream)
 
 
 def layers(node: Any, path: Path = ()) -> Iterator[tuple[Path, nn.Module]]:
@@ -90,29 +88,5 @@ def snapshot(layer: nn.Module) -> nn.Module:
     vars(new).update(vars(layer))
     for name, x in layer.items():
         is_inner = name in ("linear", "embedding") and modules.is_adapter(layer)
-        new[name] = snapshot(x) if is_inner else copy.copy(x) if isinstance(x, mx.array) else x
-    return new
-
-
-def copied(x: Any, memo: dict[int, Any]) -> Any:
-    """`copy.deepcopy`, which takes as long on a model as building its step does."""
-    if isinstance(x, _SHARED):
-        return x
-    if isinstance(x, mx.array):
-        return copy.copy(x)
-    if id(x) in memo:
-        return memo[id(x)]
-    if isinstance(x, nn.Module):
-        new = memo[id(x)] = dict.__new__(own_class(x))
-        vars(new).update({name: copied(value, memo) for name, value in vars(x).items()})
-        dict.update(new, {name: copied(value, memo) for name, value in x.items()})
-    elif type(x) is list:
-        new = memo[id(x)] = []
-        new += [copied(item, memo) for item in x]
-    elif type(x) is set:
-        new = set(x)
-    elif callable(x) and not isinstance(x, (types.MethodType, functools.partial)):
-        new = copy.deepcopy(x, memo) if type(x).__module__[:4] != "mlx." else x  # compiled
-    else:
-        new = copy.deepcopy(x, memo)
+        new[name] = snapshot(x) if is_inner else handle(x)
     return new

@@ -75,18 +75,21 @@ for _name in dir(mx.array):
         _follow(_name, None)
 
 
-def read_tail(run: Callable[[mx.array], mx.array], dtype: mx.Dtype) -> Tail:
-    """The tail of `run`, which broadcasts a scalar in place of the head's output.
+def read_tail(run: Callable[[mx.array], tuple[mx.array, mx.array]], dtype: mx.Dtype) -> Tail:
+    """`run` broadcasts a scalar in place of the head's output. It returns that, and the logits.
 
-    So the graph behind its result is a few nodes, which MLX lists without evaluating them.
+    So the graph behind the logits is a few nodes, which MLX lists without evaluating them.
     """
     events, graph = list[dict[str, Any]](), io.StringIO()
 
     def traced(z: mx.array) -> mx.array:
         # An export leaves out what only changes gradients, such as stop_gradient.
-        mx.export_to_dot(graph, result := run(z))
+        stand_in, result = run(z)
+        mx.export_to_dot(graph, 1 * result, stand_in=stand_in)
         if others := sorted(set(re.findall(r'label ="(\w+)', graph.getvalue())) - _KNOWN):
             raise Unsure(f"{NOT_SCALE_OR_CAP}, but has {', '.join(others[:4])}")
+        if '"stand_in" ->' not in graph.getvalue():  # but a copy of it, that a trace has made
+            raise Unsure("its head is inside a compiled function")
         return result
 
     try:
@@ -100,19 +103,19 @@ def read_tail(run: Callable[[mx.array], mx.array], dtype: mx.Dtype) -> Tail:
     values: dict[str, Any] = {name: _number(x) for name, x in found["constants"]["constants"]}
     values[found["inputs"]["inputs"][0][0]] = Tail()
     for op in (event for event in events if event["type"] == "primitive"):
-        (name, _, dtype), before = op["outputs"][0], op["inputs"][0][2]
-        values[name] = _apply(op["name"], [values[x[0]] for x in op["inputs"]], before, dtype)
+        name, _, after = op["outputs"][0]
+        values[name] = _apply(op["name"], [values[x[0]] for x in op["inputs"]], dtype, after)
     if not isinstance(tail := values[found["outputs"]["outputs"][0][0]], Tail):
         raise Unsure(NOT_SCALE_OR_CAP)
     return tail
 
 
-def _apply(op: str, inputs: list[Any], before: mx.Dtype, dtype: mx.Dtype) -> Any:
-    """One op, on tails and numbers."""
+def _apply(op: str, inputs: list[Any], head_dtype: mx.Dtype, dtype: mx.Dtype) -> Any:
+    """One op with a result in `dtype`, on tails and numbers."""
     match op, *inputs:
         case "Broadcast", x:
             return x
-        case "AsType", Tail() as tail if _widens(before, dtype):
+        case "AsType", Tail() as tail if _widens(head_dtype, dtype):
             return tail
         case "AsType", float(x):
             return float(mx.array(x).astype(dtype).item())  # type: ignore[arg-type]

@@ -222,7 +222,7 @@ def test_at_most_six_chunks_are_alive(tuned, beta, argnums, precompute, wrap):
 def test_stored_logits_need_only_the_gradient(tuned, beta):
     student, teacher = mx.random.normal((2, 128, CLASSES), mx.bfloat16)
     step = mx.value_and_grad(functools.partial(divergence(beta), reduction="mean"))
-    assert student.nbytes <= extra_bytes(step, student, teacher) < 1.1 * student.nbytes
+    assert student.nbytes <= extra_bytes(step, student, teacher, ballasts=0) < 1.1 * student.nbytes
 
 
 LOGITS = mx.zeros((2, 5))

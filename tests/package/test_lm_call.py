@@ -59,6 +59,55 @@ def test_a_cap_that_depends_on_state_is_that_of_this_call():
     assert [lm.logits(model, BATCH).softcap for _ in range(2)] == [2, 3]
 
 
+def test_callbacks_and_closures_see_one_call():
+    class Calling(Model):
+        def __call__(self, tokens, *callbacks):
+            [callback(1) for callback in (*callbacks, self.count)]
+            return super().__call__(tokens)
+
+    model, seen = Calling(ENDINGS[2]), []
+    model.calls, model.count = 0, lambda n: setattr(model, "calls", model.calls + n)
+    assert lm.logits(model, BATCH, seen.append, lambda n: seen.append(2 * n)).softcap == 30
+    assert (seen, model.calls) == ([1, 2], 1)
+
+
+def test_state_behind_a_checkpoint_moves_once():
+    model, norm = Model(lambda m, h, _: mx.tanh(m.head(m.body(h)))), nn.BatchNorm(SIZE)
+    model.body, calls = mx.checkpoint(lambda h: (calls.append(1), norm(h))[1]), []
+    with pytest.warns(RuntimeWarning, match="checkpointed function"):
+        lm.logits(model, BATCH)
+    assert calls == [1]
+
+
+@pytest.mark.parametrize("ending", [lambda z: z, mx.tanh])
+def test_a_head_that_the_model_compiles(ending):
+    model = Model(lambda m, h, _: mx.compile(lambda h: ending(m.head(h)))(h))
+    with pytest.warns(RuntimeWarning, match="storing the full logits"):
+        assert_near(lm.logits(model, BATCH).array(), to_numpy(model(BATCH)), 1e-6)
+
+
+def test_a_random_cap_is_the_one_that_the_model_drew():
+    model = Model(lambda m, h, _: mx.tanh(m.head(h) / mx.random.uniform(2, 9).item()))
+    mx.random.seed(1)
+    want = model(BATCH)
+    mx.random.seed(1)
+    assert_split(lm.logits(model, BATCH), want)
+
+
+def test_a_cap_in_float32_between_casts():
+    model = Model(lambda m, h, _: mx.tanh(m.head(h).astype(mx.float32) / 4).astype(h.dtype))
+    model.set_dtype(mx.bfloat16)
+    logits = lm.logits(model, BATCH)
+    assert (logits.scale, logits.softcap, logits.dtype) == (0.25, 1, mx.bfloat16)
+
+
+def test_one_odd_call_does_not_end_the_saving(recwarn):
+    model, found = Model(None), []
+    for model.finish in ENDINGS[2], lambda m, h, _: m.head(h) + 1, ENDINGS[2]:
+        found.append(lm.logits(model, BATCH).head is not None)
+    assert found == [True, False, True] and len(recwarn) == 1
+
+
 def test_a_cap_only_in_training():
     model = Model(lambda m, h, _: mx.tanh(m.head(h)) if m.training else m.head(h))
     assert [lm.logits(model.train(mode), BATCH).softcap for mode in (False, True)] == [None, 1]
@@ -154,7 +203,7 @@ def test_a_replaced_method_is_named(monkeypatch):
 @pytest.mark.parametrize(("ending", "splits"), [("scaled after", True), ("capped", False)])
 def test_what_cannot_be_copied_matters_only_to_a_cap(ending, splits, recwarn):
     model = Model(SPLITS[ending][0])
-    model.lock = threading.Lock()
+    model.lock, model.steps = threading.Lock(), (step for step in range(9))
     logits = lm.logits(model, BATCH)
     assert (logits.head is not None) == splits
     assert ["cannot be copied" in str(warning.message) for warning in recwarn] == [True] * (
@@ -166,15 +215,15 @@ def test_what_cannot_be_copied_matters_only_to_a_cap(ending, splits, recwarn):
 def test_only_the_graph_after_the_head_is_listed(monkeypatch):
     model, sizes, print_graph = Model(SPLITS["capped"][0]), [], mx.export_to_dot
 
-    def counting(file, *arrays):
+    def counting(file, *arrays, **named):
         with monkeypatch.context() as patch:
             patch.setattr(mx, "export_to_dot", print_graph)
             sizes.append(primitives(*arrays))
-        print_graph(file, *arrays)
+        print_graph(file, *arrays, **named)
 
     monkeypatch.setattr(mx, "export_to_dot", counting)
     assert lm.logits(model, BATCH).softcap == 30
-    assert len(sizes) == 1 and len(sizes[0]) < 8 and "Gather" not in sizes[0]
+    assert len(sizes) == 1 and len(sizes[0]) < 10 and "Gather" not in sizes[0]
 
 
 def state_of(model):

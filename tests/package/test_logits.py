@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from mlx_xent import Logits, cross_entropy, map_logits
+from mlx_xent import Logits, cross_entropy, map_logits, nll_loss
 
 from .reference import assert_near, problem, to_torch, torch_loss
 
@@ -128,6 +128,7 @@ OTHER_USES = [
     lambda z: z.astype(mx.float32),
     lambda z: z.argmax(-1),
     lambda z: cross_entropy(z, mx.zeros((3, CLASSES), mx.int32), axis=1),
+    lambda z: nll_loss(z, mx.zeros(ROWS, mx.int32)),
     mx.tanh,
     np.asarray,
     list,
@@ -191,6 +192,44 @@ def test_map_logits_differentiates_what_the_function_captures(tuned, first, prec
     compare(
         ours, lambda h, w, t: row((h @ w.T).flatten(0, 1), t)[-1].sum(), *arrays(), mx.array(1.5)
     )
+
+
+def test_map_logits_in_a_loop_whose_variables_move_on(tuned):
+    def ours(h, w):
+        total, factor = 0, mx.array(1.0)
+        for power in 2, 3:
+            total += map_logits(lambda z: factor * (z**power).sum(-1), Logits(h, w)).sum()  # noqa: B023
+            factor *= 5
+        return total
+
+    compare(ours, lambda h, w: ((h @ w.T) ** 2 + 5 * (h @ w.T) ** 3).sum(), *arrays())
+
+
+def test_a_function_that_changes_out_of_sight_gets_nan_gradients(tuned):
+    hidden, weight = arrays()
+    settings = {"power": 2}
+
+    def loss(hidden):
+        total = map_logits(lambda z: (z ** settings["power"]).sum(-1), Logits(hidden, weight)).sum()
+        settings["power"] = 4
+        return total
+
+    assert mx.isnan(mx.grad(loss)(hidden)).all()
+
+
+@pytest.mark.parametrize("precompute", ["none", "hidden"])
+@pytest.mark.parametrize(("dtype", "cotangent"), [(mx.float32, mx.inf), (mx.float16, 1e11)])
+def test_an_ignored_rows_cotangent_may_be_anything(tuned, dtype, cotangent, precompute):
+    hidden, weight = (x.astype(dtype) for x in arrays())
+    targets = problem((*ROWS, CLASSES))[1]
+    cotangents = mx.where(targets == -100, cotangent, 1.0)
+
+    def losses(hidden):
+        return cross_entropy(Logits(hidden, weight, precompute=precompute), targets)
+
+    exact = to_torch(hidden, grad=True)
+    torch_loss(exact @ to_torch(weight).T, to_torch(targets)).sum().backward()
+    assert_near(mx.vjp(losses, [hidden], [cotangents])[1][0], exact.grad, 2**-9)
 
 
 def test_map_logits_returns_what_the_function_does(tuned):

@@ -45,7 +45,9 @@ def test_a_loss_needs_only_the_gradient(tuned, layout):
     assert logits.nbytes <= extra < logits.nbytes + 512 * BYTES_PER_ROW + parts
 
 
-def linear_peak(n_chunks, reduction="mean", argnums=(0, 1), wrap=lambda f: f, inside=lambda f: f):
+def linear_peak(
+    n_chunks, reduction="mean", argnums=(0, 1), wrap=lambda f: f, inside=lambda f: f, ballasts=1
+):
     """The peak in chunks, beyond what grows with the rows or the head."""
     rows = n_chunks * CHUNK // (4 * CLASSES)
     hidden, head = mx.random.normal((rows, SIZE)), mx.random.normal((CLASSES, SIZE))
@@ -56,7 +58,7 @@ def linear_peak(n_chunks, reduction="mean", argnums=(0, 1), wrap=lambda f: f, in
         return linear_cross_entropy(hidden, head, targets, **options, precompute=precompute).sum()
 
     step = wrap(loss if argnums is None else mx.value_and_grad(inside(loss), argnums))
-    extra = extra_bytes(step, hidden, head, mx.zeros(rows, mx.int32))
+    extra = extra_bytes(step, hidden, head, mx.zeros(rows, mx.int32), ballasts=ballasts)
     return (extra - rows * BYTES_PER_ROW - 2 * head.nbytes) / CHUNK
 
 
@@ -141,8 +143,8 @@ def test_a_users_row_function_has_the_same_bound(tuned):
 @pytest.mark.parametrize("how", ["checkpoint", "compilation off"])
 def test_the_bound_holds_under(tuned, how):
     if how == "checkpoint":
-        # The second pass starts while the first one's last chunk is alive.
-        assert linear_peak(10, inside=mx.checkpoint) < 4
+        # The second pass starts while the first one's last chunk and ballast are alive.
+        assert linear_peak(10, inside=mx.checkpoint, ballasts=2) < 4
         return
     mx.disable_compile()
     try:
