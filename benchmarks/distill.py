@@ -119,7 +119,7 @@ def measure_torch(add: Callable[..., None], shape: tuple[int, ...]) -> None:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--shapes", type=harness.shape, nargs="+", default=GRID)
-    parser.add_argument("--chunk-mib", type=int, nargs="*", default=[48, 64, 128, 512])
+    parser.add_argument("--chunk-mib", type=int, nargs="*", default=[64, 128, 512])
     parser.add_argument("--mlx-only", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()
     results = harness.Results(args)

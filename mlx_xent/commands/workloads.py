@@ -109,7 +109,7 @@ def with_lora(model: nn.Module) -> nn.Module:
 
 
 def train(
-    model: nn.Module, batch: tuple[int, ...], share: float, ours: bool, steps: int
+    model: nn.Module, batch: tuple[int, ...], share: float, ours: bool, steps: int, **flags: Any
 ) -> dict[str, Any]:
     """The median time and the peak of mlx-lm's training step, where `share` of the tokens count."""
     from mlx_lm.tuner import trainer
@@ -129,7 +129,9 @@ def train(
     gc.collect()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         sizes: Any = {"batch_size": sequences, "max_seq_length": length + 1, "iters": steps + 2}
-        args = trainer.TrainingArgs(**sizes, steps_per_report=1, adapter_file=f"{folder}/adapters")
+        args = trainer.TrainingArgs(
+            **sizes, **flags, steps_per_report=1, adapter_file=f"{folder}/adapters"
+        )
         trainer.train(model, optim.Adam(1e-5), data, args=args, **choices)
     ms = 1e3 * statistics.median(seconds[2:])
     return {"ms": round(ms, 3), "peak_bytes": mx.get_peak_memory()}
