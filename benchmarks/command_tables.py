@@ -1,4 +1,4 @@
-"""The tables of docs/commands.md, from the rows of `commands` and `dwq`."""
+"""The tables whose cells are pairs of mlx-lm's figure and ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,26 @@ def dwq(rows: list[Row]) -> str:
         "peak, GiB": lambda row: f"{row['peak_gib']:.2f}",
     }
     return _pairs(rows, "targets", "sequences x tokens", columns)
+
+
+def finetune(rows: list[Row]) -> str:
+    def name(row: Row) -> str:
+        return f"{row['weights']}, {row['prompt']} of {row['size'].split('x')[2]} tokens masked"
+
+    curves = {name(row): row["losses"] for row in rows if row["method"] == "mlx-lm"}
+
+    def distance(row: Row) -> str:
+        pairs = zip(row["losses"], curves[name(row)], strict=True)
+        return f"{max(abs(a - b) for a, b in pairs):.2g}"
+
+    columns: dict[str, Callable[[Row], str]] = {
+        "last loss": lambda row: f"{row['losses'][-1]:.4f}",
+        "farthest from mlx-lm's curve": distance,
+        "step, s": lambda row: f"{row['step_s']:.2f}",
+        "peak, GiB": lambda row: f"{row['peak_gib']:.2f}",
+    }
+    rows = [row | {"run": name(row), "shape": row["size"].split("x")} for row in rows]
+    return _pairs(rows, "run", "steps x sequences x tokens", columns)
 
 
 def _pairs(rows: list[Row], key: str, shape: str, columns: dict[str, Callable[[Row], str]]) -> str:

@@ -30,7 +30,7 @@ LORA: dict[str, Any] = {
     "num_layers": 4,
     "lora_parameters": {"rank": 8, "scale": 20.0, "dropout": 0.0},
 }
-RUNS = ["float32:60x2x32", "4-bit:20x1x32", "float32:4x8x128", "float32:4x8x128:masked"]
+RUNS = ["float32:40x2x32", "4-bit:3x1x32", "float32:4x8x128", "float32:4x8x128:masked"]
 
 PROMPT = "Crate 7 holds"
 GOODS = ("lamps", "ropes", "maps", "bells", "nails", "boots")

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from . import command_tables
+
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "docs" / name for name in ("benchmarks.md", "sharding.md")]
+PAGES = [ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "commands", "mlx-lm", "sharding")]
 Row = dict[str, Any]
 
 
@@ -54,6 +56,24 @@ def with_ratios(series: list[Row]) -> list[Row]:
     return series + ratios
 
 
+def steps(rows: list[Row]) -> str:
+    """mlx-lm's step and ours, and the ratio of their times."""
+
+    def line(row: Row) -> str:
+        counted = "all count" if row["share"] == 1 else "a quarter count"
+        return f"{row['model']}, {row['weights']}, {shape(row)}, {counted}"
+
+    theirs = {(line(r), r["cache"]): r["ms"] for r in rows if r["method"] == "mlx-lm"}
+    cells: list[Row] = []
+    for row in rows:
+        cells.append(row | {"column": f"{row['method']}, cache {row['cache']}"})
+        if row["method"] == "mlx_xent":
+            labels = {key: row[key] for key in ("model", "weights", "shape", "share")}
+            ratio = row["ms"] / theirs[line(row), row["cache"]]
+            cells.append(labels | {"column": f"ratio, {row['cache']}", "ms": ratio})
+    return pivot(cells, line, lambda row: row["column"], "ms", "peak_gib")
+
+
 def tables() -> dict[str, str]:
     def method(row: Row) -> str:
         return row["method"] + (f", {row['chunk_mib']} MiB" if "chunk_mib" in row else "")
@@ -61,36 +81,49 @@ def tables() -> dict[str, str]:
     def typed(row: Row) -> str:
         return f"{shape(row)}, {row['dtype']}" + (", model" if row.get("logits") == "model" else "")
 
-    def passes(row: Row) -> str:
-        return row["method"] + (", forward" if row["passes"] == "forward" else "")
-
-    def head(row: Row) -> str:
-        return f"{row['shape'][2]}, {'trainable' if row['trainable'] else 'frozen'}"
-
     def loss(name: str, options: bool, *keys: str) -> str:
         return pivot([r for r in load(name) if r["options"] == options], method, shape, *keys)
 
-    linear = [row for row in load("linear") if "chunk_mib" not in row]
-    linear += [row for row in load("linear-frozen-256000") if row.get("chunk_mib", 1024) == 1024]
+    def heads(name: str, keep: Callable[[Row], bool] = lambda _: True) -> str:
+        rows = [row for row in load(name) if keep(row)]
+        return pivot(rows, method, lambda row: row["work"], "ms", "queued_ms", "peak_gib")
+
+    def distill(name: str, axes: int, *keys: str) -> str:
+        return pivot([row for row in load(name) if len(row["shape"]) == axes], method, shape, *keys)
+
+    whole = ("trained", "frozen")
+    graph = load("graph")
     series = [row for row in load("series") if row["passes"] != "errors"]
+    series = [row for row in series if row["passes"] != "forward"]
     small = [row for row in load("loss-cpu-small") if not row["options"]]
     ranks = load("sharded-2", "sharded-3")
     return {
-        "series": pivot(with_ratios(series), typed, passes, "queued_ms", "ms"),
+        "series": pivot(with_ratios(series), typed, method, "queued_ms"),
         "gpu": loss("loss-gpu", False, "queued_ms", "ms"),
         "gpu-options": loss("loss-gpu", True, "queued_ms", "ms"),
         "gpu-memory": pivot(
-            [row for row in load("loss-gpu") if row["shape"] == [4096, 128256]],
+            [row for row in load("loss-gpu") if row["shape"] == [4096, 128256] and not row["options"]],
             method,
-            lambda row: "with options" if row["options"] else "plain",
+            shape,
             "peak_gib",
         ),
         "cpu-small": pivot(small, method, typed, "ms"),
         "cpu": loss("loss-cpu", False, "ms"),
         "cpu-options": loss("loss-cpu", True, "ms"),
-        "linear": pivot(linear, method, head, "ms", "queued_ms", "peak_gib"),
-        "limits": pivot(load("linear-metal-limits"), method, head, "ms", "queued_ms", "peak_gib"),
-        "ten-times": pivot(load("linear-ten-times"), method, head, "ms", "queued_ms", "peak_gib"),
+        "step": steps(load("step")),
+        "linear": heads("linear", lambda row: row["work"] in whole),
+        "linear-more": heads("linear", lambda row: row["work"] not in whole),
+        "linear-256000": heads("linear-256000"),
+        "limits": heads("linear-metal-limits"),
+        "ten-times": heads("linear-ten-times"),
+        "distill": distill("distill", 3, "ms", "queued_ms", "peak_gib"),
+        "distill-stored": distill("distill", 2, "queued_ms", "ms", "peak_gib"),
+        "distill-cpu": distill("distill-cpu", 2, "ms"),
+        "graph": pivot(graph[:-2], lambda row: row["work"], method, "ms", "first_ms"),
+        "graph-options": pivot(graph[-2:], lambda row: row["work"], method, "ms"),
+        "finetune": command_tables.finetune(load("finetune")),
+        "dwq": command_tables.dwq(load("dwq")),
+        "commands": command_tables.commands(load("commands")),
         "sharded": pivot(ranks, method, lambda r: f"{r['ranks']} ranks", "sent_mib", "peak_mib"),
     }
 
