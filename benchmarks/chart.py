@@ -13,7 +13,11 @@ HEADS = {
     "Liger": "Liger",
     "Cut Cross-Entropy": "Cut Cross-Entropy",
 }
-DIVERGENCES = {"KL in MLX ops": "MLX ops", "KL, torch.compile": "torch.compile", "KL, Liger": "Liger"}
+DIVERGENCES = {
+    "KL in MLX ops": "MLX ops",
+    "KL, torch.compile": "torch.compile",
+    "KL, Liger": "Liger",
+}
 
 
 def draw(axes: Any, title: str, rows: list[Row], ours: str, peers: dict[str, str]) -> None:
@@ -36,7 +40,9 @@ def draw(axes: Any, title: str, rows: list[Row], ours: str, peers: dict[str, str
 
 def main() -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle("Frozen heads of 8192 x 2048 x 128256 in bfloat16, on an NVIDIA H100, not a Mac")
+    figure.suptitle(
+        "Frozen heads of 8192 x 2048 x 128256 in bfloat16, on an NVIDIA H100, not a Mac"
+    )
     left, right = figure.subplots(1, 2)
     frozen = [row for row in load("linear") if row["work"] == "frozen"]
     draw(left, "The loss and its gradient", frozen, "mlx_xent, compiled", HEADS)

@@ -102,7 +102,11 @@ def tables() -> dict[str, str]:
         "gpu": loss("loss-gpu", False, "queued_ms", "ms"),
         "gpu-options": loss("loss-gpu", True, "queued_ms", "ms"),
         "gpu-memory": pivot(
-            [row for row in load("loss-gpu") if row["shape"] == [4096, 128256] and not row["options"]],
+            [
+                row
+                for row in load("loss-gpu")
+                if row["shape"] == [4096, 128256] and not row["options"]
+            ],
             method,
             shape,
             "peak_gib",
