@@ -33,7 +33,7 @@ def draw(axes: Any, title: str, rows: list[Row], ours: str, peers: dict[str, str
             axes.annotate(peers[row["method"]], point, (0, 7), ha="center", **text)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
-    axes.margins(x=0.15, y=0.15)
+    axes.margins(x=0.2, y=0.15)
     axes.set(ylim=(0, None), xlabel="peak GiB", ylabel="ms", title=title)
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -71,7 +71,7 @@ def fused(
 
     def jvp(inputs: Named, tangents: dict[Any, mx.array | None]) -> tuple[Named, Any]:
         moving = {name: t for name, t in tangents.items() if t is not None}
-        outputs, saved = fast(constants(inputs))
+        outputs, saved = fast(tree_map(mx.zeros_like, inputs))  # for their names and shapes
 
         def partial(*values: mx.array) -> list[mx.array]:
             found = reference(inputs | dict(zip(moving, values, strict=True)))

@@ -72,7 +72,7 @@ def test_indexing_keeps_an_adapters_dropout():
 
 @pytest.mark.parametrize("options", [{}, {"softcap": 2.0}, {"logit_scale": 0.0}])
 @pytest.mark.parametrize("stored", [False, True])
-def test_the_losss_scale_and_cap_come_after_its_own(backend, stored, options):
+def test_the_losss_scale_and_cap_come_after_its_own(lazy_backend, stored, options):
     hidden, weight = arrays()
     targets = problem((*ROWS, CLASSES))[1]
     options = {"logit_scale": -1.5, "reduction": "mean"} | options
