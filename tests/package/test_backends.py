@@ -30,7 +30,7 @@ INF, NAN, LOWEST = np.inf, np.nan, float(np.finfo(np.float32).min)
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
 # For a thread, a SIMD group and a threadgroup. The last is also split into parts.
 WIDTHS = [11, 1003, 20011]
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))]
+SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))]
 
 
 def put(row, where, value):

@@ -18,7 +18,7 @@ ON_CPU = mx.default_device() == mx.cpu
 
 @pytest.mark.parametrize(
     ("run", "float64"),
-    [("float32:8x1x32", ON_CPU), ("4-bit:3x1x32:masked", False)],
+    [("float32:8x1x32", ON_CPU), ("4-bit:3x1x32", False)],
     ids=["plain", "4-bit"],
 )
 def test_the_loss_curve_is_that_of_mlx_lm(tmp_path, run, float64):

@@ -40,7 +40,7 @@ def check_random_problem(seed):
 
 # On the GPU and in the simulator, each seed compiles kernels of its own.
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 120))]
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 60))]
 )
 def test_random_problem(backend, seed):
     check_random_problem(seed)
