@@ -11,6 +11,7 @@ import mlx.core as mx
 from ..arguments import LARGEST
 
 NOT_SCALE_OR_CAP = "what follows its head is not a scale or a soft-cap"
+_TRACED = "what follows its head depends on its parameters or its input"
 _KNOWN = {"AsType", "Broadcast", "Divide", "Multiply", "Tanh"}
 
 
@@ -87,6 +88,8 @@ def read_tail(run: Callable[[mx.array], tuple[mx.array, mx.array]], dtype: mx.Dt
         stand_in, result = run(z)
         mx.export_to_dot(graph, 1 * result, stand_in=stand_in)
         if others := sorted(set(re.findall(r'label ="(\w+)', graph.getvalue())) - _KNOWN):
+            if others == ["Copy"]:  # in which mx.grad may wrap its arguments
+                raise Unsure(_TRACED)
             raise Unsure(f"{NOT_SCALE_OR_CAP}, but has {', '.join(others[:4])}")
         if '"stand_in" ->' not in graph.getvalue():  # but a copy of it, that a trace has made
             raise Unsure("its head is inside a compiled function")
@@ -134,7 +137,7 @@ def _number(x: mx.array) -> float:
     try:
         mx.async_eval(x := 1 * x)  # which refuses what an enclosing transform is tracing
     except ValueError as error:
-        raise Unsure("what follows its head depends on its parameters or its input") from error
+        raise Unsure(_TRACED) from error
     return float(x.item())  # type: ignore[arg-type]
 
 

@@ -84,7 +84,7 @@ def _copied(x: Any, memo: dict[int, Any]) -> Any:
         new += [_copied(item, memo) for item in x]
     elif type(x) is set:
         new = memo[id(x)] = set(x)
-    elif callable(x) and type(x).__module__ in ("mlx.core", "nanobind"):
+    elif callable(x) and type(x).__module__ in ("mlx", "mlx.core", "nanobind"):
         if getattr(x, "__closure__", None) or hasattr(x, "__self__"):
             raise TypeError("a compiled or checkpointed function holds part of it")
         new = x
