@@ -13,7 +13,11 @@ from mlx_xent.commands.measure import median_ms
 
 from . import harness, series_on_cuda
 
-SHAPES = [(4096, 128256), (4096, 50257), (65536, 4096), (65536, 1000), (262144, 10)]
+SHAPES = [
+    *[(4096, 128256), (4096, 50257), (8192, 32000)],
+    *[(65536, 4096), (65536, 1000), (65536, 100), (262144, 10)],
+    (256, 100),  # nothing to do but launch
+]
 Loss = Callable[[mx.array, mx.array], mx.array]
 
 

@@ -3,7 +3,7 @@
 import re
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -15,9 +15,9 @@ INPUTS = {
     "cross_entropy_vjp": ["logits", "targets", "loss", "cotangent"],
 }
 ATTRIBUTES = {
-    "threadgroup_position_in_grid": "blockIdx.x",
+    "threadgroup_position_in_grid": "group",
     "thread_position_in_threadgroup": "threadIdx.x",
-    "threads_per_threadgroup": "blockDim.x",
+    "threads_per_threadgroup": "threads",
     "thread_index_in_simdgroup": "threadIdx.x % 32",
     "simdgroup_index_in_threadgroup": "threadIdx.x / 32",
 }
@@ -35,9 +35,33 @@ inline uint ceildiv(uint a, uint b) { return (a + b - 1) / b; }
 """
 
 
-def group_size(row_bytes: int) -> int:
-    """As in cross_entropy.cpp. tests/series/test_host.py holds the two equal."""
-    return min(32 * ceildiv(row_bytes, 32 * 64), 512)
+# A custom kernel has outputs of its own, so one launch stands in for the host code's dispatches.
+# The threadgroup after the first dispatch's is the second, with its offsets and its size.
+BODY = """
+bool is_second = blockIdx.x == sizes[1];
+uint group = is_second ? 0 : blockIdx.x;
+uint threads = is_second ? sizes[3] : blockDim.x;
+size_t row = is_second ? sizes[2] : 0;
+if (threadIdx.x < threads) ::{name}<T>({arguments});
+"""
+
+
+class Dispatch(NamedTuple):
+    first_row: int
+    groups: int
+    threads: int
+
+
+def dispatches(rows: int, row_bytes: int, limit: int = 512) -> list[Dispatch]:
+    """As in cross_entropy.cpp, for up to 2**22 rows. tests/series/test_host.py holds them equal."""
+    team = ceildiv(row_bytes, 64)
+    if team > 32:
+        return [Dispatch(0, rows, min(32 * ceildiv(team, 32), limit))]
+    team = 1 << (team - 1).bit_length()
+    threads = min(128, limit)
+    groups, left = divmod(rows, threads // team)
+    both = Dispatch(0, groups, threads), Dispatch(rows - left, min(left, 1), left * team)
+    return [dispatch for dispatch in both if dispatch.groups]
 
 
 def mlx_header(include: Path) -> str:
@@ -49,7 +73,7 @@ def mlx_header(include: Path) -> str:
 
 
 class Kernels:
-    """The two kernels of a header. `threads` overrides a kernel's threadgroup size, by its name."""
+    """The two kernels of a header. `threads` gives each row a threadgroup, by kernel name."""
 
     def __init__(self, header: str) -> None:
         self.header = header
@@ -62,9 +86,10 @@ class Kernels:
         """The header and the body of a kernel for `mx.fast.cuda_kernel`."""
         parameters = self.header.split(f"void {name}(")[1].split("{")[0]
         places = [ATTRIBUTES[word] for word in re.findall(r"\[\[(\w+)\]\]", parameters)]
-        arguments = ", ".join([*INPUTS[name], "out", "sizes[0]", *places])
+        wide = ["logits", "out"] if name == "cross_entropy_vjp" else ["logits"]
+        pointers = [f"{x} + row{' * sizes[0]' * (x in wide)}" for x in [*INPUTS[name], "out"]]
         header = source.read("cuda_prelude.h") + source.to_cuda(self.header)
-        return header, f"::{name}<T>({arguments});"
+        return header, BODY.format(name=name, arguments=", ".join([*pointers, "sizes[0]", *places]))
 
     def launch(self, name: str, inputs: list[mx.array], like: mx.array, dtype: mx.Dtype) -> Any:
         if name not in self.built:
@@ -75,13 +100,17 @@ class Kernels:
                 unique, [*INPUTS[name], "sizes"], ["out"], body, header
             )
         logits, targets = inputs[:2]
-        classes = logits.shape[-1]
-        threads = self.threads.get(name) or group_size(classes * logits.itemsize)
+        rows, classes = targets.size, logits.shape[-1]
+        plan = dispatches(rows, classes * logits.itemsize)
+        if name in self.threads:
+            plan = [Dispatch(0, rows, self.threads[name])]
+        first, last = plan[0], plan[-1]
+        sizes = classes, first.groups, last.first_row, last.threads
         return self.built[name](
-            inputs=[*inputs, constant((classes,), mx.int32)],
+            inputs=[*inputs, constant(sizes, mx.int32)],
             template=[("T", logits.dtype)],
-            grid=(targets.size * threads, 1, 1),
-            threadgroup=(threads, 1, 1),
+            grid=(sum(dispatch.groups for dispatch in plan) * first.threads, 1, 1),
+            threadgroup=(first.threads, 1, 1),
             output_shapes=[like.shape],
             output_dtypes=[dtype],
         )[0]

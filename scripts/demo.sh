@@ -4,8 +4,8 @@
 # Installs the package into a virtual environment of its own, checks it on this
 # machine and times it. It fails if the package has to fall back on plain ops.
 #
-#   --simulator  instead, run the Metal kernels in the simulator on the logits
-#                of a small language model, which is downloaded
+#   --simulator  instead, run both variants of the Metal kernels in the simulator
+#                on the logits of a small language model, which is downloaded
 
 . "$(dirname "$0")/common.sh"
 

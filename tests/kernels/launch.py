@@ -1,10 +1,8 @@
 """Builds the series' kernels and launches them with a choice of threads and layout."""
 
-import math
-
 import numpy as np
 
-from benchmarks.series_on_cuda import group_size
+from benchmarks.series_on_cuda import Dispatch, dispatches
 from tests.kernels.reference import dtype_of
 from tests.simulator import UTILS, allocate, compile_library, jit_source
 from tests.wheels import BASE_VERSION, ROOT
@@ -33,30 +31,38 @@ def placed(array, offset=0):
 
 
 class Kernels:
-    """As built with MLX `version`. `threads` defaults to what the host code would choose."""
+    """As built with MLX `version`, and launched as the host code would under a thread `limit`.
 
-    def __init__(self, jit=False, threads=None, header=HEADER, version=BASE_VERSION):
-        self.jit, self.threads, self.header, self.version = jit, threads, header, version
+    `threads` gives each row a threadgroup of that size instead.
+    """
+
+    def __init__(self, jit=False, limit=512, threads=None, header=HEADER, version=BASE_VERSION):
+        self.jit, self.limit, self.threads = jit, limit, threads
+        self.header, self.version = header, version
 
     def kernel(self, function, dtype):
         source = jit_library(function, dtype, self.header) if self.jit else METAL_FILE
         return compile_library(source, self.version)[f"{function}_{dtype}"]
 
     def launch(self, function, arrays, only):
-        logits = arrays[0]
-        threads = self.threads or group_size(logits.shape[-1] * logits.itemsize)
-        grid = (threads * math.prod(logits.shape[:-1]), 1, 1)
-        self.kernel(function, dtype_of(logits))(arrays, grid, (threads, 1, 1), only=only)
+        """`arrays` have a row per row. `only` runs the one threadgroup that holds that row."""
+        rows, size = arrays[0].shape
+        plan = dispatches(rows, size * arrays[0].itemsize, self.limit)
+        plan = [Dispatch(0, rows, self.threads)] if self.threads else plan
+        ends = [dispatch.first_row for dispatch in plan[1:]] + [rows]
+        for (first, groups, threads), end in zip(plan, ends, strict=True):
+            chosen = only and [((only - first) * groups // (end - first), 0, 0)]
+            bound = [x[first:end] for x in arrays] + [np.array(size, np.int32)]
+            kernel = self.kernel(function, dtype_of(arrays[0]))
+            kernel(bound, (groups * threads, 1, 1), (threads, 1, 1), only=chosen)
 
     def forward(self, logits, targets, only=None):
         loss = allocate(targets.shape, np.float32)
-        size = np.array(logits.shape[-1], np.int32)
-        self.launch("cross_entropy", [logits, placed(targets), loss, size], only)
+        self.launch("cross_entropy", [logits, placed(targets), loss], only)
         return loss
 
     def backward(self, logits, targets, loss, cotangent, gradient, only=None):
-        size = np.array(logits.shape[-1], np.int32)
-        arrays = [logits, placed(targets), loss, placed(cotangent), gradient, size]
+        arrays = [logits, placed(targets), loss, placed(cotangent), gradient]
         self.launch("cross_entropy_vjp", arrays, only)
         return gradient
 

@@ -3,6 +3,7 @@ import tempfile
 import numpy as np
 import pytest
 
+from benchmarks.series_on_cuda import dispatches
 from tests.kernels.launch import Kernels
 from tests.kernels.reference import DTYPES, assert_matches, decode, encode, random_case
 
@@ -10,7 +11,8 @@ pytestmark = [
     pytest.mark.parametrize("dtype", DTYPES),
     pytest.mark.parametrize("jit", [False, True], ids=["metal", "jit"]),
 ]
-short_and_long = pytest.mark.parametrize("size", [37, 4099], ids=["short", "long"])
+# Rows that share a SIMD group, a block that takes a threadgroup, and the looped variant.
+every_variant = pytest.mark.parametrize("size", [37, 1027, 4099], ids=["shared", "block", "looped"])
 
 
 def check(kernels, *case, **options):
@@ -19,7 +21,7 @@ def check(kernels, *case, **options):
     return loss, decode(gradient)
 
 
-@pytest.mark.parametrize("size", [1, 2, 7, 8, 9, 249, 250, 256, 1000, 4095, 4096, 4097, 50257])
+@pytest.mark.parametrize("size", [1, 2, 7, 8, 9, 10, 100, 249, 1000, 4095, 50257])
 def test_sizes(jit, dtype, size):
     # Eight rows of an odd size begin at every possible alignment.
     logits, targets, cotangent = random_case((8, size), dtype)
@@ -27,13 +29,39 @@ def test_sizes(jit, dtype, size):
     check(Kernels(jit), logits, targets, cotangent)
 
 
-@pytest.mark.parametrize("threads", [32, 64, 448, 896, 1024])
-def test_thread_limits(jit, dtype, threads):
-    for size in [5, 8 * threads - 1, 16 * threads + 8, 9001]:
-        check(Kernels(jit, threads), *random_case((3, size), dtype), donate=True)
+def test_each_side_of_every_switch(jit, dtype):
+    """A team doubles from 1 to 32 lanes, takes a threadgroup, and after 4096 classes loops."""
+    for size in [16 << n for n in range(9)]:
+        for classes in size - 1, size, size + 1:
+            logits, targets, cotangent = random_case((9, classes), dtype)
+            targets[:2] = 0, -1
+            check(Kernels(jit), logits, targets, cotangent, donate=True)
 
 
-@short_and_long
+@pytest.mark.parametrize("size", [3, 100, 500])
+def test_a_last_threadgroup_that_is_not_full(jit, dtype, size):
+    row_bytes = encode(np.zeros(size), dtype).nbytes
+    full = 2**20 // dispatches(2**20, row_bytes)[0].groups
+    assert full > 1
+    for rows in 1, full - 1, full, full + 1, 3 * full - 1:
+        check(Kernels(jit), *random_case((rows, size), dtype), donate=True)
+
+
+@pytest.mark.parametrize("limit", [32, 64, 96, 448])
+def test_thread_limits(jit, dtype, limit):
+    """Under a low one, a row that the team cannot hold is looped, however short."""
+    holds = limit * 64 // encode(0, dtype).itemsize
+    for shape in (101, 5), (7, 300), (3, holds), (3, holds + 1), (3, 4096), (3, 9001):
+        check(Kernels(jit, limit), *random_case(shape, dtype), donate=True)
+
+
+@pytest.mark.parametrize("threads", [896, 1024])
+def test_larger_threadgroups_than_the_host_code_takes(jit, dtype, threads):
+    for size in 1025, 16 * threads + 8:
+        check(Kernels(jit, threads=threads), *random_case((3, size), dtype), donate=True)
+
+
+@every_variant
 def test_every_alignment_of_logits_and_gradient(jit, dtype, size):
     case = random_case((1, size), dtype)
     for offset in range(8):
@@ -46,7 +74,7 @@ def test_every_target(jit, dtype):
     check(Kernels(jit), logits, np.arange(-37, 37, dtype=np.int32), cotangent)
 
 
-@pytest.mark.parametrize("size", [37, 4096, 50257])
+@pytest.mark.parametrize("size", [10, 37, 4096, 50257])
 def test_donation_gives_the_same_bits(jit, dtype, size):
     case = random_case((3, size), dtype)
     _, separate = check(Kernels(jit), *case)
@@ -54,7 +82,7 @@ def test_donation_gives_the_same_bits(jit, dtype, size):
     np.testing.assert_array_equal(donated, separate)
 
 
-@short_and_long
+@every_variant
 def test_target_out_of_range_spoils_only_its_row(jit, dtype, size):
     logits, _, cotangent = random_case((7, size), dtype)
     targets = np.array([-size - 1, -size, 2**31 - 1, -1, -(2**31), size - 1, size], np.int32)
@@ -63,7 +91,7 @@ def test_target_out_of_range_spoils_only_its_row(jit, dtype, size):
     assert np.isfinite(loss[1::2]).all() and np.isfinite(gradient[1::2]).all()
 
 
-@short_and_long
+@every_variant
 @pytest.mark.parametrize(
     "columns, value",
     [(5, np.inf), (-1, np.inf), (5, np.nan), (0, np.nan), (-1, np.nan), (slice(None), -np.inf)],
@@ -78,7 +106,7 @@ def test_row_without_a_softmax_spoils_only_itself(jit, dtype, size, columns, val
     assert np.isfinite(loss[::2]).all() and np.isfinite(gradient[::2]).all()
 
 
-@short_and_long
+@every_variant
 def test_nan_among_masked_logits(jit, dtype, size):
     logits = np.full((1, size), -np.inf)
     logits[0, [0, -1]] = [1, np.nan]
@@ -86,7 +114,7 @@ def test_nan_among_masked_logits(jit, dtype, size):
     assert np.isnan(loss).all()
 
 
-@short_and_long
+@every_variant
 def test_masked_target_has_infinite_loss_and_finite_gradient(jit, dtype, size):
     logits, targets, cotangent = random_case((3, size), dtype)
     logits[np.arange(3), targets] = encode(-np.inf, dtype)
@@ -94,7 +122,7 @@ def test_masked_target_has_infinite_loss_and_finite_gradient(jit, dtype, size):
     assert np.isposinf(loss).all() and np.isfinite(gradient).all()
 
 
-@short_and_long
+@every_variant
 def test_masked_runs_merge_as_empty(jit, dtype, size):
     logits, _, cotangent = random_case((3, size), dtype)
     logits[0, :-3] = logits[1, 3:] = logits[2, 1:] = encode(-np.inf, dtype)
@@ -102,7 +130,7 @@ def test_masked_runs_merge_as_empty(jit, dtype, size):
     assert loss[2] == 0 and not gradient[2].any()
 
 
-@short_and_long
+@every_variant
 def test_losses_from_tiny_to_huge(jit, dtype, size):
     scores = [60, 40, 30, 20, 0, -15, -20, -25, -30, -100, -6e4]
     scores += [] if dtype == "float16" else [-1e10, -1e30, 1e30]
@@ -118,7 +146,7 @@ def test_small_losses_keep_their_digits(jit, dtype):
     check(Kernels(jit), logits, np.zeros(18, np.int32), np.ones(18, np.float32))
 
 
-@short_and_long
+@every_variant
 def test_equal_logits_give_log_n(jit, dtype, size):
     levels = 10.0 ** np.arange(5 if dtype == "float16" else 21)
     levels = np.concatenate([levels, -levels])
@@ -128,12 +156,20 @@ def test_equal_logits_give_log_n(jit, dtype, size):
     np.testing.assert_allclose(loss, np.log(size), rtol=3e-7)
 
 
-@pytest.mark.parametrize("size", [4093, 262145], ids=["short", "long"])
+def test_a_huge_loss_leaves_its_neighbours_bits_alone(jit, dtype):
+    logits, targets, cotangent = random_case((8, 37), dtype)
+    _, before = check(Kernels(jit), logits, targets, cotangent)
+    logits[0, targets[0]] = encode(-100, dtype)
+    _, after = check(Kernels(jit), logits, targets, cotangent)
+    np.testing.assert_array_equal(after[1:], before[1:])
+
+
+@pytest.mark.parametrize("size", [511, 4093, 262145], ids=["shared", "block", "looped"])
 def test_rows_past_32_bit_offsets(jit, dtype, size):
     row, target, cotangent = random_case((1, size), dtype)
-    rows = 2**32 // size + 2
-    targets, last = np.full(rows, target[0]), [(rows - 1, 0, 0)]
-    # The file is sparse: only the last row, whose threadgroup alone runs, takes space.
+    rows = (2**32 // size // 8 + 2) * 8
+    targets, last = np.full(rows, target[0]), rows - 1
+    # The file is sparse: only the last threadgroup's rows, which alone run, take space.
     with tempfile.TemporaryFile() as file:
         logits = np.memmap(file, row.dtype, "w+", shape=(rows, size))
         logits[-1] = row

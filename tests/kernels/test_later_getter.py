@@ -67,8 +67,9 @@ class AnyGetter(Kernels):
     list(zip(DTYPES, [(), ("float",), ("float", "CROSS_ENTROPY_N_READS")], strict=True)),
 )
 def test_any_number_of_template_arguments(dtype, arguments):
-    case = random_case((3, 4099), dtype)
-    assert_matches(*AnyGetter(*arguments)(*case, donate=True), *case)
+    for size in 10, 1027, 4099:
+        case = random_case((3, size), dtype)
+        assert_matches(*AnyGetter(*arguments)(*case, donate=True), *case)
 
 
 def test_an_instantiation_that_spells_out_their_parameters():

@@ -11,10 +11,10 @@ from .reference import DTYPES, assert_matches, decode, encode, random_case
 pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs MLX on CUDA")
 
 
-@pytest.mark.parametrize("classes", [1, 7, 1000, 4096, 4097, 50257])
+@pytest.mark.parametrize("classes", [1, 7, 10, 33, 100, 512, 513, 1024, 1025, 4096, 4097, 50257])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_against_float64(dtype, classes):
-    logits, targets, cotangent = random_case((12, classes), dtype)
+    logits, targets, cotangent = random_case((139, classes), dtype)
     values = decode(logits)
     values[1, targets[1]], values[2], values[3, -1], values[4, 0] = -np.inf, -np.inf, np.inf, np.nan
     values[5], values[6, targets[6]], values[7, targets[7]] = 6e4, 30, -60

@@ -1,5 +1,7 @@
 """Each fault is written into the real header, and must be caught."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -15,14 +17,16 @@ UNDEFINED = {
     "donation barrier on threadgroup memory": (DONATION, SCRATCH, "race: .* grad"),
     "no scratch barrier": (SCRATCH, "", "(race|unwritten memory): .* scratch"),
     "scratch barrier on device memory": (SCRATCH, DONATION, "race: .* scratch"),
-    "barrier in one SIMD group": (DONATION, f"if (p.simd_id == 0) {DONATION}", "divergent"),
+    "barrier in one SIMD group": (DONATION, f"if (lid < 32) {DONATION}", "divergent"),
     "scratch reused": ("scratch + SIMD_SIZE", "scratch", "race: .* scratch"),
     "scratch too small": ("scratch[2 * xent::", "scratch[xent::", "out of bounds: .* scratch"),
-    "idle SIMD groups read": ("p.lane < p.n_simds", "p.lane < 32", "unwritten memory"),
+    "idle SIMD groups read": ("lane < t.size / SIMD_SIZE", "lane < 32", "unwritten memory"),
     "wide loads unaligned": ("% 16 / sizeof(T)", "% 8 / sizeof(T)", "misaligned"),
-    "read past the row": ("s.edge < size ?", "s.edge <= size ?", "race|out of bounds"),
+    "read past the row": ("edge < s.n_edges", "edge <= s.n_edges", "race|out of bounds"),
     "target unchecked": ("target < size ?", "size > 0 ?", "out of bounds: read"),
-    "unpaired read skipped": ("i < s.end; i += s.stride", "false;", "unwritten output: grad"),
+    "block too short": ("min(BLOCK_READS * s.stride,", "max(s.stride,", "unwritten output: grad"),
+    "an edge a thread": ("edge += s.team.size", "edge += SIMD_SIZE", "unwritten output: grad"),
+    "teams not those of the host": ("shift) < size", "shift) <= size", "unwritten output: loss"),
 }
 
 WRONG = {
@@ -33,23 +37,25 @@ WRONG = {
         "(n.maxval + precise::log(n.sum)) - score",
     ),
     "softmax always from the loss": ("LOSS = 32.0f", "LOSS = INFINITY"),
-    "target at an edge counted twice": (" && s.edge != target", ""),
+    "target at an edge counted twice": ("replace<1>(&val, s.target - i, -INFINITY);", ""),
+    "a SIMD group for a team": ("t.size >= SIMD_SIZE", "true"),
     "bare log of a small loss": ("precise::log(xp1)", "log(xp1)"),
     "fast log of an empty sum": ("precise::log(n.sum)", "fast::log(n.sum)"),
 }
 
 
 def run(header):
-    # Rows start at every alignment, and 64 threads take a pair of reads and one more.
-    logits, _, cotangent = random_case((6, 767), "float32")
-    targets = np.int32([3, -1, 7, 7, 0, 900])
-    logits[0, 3] = 19
-    logits[1, -1] = 9
-    logits[2] = 1e8
-    logits[3, :300] = -np.inf
-    logits[4] = -np.inf
-    case = logits, targets, cotangent
-    assert_matches(*Kernels(jit=True, threads=64, header=header)(*case, donate=True), *case)
+    # Rows start at every alignment. 64 threads loop over the first size, and hold the second.
+    for size in 1283, 767, 19, 16:
+        logits, _, cotangent = random_case((6, size), "float32")
+        targets = np.int32([3, -1, 7, 7, 0, size + 99])
+        logits[0, 3] = 19
+        logits[1, -1] = 9
+        logits[2] = 1e8
+        logits[3, : size // 2] = -np.inf
+        logits[4] = -np.inf
+        case = logits, targets, cotangent
+        assert_matches(*Kernels(jit=True, limit=64, header=header)(*case, donate=True), *case)
 
 
 def planted(old, new):
@@ -59,6 +65,15 @@ def planted(old, new):
 
 def test_the_case_passes_without_a_fault():
     run(HEADER)
+
+
+def test_a_max_that_drops_nan_does_as_well():
+    """The simulator's bare one keeps it, and a GPU's may do either."""
+    kernels = Kernels(jit=True, header=re.sub(r"\bmax\(", "precise::max(", HEADER))
+    for size in 37, 4099:
+        logits, targets, cotangent = random_case((4, size), "float32")
+        logits[0, 0] = logits[1, size // 2] = logits[2, targets[2]] = np.nan
+        assert_matches(*kernels(logits, targets, cotangent), logits, targets, cotangent)
 
 
 @pytest.mark.parametrize("name", UNDEFINED)

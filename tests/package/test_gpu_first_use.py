@@ -70,7 +70,8 @@ def test_on_metal_first_use_compiles_every_branch_in_few_kernels(monkeypatch):
     assert len(kernels) <= 9
 
 
-def test_sound_kernels_pass_on_metal(monkeypatch):
+def load_on_metal(monkeypatch):
+    """On a Mac, or else in the simulator."""
     real = mx.fast.metal_kernel
 
     def simulated(**arguments):
@@ -81,4 +82,15 @@ def test_sound_kernels_pass_on_metal(monkeypatch):
     if not mx.metal.is_available():
         on_a_machine_with("metal", simulated, monkeypatch)
     with mx.stream(mx.gpu if real is mx.fast.metal_kernel else mx.cpu):
-        assert gpu.load().name == "metal"
+        return gpu.load()
+
+
+def test_sound_kernels_pass_on_metal(monkeypatch):
+    assert load_on_metal(monkeypatch).name == "metal"
+
+
+@pytest.mark.skipif(mx.metal.is_available(), reason="a Mac's fast max may drop the NaN")
+def test_a_max_that_keeps_nan_is_found_at_first_use(monkeypatch):
+    edit_sources(lambda _, text: text.replace("precise::max", "max"), monkeypatch)
+    with pytest.raises(RuntimeError, match="a KL with masked classes .* came out as nan"):
+        load_on_metal(monkeypatch)

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.series_on_cuda import group_size
+from benchmarks.series_on_cuda import dispatches
 from tests.kernels.launch import jit_library
 from tests.kernels.reference import DTYPES, assert_matches, encode, random_case
 from tests.series.host import View, evaluate
@@ -51,13 +51,17 @@ def test_only_the_cpu_falls_back(driver):
 
 @both_modes
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("size", [1, 1024, 1025, 4096, 16385])
+@pytest.mark.parametrize("size", [1, 33, 512, 513, 1024, 1025, 4096, 16385])
 def test_kernels_and_grids(driver, jit, dtype, size):
-    case = random_case((8, size), dtype)
+    case = random_case((131 if size < 100 else 9, size), dtype)
     run = check(driver, *case, jit=jit)
     functions = ["cross_entropy", "cross_entropy_vjp"]
-    threads = (group_size(case[0][0].nbytes), 1, 1)
-    assert run.dispatches == [(f"{f}_{dtype}", (8, 1, 1), threads) for f in functions]
+    plan = dispatches(len(case[0]), case[0][0].nbytes)
+    assert run.dispatches == [
+        (f"{f}_{dtype}", (groups, 1, 1), (threads, 1, 1))
+        for f in functions
+        for _, groups, threads in plan
+    ]
     assert run.copies == []
     # Libraries are cached by name, so each function and dtype needs its own.
     assert run.sources == {f"{f}_{dtype}": jit_library(f, dtype) for f in functions if jit}
@@ -81,9 +85,21 @@ def test_thread_limits(driver, limit, expected):
     assert [threads for _, _, threads in run.dispatches] == [(expected, 1, 1)] * 2
 
 
+@pytest.mark.parametrize(
+    "limit, expected",
+    [(32, [(8, 32), (1, 12)]), (100, [(2, 96), (1, 76)]), (896, [(2, 128), (1, 12)])],
+)
+@pytest.mark.parametrize("loss_first", [False, True], ids=["separate", "donated"])
+def test_short_rows_share_threadgroups(driver, limit, expected, loss_first):
+    """Four threads take 100 classes, and the rows that are left get a smaller threadgroup."""
+    run = check(driver, *random_case((67, 100), "bfloat16"), limit=limit, loss_first=loss_first)
+    assert [(groups[0], threads[0]) for _, groups, threads in run.dispatches] == expected * 2
+    assert run.donated == loss_first
+
+
 @pytest.mark.parametrize("rows, groups", [((), 1), ((3, 1, 5, 2), 30)])
 def test_leading_axes(driver, rows, groups):
-    run = check(driver, *random_case((*rows, 37), "float32"))
+    run = check(driver, *random_case((*rows, 600), "float32"))
     assert [dispatch[1] for dispatch in run.dispatches] == [(groups, 1, 1)] * 2
 
 
@@ -92,8 +108,10 @@ def test_leading_axes(driver, rows, groups):
 @pytest.mark.parametrize("loss_first", [False, True])
 def test_more_rows_than_one_dispatch_takes(loss_first):
     driver = build_driver(planted("1 << 22", "4"))
-    run = check(driver, *random_case((9, 37), "float16"), loss_first=loss_first)
+    run = check(driver, *random_case((9, 1027), "float16"), loss_first=loss_first)
     assert [groups[0] for _, groups, _ in run.dispatches] == [4, 4, 1] * 2
+    run = check(driver, *random_case((9, 37), "float16"), loss_first=loss_first)
+    assert [threads[0] for _, _, threads in run.dispatches] == [8, 8, 2] * 2
 
 
 @short_and_long

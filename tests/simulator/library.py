@@ -9,7 +9,7 @@ import numpy as np
 
 from tests import wheels
 from tests.simulator import source, strict
-from tests.simulator.toolchain import HERE, ZIG, CompileError, cached, clang, link, run
+from tests.simulator.toolchain import HERE, ZIG, CompileError, cached, clang, link, run, target
 
 MAX_THREADS = 1024
 
@@ -60,14 +60,15 @@ def recipe():
     return "".join((HERE / name).read_text() for name in names)
 
 
+def build_runtime(path):
+    flags = ["-c", "-O2", "-fPIC", "-mcpu=baseline", "-U_FORTIFY_SOURCE", "-Wall", "-Werror"]
+    run(ZIG, "cc", *target(), *flags, HERE / "runtime.c", "-o", path.with_suffix(".o"))
+    link(path.with_suffix(".o"), path)
+
+
 @functools.cache
 def runtime():
-    def build(path):
-        flags = ["-c", "-O2", "-fPIC", "-mcpu=baseline", "-U_FORTIFY_SOURCE", "-Wall", "-Werror"]
-        run(ZIG, "cc", *flags, HERE / "runtime.c", "-o", path.with_suffix(".o"))
-        link(path.with_suffix(".o"), path)
-
-    path = cached("runtime.so", [recipe(), (HERE / "runtime.c").read_text()], build)
+    path = cached("runtime.so", [recipe(), (HERE / "runtime.c").read_text()], build_runtime)
     # PyDLL holds the GIL, which guards the runtime's global state.
     library = ctypes.PyDLL(str(path), ctypes.RTLD_GLOBAL)
     library.sim_launch.restype = ctypes.c_char_p

@@ -18,6 +18,8 @@ TEXT = (
     "The capital of France is Paris, and the capital of Italy is Rome. "
     "One, two, three, four, five, six, seven, eight, nine, pelican."
 )
+# For the block variant: a thread for a row, some lanes of a SIMD group, and a threadgroup.
+SHORT_ROWS = [10, 101, 4001]
 
 
 def model_logits():
@@ -28,6 +30,14 @@ def model_logits():
     return model(mx.array([tokens[:-1]]))[0], np.array(tokens[1:], np.int32)
 
 
+def likeliest(logits, targets, classes):
+    """Each row cut to its target, which comes first, and the likeliest of the other classes."""
+    rank = np.array(logits)
+    rank[np.arange(len(targets)), targets] = np.inf
+    kept = np.argsort(-rank, axis=1)[:, :classes]
+    return mx.take_along_axis(logits, mx.array(kept), 1), np.zeros_like(targets)
+
+
 def report(dtype, logits, targets, version, jit):
     """Prints one line of the table, and returns whether every element is within tolerance."""
     case = logits, targets, np.ones(len(targets), np.float32)
@@ -36,7 +46,8 @@ def report(dtype, logits, targets, version, jit):
     loss_error = np.abs(loss / expected_loss - 1).max()
     gradient_error = np.abs(decode(gradient) - expected_gradient).max()
     build = f"MLX {version}, JIT {'on' if jit else 'off'}"
-    print(f"{dtype:10}{loss.mean():10.6f}{loss_error:22.1e}{gradient_error:26.1e}  {build}")
+    labels = f"{logits.shape[1]:<8}{'block' if logits.shape[1] <= 4096 else 'looped':8}{dtype:9}"
+    print(f"{labels}{loss.mean():10.6f}{loss_error:22.1e}{gradient_error:26.1e}  {build}")
     try:
         assert_matches(loss, gradient, *case)
     except AssertionError as error:
@@ -54,11 +65,12 @@ def main(arguments=()):
         mx.savez(args.save, logits=logits, targets=mx.array(targets))
     print(f"{MODEL}: {len(targets)} tokens, {logits.shape[1]} classes, Metal kernels simulated")
     errors = f"{'loss error (max rel)':>22}{'gradient error (max abs)':>26}"
-    print(f"{'dtype':10}{'mean loss':>10}{errors}  built as in")
-    builds = itertools.product([BASE_VERSION, LATER_VERSION], [False, True], DTYPES)
+    print(f"{'classes':8}{'variant':8}{'dtype':9}{'mean loss':>10}{errors}  built as in")
+    cases = [*(likeliest(logits, targets, n) for n in SHORT_ROWS), (logits, targets)]
+    runs = itertools.product(cases, [BASE_VERSION, LATER_VERSION], [False, True], DTYPES)
     passed = [
         report(dtype, to_numpy(logits.astype(getattr(mx, dtype))), targets, version, jit)
-        for version, jit, dtype in builds
+        for (logits, targets), version, jit, dtype in runs
     ]
     return 0 if all(passed) else 1
 

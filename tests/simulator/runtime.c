@@ -26,7 +26,7 @@ enum {
 
 // A space's bit in mem_flags is 1 << space.
 enum Space { DEVICE, THREADGROUP };
-enum State { NEW, READY, AT_BARRIER, AT_MAX, AT_SUM, DONE };
+enum State { NEW, READY, AT_BARRIER, AT_MAX, AT_SUM, AT_SHUFFLE, DONE };
 
 // Buffer and Launch are mirrored in library.py.
 typedef struct {
@@ -72,7 +72,7 @@ typedef struct {
   jmp_buf context;
   enum State state;
   int line;
-  int flags;
+  int flags; // of a barrier, or a shuffle's mask
   float value;
 } Fiber;
 
@@ -327,8 +327,25 @@ float sim_simd_sum(float x, int line) {
   return suspend(AT_SUM, line, x);
 }
 
+float sim_simd_shuffle_xor(float x, int mask, int line) {
+  fibers[current].flags = mask;
+  return suspend(AT_SHUFFLE, line, x);
+}
+
 static bool is_reducing(const Fiber* lane) {
-  return lane->state == AT_MAX || lane->state == AT_SUM;
+  return lane->state >= AT_MAX && lane->state <= AT_SHUFFLE;
+}
+
+static void shuffle(Fiber* lanes, int n, const float* values) {
+  for (int i = 0; i < n; i++) {
+    if (is_reducing(&lanes[i])) {
+      int from = i ^ lanes[i].flags;
+      if (from >= n || !is_reducing(&lanes[from])) {
+        fault("shuffle from lane %d, which is inactive", from);
+      }
+      lanes[i].value = values[from];
+    }
+  }
 }
 
 // Reduces over the lanes that wait for it, if any. The others are inactive.
@@ -342,7 +359,7 @@ static bool reduce(Fiber* lanes, int n) {
   bool sum = first->state == AT_SUM;
   float values[SIMD_SIZE];
   for (int i = 0; i < SIMD_SIZE; i++) {
-    values[i] = sum ? 0 : NAN;
+    values[i] = sum ? 0 : -INFINITY;
     if (i < n && is_reducing(&lanes[i])) {
       if (lanes[i].state != first->state || lanes[i].line != first->line) {
         fault("divergent SIMD group: its lanes are in different reductions");
@@ -350,16 +367,20 @@ static bool reduce(Fiber* lanes, int n) {
       values[i] = lanes[i].value;
     }
   }
+  bool is_shuffle = first->state == AT_SHUFFLE;
+  if (is_shuffle) {
+    shuffle(lanes, n, values);
+  }
   for (int half = SIMD_SIZE / 2; half > 0; half /= 2) {
     for (int i = 0; i < half; i++) {
       float a = values[i], b = values[i + half];
-      values[i] = sum ? a + b : (a > b || isnan(b) ? a : b);
+      values[i] = sum ? a + b : (a > b || isnan(a) ? a : b);
     }
   }
   for (int i = 0; i < n; i++) {
     if (is_reducing(&lanes[i])) {
       lanes[i].state = READY;
-      lanes[i].value = values[0];
+      lanes[i].value = is_shuffle ? lanes[i].value : values[0];
     }
   }
   return true;

@@ -18,11 +18,12 @@ def real_logits():
 
 def test_kernels_match_float64_on_a_real_model(real_logits, capsys):
     assert real_logits.main() == 0
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-12:]]
-    assert [row[0] for row in rows] == DTYPES * 4
-    assert {row[5] for row in rows} == {"0.32.2,", "0.32.5,"}
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-48:]]
+    variants = [["10", "block"], ["101", "block"], ["4001", "block"], ["49152", "looped"]]
+    assert [row[:3] for row in rows] == [[*v, dtype] for v in variants for dtype in DTYPES * 4]
+    assert {row[7] for row in rows} == {"0.32.2,", "0.32.5,"}
     # Guessing among this model's classes would lose 10.8.
-    assert all(0 < float(row[1]) < 4 for row in rows)
+    assert all(0 < float(row[3]) < 4 for row in rows)
 
 
 def test_a_mismatch_fails(real_logits, monkeypatch, capsys):

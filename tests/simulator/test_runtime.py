@@ -1,7 +1,11 @@
+import platform
+import sys
+
 import numpy as np
 import pytest
 
 from tests.simulator import CompileError, Fault, allocate, compile_library
+from tests.simulator.library import build_runtime
 
 THREADGROUP = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 DEVICE = "threadgroup_barrier(mem_flags::mem_device);"
@@ -24,6 +28,7 @@ FAULTS = {
     "barrier_skipped": (f"if (t < 32) {DEVICE}", "divergent barrier"),
     "two_barriers": (f"if (t < 32) {DEVICE}\n else {DEVICE}", "divergent barrier"),
     "two_reductions": ("y[i] = t % 2 ? simd_sum(1.0f) : simd_max(1.0f);", "divergent SIMD"),
+    "inactive_lane": ("y[i] = t == 7 ? 0.0f : simd_shuffle_xor(x[i], 4);", "lane 7, which is"),
     "stale_threadgroup_memory": ("if (i == t) s[t] = 0; y[i] = s[t];", "unwritten memory"),
     "output_read_first": ("y[i] += 1;", r"unwritten memory: read of y\[0\]"),
     "output_skipped": ("if (i != 77) y[i] = 0;", r"unwritten output: y\[77\]"),
@@ -38,8 +43,12 @@ VALID = {
         "y[i] = 0; if (t > 2) return; y[i] = simd_sum(1.0f);",
         3 * (X % 64 < 3),
     ),
-    "simd_max_drops_nan": ("y[i] = simd_max(t % 32 == 5 ? x[i] : NAN);", X // 32 * 32 + 5),
-    "max_drops_nan": ("y[i] = max(NAN, x[i]) + min(x[i], NAN);", 2 * X),
+    "shuffle": ("y[i] = simd_shuffle_xor(x[i], 5);", np.arange(128) ^ 5),
+    "any": ("y[i] = simd_any(i == 40);", X // 32 == 1),
+    "simd_max_keeps_nan": ("y[i] = isnan(simd_max(i == 5 ? NAN : x[i]));", X < 32),
+    "bare_max_keeps_nan": ("y[i] = isnan(max(NAN, x[i])) && isnan(max(x[i], NAN));", X >= 0),
+    "bare_min_keeps_nan": ("y[i] = isnan(min(NAN, x[i])) && isnan(min(x[i], NAN));", X >= 0),
+    "precise_max_drops_nan": ("y[i] = precise::max(NAN, x[i]) + precise::min(x[i], NAN);", 2 * X),
     "fast_log_of_zero_is_poison": ("y[i] = fast::log(-x[i]) > 1e20f;", X >= 0),
     "bfloat_ties_to_even": ("y[i] = bfloat(256 + x[i]);", 256 + 2 * np.rint(X / 2)),
     "half_ties_to_even": ("y[i] = half(2048 + x[i]);", 2048 + 2 * np.rint(X / 2)),
@@ -90,6 +99,16 @@ def test_bad_launches():
 def test_function_that_is_not_modelled():
     with pytest.raises(CompileError, match="does not model.*simd_shuffle"):
         library({"shuffle": ("y[i] = simd_shuffle(x[i], 0);", None)})
+
+
+def test_on_a_mac_it_links_without_the_sdk(monkeypatch, tmp_path):
+    """Only with a target named does zig take its own stubs, and so also off a Mac."""
+    with monkeypatch.context() as mac:
+        mac.setattr(sys, "platform", "darwin")
+        mac.setattr(platform, "machine", lambda: "arm64")
+        build_runtime(tmp_path / "runtime.so")
+    # Mach-O, for arm64.
+    assert (tmp_path / "runtime.so").read_bytes()[:8] == bytes.fromhex("cffaedfe 0c000001")
 
 
 def test_bindings_and_positions_in_a_ragged_grid():

@@ -16,6 +16,10 @@ HERE = Path(__file__).parent
 CACHE = BUILD / "simulator"
 ZIG = Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
 
+# For the native target zig would link against Xcode's SDK, and it fails on that of 26.4 and later.
+# With a target named it takes its own stubs.
+_MAC_TARGETS = {"arm64": "aarch64-macos", "x86_64": "x86_64-macos"}
+
 
 class CompileError(Exception):
     """The source is not valid Metal, or uses something that is not modelled."""
@@ -40,11 +44,16 @@ def clang(source, *flags):
     return run(ZIG, "clang", *language, *flags, "-", source=source)
 
 
+def target():
+    """The flags that name the host to `zig cc` and `zig build-lib`."""
+    return ["-target", _MAC_TARGETS[platform.machine()]] if sys.platform == "darwin" else []
+
+
 def link(object_file, library):
     """Makes a shared library whose missing symbols are found when it is loaded."""
     # `zig cc` would first spend seconds building runtime libraries that nothing here uses.
     flags = ["-dynamic", "-fno-compiler-rt", "-fno-ubsan-rt", "-fallow-shlib-undefined"]
-    run(ZIG, "build-lib", *flags, object_file, f"-femit-bin={library}")
+    run(ZIG, "build-lib", *target(), *flags, object_file, f"-femit-bin={library}")
 
 
 def cached(name, inputs, build):

@@ -37,16 +37,17 @@ def load() -> GPU:
 
 
 def _each_file(gpu: GPU) -> Iterator[Trial]:
-    """Three kernels, which between them include every file. All rows are uniform."""
+    """Three kernels, which between them include every file."""
     logits, label = mx.zeros((1, _CLASSES), mx.float16), mx.array([0])
     formula = Formula("sum", -100, False, 1.0, 0.0, None, None)
     yield "a loss", gpu.loss(Rows(logits, label, 1), formula)[0], math.log(_CLASSES)
 
-    # With half the classes left to the student, q is 2 * p on those.
-    student = mx.array([[0.0, -math.inf] * (_CLASSES // 2)])
-    pair = Pair(Side(student), Side(logits, 2.0, 8.0), mx.array([True]), beta=0.5)
+    # One class in four is masked on both sides, and one for the teacher alone: p is 1.5 * q.
+    student = mx.array([[0.0, 0.0, 0.0, -math.inf] * (_CLASSES // 4)])
+    teacher = mx.array([[0.0, 0.0, -math.inf, -math.inf] * (_CLASSES // 4)], mx.float16)
+    pair = Pair(Side(student), Side(teacher, 2.0), mx.array([True]))
     found, _ = gpu.divergence_and_gradient(pair, mx.ones(1), (True, True))
-    yield "a JS divergence", found.value, 0.75 * math.log(4 / 3)
+    yield "a KL with masked classes", found.value, math.log(1.5)
 
 
 def _other_branches(gpu: GPU) -> Iterator[Trial]:
@@ -66,7 +67,7 @@ def _other_branches(gpu: GPU) -> Iterator[Trial]:
 
     # From these statistics q is 1 and p is 1 / e.
     known = Divergence(*[0 * one] * 7)._replace(teacher_log_sum=one)
-    pair = Pair(Side(logits), Side(logits))
+    pair = Pair(Side(logits), Side(logits, 2.0, 8.0), beta=0.5)
     student_grad, _ = gpu.divergence_gradient(pair, known, one, (True, False))
     assert student_grad is not None
-    yield "a KL's gradient", student_grad[0, 1], 1 - 1 / math.e
+    yield "a JS divergence's gradient", student_grad[0, 1], -math.log((1 + 1 / math.e) / 2) / 2

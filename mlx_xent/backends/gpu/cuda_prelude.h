@@ -30,16 +30,24 @@ inline To as_type(From from) {
   return to;
 }
 
+inline float simd_shuffle_xor(float val, ushort mask) {
+  return __shfl_xor_sync(~0u, val, mask);
+}
+
+inline bool simd_any(bool val) {
+  return __any_sync(~0u, val);
+}
+
 inline float simd_max(float val) {
   for (int mask = 16; mask > 0; mask /= 2) {
-    val = fmaxf(val, __shfl_xor_sync(~0u, val, mask));
+    val = fmaxf(val, simd_shuffle_xor(val, mask));
   }
   return val;
 }
 
 inline float simd_sum(float val) {
   for (int mask = 16; mask > 0; mask /= 2) {
-    val += __shfl_xor_sync(~0u, val, mask);
+    val += simd_shuffle_xor(val, mask);
   }
   return val;
 }
@@ -62,5 +70,6 @@ inline float log(float x) {
 namespace precise {
 using ::exp;
 using ::log;
+using ::max;
 using ::tanh;
 } // namespace precise

@@ -59,8 +59,8 @@ inline void visit(
     float a = teacher[i] - s.p.maxval;
     float q = fast::exp(b);
     float p = fast::exp(a);
-    // Where the teacher is -inf this is finite, since max drops a NaN.
-    float log_ratio = max(a - b, -FLT_MAX);
+    // Where the teacher is -inf this is finite: the precise max drops a NaN.
+    float log_ratio = precise::max(a - b, -FLT_MAX);
     q_sum += q;
     p_sum += p;
     difference += q - p;
@@ -237,16 +237,15 @@ inline Divergence divergence(
     Teacher teacher,
     Part part,
     threadgroup float* scratch,
-    Place place) {
+    Team team) {
   PairSums s = {empty_normalizer(), empty_normalizer(), 0.0f, 0.0f, 0.0f};
   walk<false>(s, student, teacher, part);
-  d.q.maxval = lanes_max(s.q.maxval, scratch, place);
-  d.p.maxval = lanes_max(s.p.maxval, scratch + SIMD_SIZE, place);
+  d.q.maxval = team_max(s.q.maxval, scratch, team);
+  d.p.maxval = team_max(s.p.maxval, scratch + SIMD_SIZE, team);
   s = rebase(s, d.q.maxval, d.p.maxval);
-  float q_sum = lanes_sum(s.q.sum, scratch + 2 * SIMD_SIZE, place);
-  float p_sum = lanes_sum(s.p.sum, scratch + 3 * SIMD_SIZE, place);
-  float change =
-      lanes_sum(s.difference, scratch + 4 * SIMD_SIZE, place) / p_sum;
+  float q_sum = team_sum(s.q.sum, scratch + 2 * SIMD_SIZE, team);
+  float p_sum = team_sum(s.p.sum, scratch + 3 * SIMD_SIZE, team);
+  float change = team_sum(s.difference, scratch + 4 * SIMD_SIZE, team) / p_sum;
   float log_q_over_p = abs(change) < SERIES_LIMIT ? log1p_series(change)
                                                   : precise::log(q_sum / p_sum);
   bool has_softmax = q_sum * p_sum > 0.0f;
@@ -258,11 +257,11 @@ inline Divergence divergence(
   d.q.kl = d.p.kl = 0.0f;
   if (JS) {
     walk<true>(d, student, teacher, part);
-    d.q.kl = lanes_sum(d.q.kl, scratch + 5 * SIMD_SIZE, place);
-    d.p.kl = lanes_sum(d.p.kl, scratch + 6 * SIMD_SIZE, place);
+    d.q.kl = team_sum(d.q.kl, scratch + 5 * SIMD_SIZE, team);
+    d.p.kl = team_sum(d.p.kl, scratch + 6 * SIMD_SIZE, team);
   } else {
     float own = s.largest_log_ratio == INFINITY ? INFINITY : s.log_ratios;
-    float log_ratios = lanes_sum(own, scratch + 5 * SIMD_SIZE, place);
+    float log_ratios = team_sum(own, scratch + 5 * SIMD_SIZE, team);
     d.p.kl = has_softmax ? log_ratios / p_sum + log_q_over_p : NAN;
   }
   return d;

@@ -75,7 +75,7 @@ write(device T* row, int64_t stride, uint first, const thread float* vals) {
   if (N > 1 && LANES > 1) {
     constexpr int WIDTH = 16 / sizeof(T);
     for (int i = 0; i + WIDTH <= N; i += WIDTH) {
-      store(row + first + i, 0, WIDTH, vals + i);
+      store_wide(row + first + i, vals + i);
     }
     return;
   }

@@ -26,8 +26,9 @@ for (size_t next = task; next < n_rows;
 }
 
 #if REDUCE
-total = xent::group_sum(total, scratch, place);
-total_share = xent::group_sum(total_share, scratch + xent::SIMD_SIZE, place);
+team = {lid, THREADS};
+total = xent::team_sum(total, scratch, team);
+total_share = xent::team_sum(total_share, scratch + xent::SIMD_SIZE, team);
 if (lid == 0) {
   if (MEAN) {
     total = xent::mean_of(total, total_share);

@@ -94,7 +94,7 @@ read(const device T* row, int64_t stride, uint first, thread float* vals) {
   constexpr int WIDTH = 16 / sizeof(T);
   if (N >= WIDTH && LANES > 1 && (ALIGNED || skew(row + first) == 0)) {
     for (int i = 0; i + WIDTH <= N; i += WIDTH) {
-      load_wide(row + first + i, vals + i);
+      unpack_wide<T>(load_wide(row + first + i), vals + i);
     }
     return;
   }

@@ -29,14 +29,6 @@ inline Sums empty_sums() {
   return {empty_normalizer(), 0.0f, 0.0f, 0.0f, NO_CLASS};
 }
 
-template <int N>
-inline float max_of(float maxval, const thread float* vals) {
-  for (int i = 0; i < N; i++) {
-    maxval = max(maxval, vals[i]);
-  }
-  return maxval;
-}
-
 inline Sums rebase(Sums s, float maxval) {
   float x = s.n.maxval - maxval;
   float factor = fast::exp(x);
@@ -78,25 +70,12 @@ add(Sums s, const thread Row<T, P>& row, uint first, thread float* z) {
   return s;
 }
 
-inline float lanes_max(float val, threadgroup float* scratch, Place p) {
-  if (LANES > SIMD_SIZE) {
-    return group_max(val, scratch, p);
-  }
-  return LANES == SIMD_SIZE ? simd_max(val) : val;
-}
-
-inline float lanes_sum(float val, threadgroup float* scratch, Place p) {
-  if (LANES > SIMD_SIZE) {
-    return group_sum(val, scratch, p);
-  }
-  return LANES == SIMD_SIZE ? simd_sum(val) : val;
-}
-
 // In halves, which floats hold exactly. Needs 2 * SIMD_SIZE floats of scratch.
-inline int lanes_min(int val, threadgroup float* scratch, Place p) {
-  int high = -int(lanes_max(-float(val >> 16), scratch, p));
+inline int team_min(int val, threadgroup float* scratch, Team team) {
+  int high = -int(team_max(-float(val >> 16), scratch, team));
   int own_low = val >> 16 == high ? val & 0xffff : 0xffff;
-  return high << 16 | -int(lanes_max(-float(own_low), scratch + SIMD_SIZE, p));
+  return high << 16 |
+      -int(team_max(-float(own_low), scratch + SIMD_SIZE, team));
 }
 
 template <typename T, typename P>
@@ -115,7 +94,7 @@ inline Statistics statistics(
     const thread Row<T, P>& row,
     Part part,
     threadgroup float* scratch,
-    Place p) {
+    Team team) {
   Sums s = empty_sums();
   if (row.label < ABSENT) {
     return {s.n.maxval, -INFINITY, score(row), 0.0f, 0.0f, 0.0f, NO_CLASS};
@@ -143,18 +122,19 @@ inline Statistics statistics(
     s = add<1>(s, row, single(part, i), &z);
   }
 
-  s = rebase(s, lanes_max(s.n.maxval, scratch, p));
-  float sum = lanes_sum(s.n.sum, scratch + SIMD_SIZE, p);
+  s = rebase(s, team_max(s.n.maxval, scratch, team));
+  float sum = team_sum(s.n.sum, scratch + SIMD_SIZE, team);
   Statistics all = {s.n.maxval, precise::log(sum), score(row)};
   if (SPREAD) {
-    all.qz_sum = q_unit(row) * lanes_sum(s.qz_sum, scratch + 2 * SIMD_SIZE, p);
-    all.q_sum = q_unit(row) * lanes_sum(s.q_sum, scratch + 3 * SIMD_SIZE, p);
+    all.qz_sum =
+        q_unit(row) * team_sum(s.qz_sum, scratch + 2 * SIMD_SIZE, team);
+    all.q_sum = q_unit(row) * team_sum(s.q_sum, scratch + 3 * SIMD_SIZE, team);
   }
   if (ENTROPY) {
-    all.pz_sum = lanes_sum(s.pz_sum, scratch + 4 * SIMD_SIZE, p);
+    all.pz_sum = team_sum(s.pz_sum, scratch + 4 * SIMD_SIZE, team);
   }
   if (ARGMAX) {
-    all.argmax = lanes_min(s.argmax, scratch + 5 * SIMD_SIZE, p);
+    all.argmax = team_min(s.argmax, scratch + 5 * SIMD_SIZE, team);
   }
   return all;
 }

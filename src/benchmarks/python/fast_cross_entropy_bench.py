@@ -9,6 +9,8 @@ import mlx.core as mx
 
 Loss = Callable[[mx.array, mx.array], mx.array]
 
+CLASSES = [10, 100, 1000, 4096, 50257, 128256]
+
 
 def fused(logits: mx.array, targets: mx.array) -> mx.array:
     return mx.fast.cross_entropy(logits, targets).mean()
@@ -64,21 +66,23 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=1024)
-    parser.add_argument("--classes", type=int, nargs="+", default=[4096, 50257, 128256])
+    parser.add_argument("--rows", type=int, help="default: 1024, more for short rows")
+    parser.add_argument("--classes", type=int, nargs="+", default=CLASSES)
     parser.add_argument("--repeats", type=int, default=20)
     args = parser.parse_args()
 
-    print(f"{args.rows} rows. Peak memory is in units of the logits.\n")
+    print("Peak memory is in units of the logits.\n")
     print(
-        "| classes | dtype | path | loss, ms | with gradient, ms "
+        "| rows | classes | dtype | path | loss, ms | with gradient, ms "
         "| peak, together | peak, loss first |"
     )
-    print("| --- " * 7 + "|")
+    print("| --- " * 8 + "|")
     dtypes = ["float32", "float16", "bfloat16"]
     for classes, dtype, fn in itertools.product(args.classes, dtypes, [unfused, fused]):
-        results = measure(fn, args.rows, classes, getattr(mx, dtype), args.repeats)
-        cells = [str(classes), dtype, fn.__name__] + [f"{x:.2f}" for x in results]
+        rows = args.rows or max(1024, 2**22 // classes)
+        results = measure(fn, rows, classes, getattr(mx, dtype), args.repeats)
+        cells = [str(rows), str(classes), dtype, fn.__name__]
+        cells += [f"{x:.2f}" for x in results]
         print("| " + " | ".join(cells) + " |", flush=True)
 
 

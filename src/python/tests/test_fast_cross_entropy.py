@@ -11,8 +11,8 @@ import numpy as np
 # The relative tolerance of a gradient, which has the dtype of the logits.
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 1e-3, mx.bfloat16: 8e-3}
 
-# Shorter than one wide read, and long enough for several SIMD groups.
-SIZES = [7, 4099]
+# Rows that share a threadgroup, a block that takes one, and the looped variant.
+SIZES = [7, 1027, 4099]
 
 skip_on_cuda = unittest.skipIf(mx.cuda.is_available(), "Not handled by the CUDA kernel")
 
@@ -82,10 +82,16 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
         self.assertGradClose(grad[::2], expected_grad)
 
     def test_sizes(self):
-        sizes = [1, 2, 33, 1000, 4095, 4096, 4097, 8192, 50257]
+        # The number of threads for a row, and the variant, change at powers of two.
+        sizes = [2**k + d for k in range(1, 14) for d in (-1, 0, 1)] + [1000, 50257]
         for dtype, n in itertools.product(TOLERANCES, sizes):
             with self.subTest(dtype=dtype, n=n):
                 self.check(*random_inputs((9, n), dtype), mx.random.normal((9,)))
+
+    def test_last_threadgroup_not_full(self):
+        for rows, n in itertools.product([1, 127, 128, 129, 1001], [10, 100, 500]):
+            with self.subTest(rows=rows, n=n):
+                self.check(*random_inputs((rows, n), mx.bfloat16))
 
     def test_batch_shapes(self):
         for shape in [(5,), (1, 5), (2, 3, 5), (2, 1, 3, 4099)]:
@@ -194,9 +200,9 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
             self.assertClose(fn(logits, targets), reference(logits, targets)[0])
 
     def test_donation(self):
-        for n, keep_logits in itertools.product([4096, 8193], [False, True]):
+        for n, keep_logits in itertools.product([100, 4096, 8193], [False, True]):
             with self.subTest(n=n, keep_logits=keep_logits):
-                logits, targets = random_inputs((256, n))
+                logits, targets = random_inputs((2**20 // n + 1, n))
                 original = to_numpy(logits)
                 _, expected = reference(logits, targets)
                 loss, grad = loss_and_grad(logits, targets)

@@ -6,6 +6,7 @@
 #include "mlx/backend/metal/kernels.h"
 #include "mlx/backend/metal/utils.h"
 #include "mlx/fast_primitives.h"
+#include "mlx/utils.h"
 
 namespace mlx::core::fast {
 
@@ -14,8 +15,11 @@ namespace {
 constexpr size_t SIMD_SIZE = 32;
 constexpr size_t MAX_GROUP_SIZE = 512;
 
-// Enough for two rounds of reads, which outweigh the reduction that follows.
-constexpr size_t MIN_BYTES_PER_THREAD = 64;
+// The threads of a threadgroup that short rows share.
+constexpr size_t SHARED_GROUP_SIZE = 128;
+
+// A thread's part of a block. It has to match BLOCK_READS in the kernels.
+constexpr size_t BYTES_PER_THREAD = 64;
 
 // A grid dimension holds fewer than 2^32 threads.
 constexpr size_t MAX_ROWS_PER_DISPATCH = 1 << 22;
@@ -29,7 +33,7 @@ array ensure_row_contiguous(const array& x, const Stream& s) {
   return x_copy;
 }
 
-// Runs a threadgroup for each row of the logits, which are the first input.
+// Runs a team of threads for each row of the logits, which are the first input.
 void dispatch_rows(
     const std::string& name,
     const std::vector<array>& inputs,
@@ -43,13 +47,27 @@ void dispatch_rows(
       metal::device(s.device), name + "_" + type_to_name(logits), logits);
   size_t limit =
       std::min<size_t>(MAX_GROUP_SIZE, kernel->maxTotalThreadsPerThreadgroup());
-  size_t n_simds = std::min(
-      ceildiv(axis_size * logits.itemsize(), SIMD_SIZE * MIN_BYTES_PER_THREAD),
-      limit / SIMD_SIZE);
+  limit -= limit % SIMD_SIZE;
+
+  // As task_of in the kernels expects.
+  size_t team_size = ceildiv(axis_size * logits.itemsize(), BYTES_PER_THREAD);
+  size_t rows_per_group = 1;
+  if (team_size <= SIMD_SIZE) {
+    team_size = next_power_of_2(team_size);
+    rows_per_group = std::min(SHARED_GROUP_SIZE, limit) / team_size;
+  } else {
+    team_size = std::min(ceildiv(team_size, SIMD_SIZE) * SIMD_SIZE, limit);
+  }
 
   auto& compute_encoder = metal::get_command_encoder(s);
   compute_encoder.set_compute_pipeline_state(kernel);
-  for (size_t row = 0; row < n_rows; row += MAX_ROWS_PER_DISPATCH) {
+  for (size_t row = 0; row < n_rows;) {
+    // The kernels do not know the number of rows, so those that do not fill a
+    // threadgroup get a smaller one, in a dispatch of its own.
+    size_t rows_left = std::min(n_rows - row, MAX_ROWS_PER_DISPATCH);
+    rows_per_group = std::min(rows_per_group, rows_left);
+    size_t n_groups = rows_left / rows_per_group;
+
     int index = 0;
     for (const array& in : inputs) {
       compute_encoder.set_input_array(in, index++, in.nbytes() / n_rows * row);
@@ -57,8 +75,8 @@ void dispatch_rows(
     compute_encoder.set_output_array(out, index++, out.nbytes() / n_rows * row);
     compute_encoder.set_bytes(axis_size, index);
     compute_encoder.dispatch_threadgroups(
-        MTL::Size(std::min(n_rows - row, MAX_ROWS_PER_DISPATCH), 1, 1),
-        MTL::Size(n_simds * SIMD_SIZE, 1, 1));
+        MTL::Size(n_groups, 1, 1), MTL::Size(rows_per_group * team_size, 1, 1));
+    row += n_groups * rows_per_group;
   }
 }
 
