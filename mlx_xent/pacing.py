@@ -7,6 +7,7 @@ does stop while more than 10 tasks are unfinished, so we hold it back with empty
 
 import functools
 import os
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -16,14 +17,19 @@ from .arithmetic import constant
 from .autodiff import Named
 
 # Given FEW and MANY in turn, or HALF twice, the host waits for the last step but one, so the
-# device always has work. Given ALL, it waits for the last.
-FEW, HALF, MANY, ALL = 2, 6, 9, 11
+# device always has work. Given ALL, it waits for the last. That is a task more than it needs,
+# since MLX counts a task as finished just before it frees the task's arrays.
+FEW, HALF, MANY, ALL = 2, 6, 10, 12
 
 _CPU_OPS_PER_TASK = 5
 # A GPU task ends once its arrays pass this many times 2**20 elements, on the largest devices.
 _COMMIT_LIMIT = {"metal": 50, "cuda": 1000}
 # Metal counts a buffer once however often it is bound.
 _MAX_COPIES = {"metal": 1, "cuda": 32}
+# Past this limit the ballast would take more memory than pacing saves.
+_MAX_COMMIT_LIMIT = 1000
+# The arrays of a step that one kernel binds. Metal allows 31 buffers in all.
+_MAX_BOUND = 24
 
 
 def platform() -> str:
@@ -47,26 +53,59 @@ class Pacer:
         if not step or not arrays:
             return arrays
         waits = [mx.stop_gradient(x) for x in step]
-        if tasks:
-            token = mx.depends(constant((0,), mx.int32), waits)
-            if self.platform == "cpu":
-                for _ in range(tasks * _CPU_OPS_PER_TASK):
-                    token = mx.cumsum(token, 0)  # which mx.compile keeps
-            else:
-                for _ in range(tasks):
-                    token = _idle(self.platform, token, self._copies)
-            waits = [token]
+        if tasks and self.platform == "cpu":
+            waits = [_after_cpu_tasks(waits, tasks)]
+        elif tasks and self._copies:
+            waits = [self._after_gpu_tasks(waits, tasks)]
         return dict(zip(arrays, mx.depends(list(arrays.values()), waits), strict=True))
+
+    def _after_gpu_tasks(self, step: list[mx.array], tasks: int) -> mx.array:
+        """On Metal a kernel waits only for the arrays that it binds, whatever it depends on."""
+        token, step = constant((0,), mx.int32), [x for x in step if x.size]
+        while len(step) > _MAX_BOUND:
+            token, step = _idle(self.platform, token, step[:_MAX_BOUND]), step[_MAX_BOUND:]
+        for _ in range(tasks):
+            token, step = _idle(self.platform, token, [*self._copies, *step]), []
+        return token
 
     @functools.cached_property
     def _copies(self) -> list[mx.array]:
-        """What a kernel has to bind to end a GPU task."""
-        setting = os.environ.get("MLX_MAX_MB_PER_BUFFER") or _COMMIT_LIMIT[self.platform]
-        limit = (min(int(setting), _COMMIT_LIMIT["cuda"]) + 1) << 20
-        ballast, least = self.ballast, limit // _MAX_COPIES[self.platform] + 1
-        if ballast is None or ballast.size < least:
-            ballast = _idle(self.platform, constant((0,), mx.int32), [], least, mx.uint8)
-        return [ballast] * (limit // ballast.size + 1)
+        """What a kernel has to bind to end a GPU task. Nothing if that is out of reach."""
+        if (limit := _commit_limit()) > _MAX_COMMIT_LIMIT:
+            message = (
+                f"MLX_MAX_MB_PER_BUFFER is {limit}, so mlx_xent cannot bound the memory of the "
+                f"logits. Set it to at most {_MAX_COMMIT_LIMIT}."
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            return []
+        ballast = self.ballast
+        if size := ballast_bytes(ballast):
+            ballast = _idle(self.platform, constant((0,), mx.int32), [], size, mx.uint8)
+        assert ballast is not None
+        return [ballast] * (((limit + 1) << 20) // ballast.size + 1)
+
+
+def ballast_bytes(at_hand: mx.array | None = None) -> int:
+    """What a `Pacer` allocates, if the array that it is given is too small to end a task."""
+    if platform() == "cpu" or (limit := _commit_limit()) > _MAX_COMMIT_LIMIT:
+        return 0
+    least = ((limit + 1) << 20) // _MAX_COPIES[platform()] + 1
+    return least if at_hand is None or at_hand.size < least else 0
+
+
+def _commit_limit() -> int:
+    """A device keeps the limit that it started with, so one that was lowered since is no help."""
+    name = "MLX_MAX_MB_PER_BUFFER"
+    limit = int(os.environ.get(name) or _COMMIT_LIMIT[platform()])
+    config = getattr(mx, "config", None)  # not in MLX 0.32.2
+    return limit if config is None else max(limit, config.get(name, limit))
+
+
+def _after_cpu_tasks(step: list[mx.array], tasks: int) -> mx.array:
+    token = mx.depends(constant((0,), mx.int32), step)
+    for _ in range(tasks * _CPU_OPS_PER_TASK):
+        token = mx.cumsum(token, 0)  # which mx.compile keeps
+    return token
 
 
 def _idle(
@@ -75,7 +114,7 @@ def _idle(
     """The output of a kernel that binds some arrays and only copies the token."""
     return _idle_kernel(platform, len(bound))(
         inputs=[token, *bound],
-        template=[("Out", dtype), *[("Ballast", x.dtype) for x in bound[:1]]],
+        template=[("Out", dtype)],
         grid=(1, 1, 1),
         threadgroup=(1, 1, 1),
         output_shapes=[(size,)],
@@ -85,10 +124,10 @@ def _idle(
 
 
 @functools.cache
-def _idle_kernel(platform: str, copies: int) -> Any:
+def _idle_kernel(platform: str, n_bound: int) -> Any:
     return getattr(mx.fast, f"{platform}_kernel")(
-        name=f"xent_idle_{copies}",
-        input_names=["token", *(f"ballast{i}" for i in range(copies))],
+        name=f"xent_idle_{n_bound}",
+        input_names=["token", *(f"bound{i}" for i in range(n_bound))],
         output_names=["out"],
         source="out[0] = Out(token[0]);",
         ensure_row_contiguous=False,

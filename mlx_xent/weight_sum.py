@@ -69,6 +69,8 @@ def finished(
         elif head.arrays["x"].itemsize > 2:
             blocks = [slice(None)]
         parts = [parts[0][classes] for classes in blocks]
+    if head.quantization:
+        pacer = Pacer()  # Metal would count the weight at the size of the slice that came first
     done: Arrays = []
     for dw, classes in zip(parts, blocks, strict=True):
         if n_chunks > 1 or len(parts) > 1:  # the first waits until the old sum has been freed

@@ -6,7 +6,7 @@ import pytest
 
 from mlx_xent import Logits, cross_entropy, linear_cross_entropy, map_logits, nll_loss, spread
 from mlx_xent.commands.measure import peak_bytes
-from mlx_xent.pacing import Pacer, platform
+from mlx_xent.pacing import Pacer, ballast_bytes
 
 from .memory import settled_memory
 from .reference import every_option, probabilities, problem
@@ -20,8 +20,7 @@ def extra_bytes(function, *inputs, ballasts=1):
     mx.eval(inputs)
     mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
     before = settled_memory()
-    ballast = 0 if platform() == "cpu" else ballasts * Pacer()._copies[0].nbytes
-    return peak_bytes(lambda: function(*inputs)) - before - ballast
+    return peak_bytes(lambda: function(*inputs)) - before - ballasts * ballast_bytes()
 
 
 @pytest.mark.parametrize("layout", ["rows", "channels", "view", "probabilities", "nll"])
