@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import nanobind
 import pytest
@@ -214,6 +215,18 @@ def test_no_compiler(project, monkeypatch, variable, match):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv(variable, str(project.folder / "nothing"))
     failure(f"no C\\+\\+ compiler.*{match}")
+
+
+@pytest.mark.parametrize("setting", ["", "c++", "c++ -arch arm64"])
+def test_a_macs_shim_is_not_a_compiler(project, monkeypatch, setting):
+    shim = project.folder / "c++"
+    shim.write_text("#!/bin/sh\necho No developer tools were found >&2; exit 1")
+    shim.chmod(0o755)
+    monkeypatch.setenv("PATH", str(project.folder))
+    monkeypatch.setenv("CXX", setting)
+    monkeypatch.setattr(build, "sys", SimpleNamespace(**vars(sys) | {"platform": "darwin"}))
+    failure("No developer tools were found.*xcode-select --install")
+    assert project.steps() == []
 
 
 @pytest.mark.parametrize("package", ["cmake", "ninja", "nanobind"])

@@ -101,14 +101,19 @@ def _seal(folder: Path) -> Path:
 
 def _compiler() -> Path:
     setting = os.environ.get("CXX", "").strip()
-    names = [setting, *shlex.split(setting)[:1]] if setting else ["c++", "g++", "clang++"]
-    for name in names:
+    commands = [[setting], shlex.split(setting)] if setting else [["c++"], ["g++"], ["clang++"]]
+    install = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
+    for name, *flags in commands:
         if path := shutil.which(name):
+            # With no developer tools, a Mac has shims in their place.
+            trial = subprocess.run([path, *flags, "--version"], capture_output=True)
+            if trial.returncode:
+                why = trial.stderr.decode(errors="replace").strip() or "it gives no reason"
+                raise RuntimeError(f"{path} does not run ({why}); {install}, or set CXX")
             return Path(path)
     if setting:
         raise RuntimeError(f"no C++ compiler at CXX={setting}; correct or unset it")
-    remedy = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
-    raise RuntimeError(f"no C++ compiler was found; {remedy}, or set CXX")
+    raise RuntimeError(f"no C++ compiler was found; {install}, or set CXX")
 
 
 def _check_python_headers() -> None:
