@@ -58,6 +58,7 @@ for mode in off on; do
   step "Benchmark" "$python" source/benchmarks/python/fast_cross_entropy_bench.py || true
   step "Installing mlx_xent" "$python" -m pip install --quiet "$root" "${nanobind:-nanobind}" ||
     continue
+  step "mlx_xent check of the CPU" "$python" -m mlx_xent check --cpu --require-tuned || true
   # If Apple's compiler rejects the kernels, the fallback is right and would be timed.
   step "mlx_xent check" "$python" -m mlx_xent check --require-tuned || continue
   step "mlx_xent bench" "$python" -m mlx_xent bench || true
@@ -67,9 +68,11 @@ done
 printf '\n## Unpatched MLX\n' >>"$report"
 enter_venv "$root/build/venvs/report"
 cd "$root/build"
-step "Installing mlx_xent and mlx-lm" python -m pip install --quiet "$root$(extras lm)" &&
+if step "Installing mlx_xent and mlx-lm" python -m pip install --quiet "$root$(extras lm)"; then
+  step "mlx_xent check of the CPU" python -m mlx_xent check --cpu --require-tuned || true
   step "mlx_xent check" python -m mlx_xent check --require-tuned &&
-  step "mlx_xent bench, with heads and steps" python -m mlx_xent bench --head --step || true
+    step "mlx_xent bench, with heads and steps" python -m mlx_xent bench --head --step || true
+fi
 
 rm -f "$log"
 echo "Wrote $report"

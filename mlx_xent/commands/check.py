@@ -1,4 +1,4 @@
-"""Check this machine's back end against float64."""
+"""Check this machine's back end against float64, and a head's memory against its bound."""
 
 import argparse
 from typing import Any
@@ -11,7 +11,7 @@ from ..divergences import js_div, kl_div
 from ..logits import Logits
 from ..losses import cross_entropy, linear_cross_entropy
 from ..statistics import token_stats
-from . import machine
+from . import bound, machine
 
 LOSS_TOLERANCE = 1e-5
 # Relative to the largest gradient of a row: float32 error, or the dtype's rounding.
@@ -35,9 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--require-tuned", action="store_true", help="also fail if the back end is 'composed'"
     )
+    parser.add_argument("--cpu", action="store_true", help="check the CPU, though there is a GPU")
 
 
 def run(args: argparse.Namespace) -> int:
+    with mx.stream(mx.cpu if args.cpu else mx.default_device()):
+        return _check(args.require_tuned)
+
+
+def _check(require_tuned: bool) -> int:
     description = machine.describe()
     machine.print_description(description)
     print(f"{'case':22}{'dtype':10}{'options':9}{'loss error':>12}{'gradient error':>16}")
@@ -52,14 +58,28 @@ def run(args: argparse.Namespace) -> int:
             passed.append(_report(name, dtype, on, *_divergence(shape, dtype, on, beta)))
     errors = _divergence((4, 128256), mx.float32, False, None, noise=0.014)
     passed.append(_report("kl_div of 1e-4", mx.float32, False, *errors, SMALL_KL_TOLERANCE))
+    is_tuned = description["back end"] != "composed"
+    is_bounded = not is_tuned or _report_memory()  # plain ops have temporaries of their own
     if not all(passed):
         print("\nFAILED: results differ from float64.")
         return 1
-    if args.require_tuned and description["back end"] == "composed":
+    if not is_bounded:
+        print("\nFAILED: the results are right, but a head takes more memory than it should.")
+        return 1
+    if require_tuned and not is_tuned:
         print("\nFAILED: the results are right, but the tuned back end did not run.")
         return 1
     print("\nOK")
     return 0
+
+
+def _report_memory() -> bool:
+    print(f"\n{f'memory, in {bound.CHUNKS} chunks':41}{'peak MiB':>12}{'bound MiB':>16}")
+    passed = []
+    for name, peak, most in bound.peaks():
+        passed.append(ok := peak <= most)
+        print(f"{name:41}{peak / 2**20:12.1f}{most / 2**20:16.1f}  {'ok' if ok else 'TOO MUCH'}")
+    return all(passed)
 
 
 def _report(

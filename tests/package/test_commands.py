@@ -11,6 +11,7 @@ from mlx_xent import backends
 from mlx_xent.__main__ import main
 from mlx_xent.backends import cpu, gpu, reference
 from mlx_xent.commands import bench
+from mlx_xent.pacing import Pacer
 
 
 @pytest.fixture
@@ -33,8 +34,30 @@ def choose_afresh(monkeypatch):
 def test_check(lazy_backend, command):
     status, report = command("check", "--require-tuned")
     assert f"back end: {mlx_xent.backend()}" in report
-    assert report.count("  ok\n") == 13
+    assert report.count("  ok\n") == 13 + 3 * (lazy_backend != "composed")
     assert status == (lazy_backend == "composed")
+
+
+def test_check_fails_if_nothing_holds_the_host_back(tuned, command, monkeypatch):
+    monkeypatch.setattr("mlx_xent.commands.check.CASES", [])
+    monkeypatch.setattr("mlx_xent.commands.check.SOFTMAX_CASES", [])
+    after = Pacer.after
+    monkeypatch.setattr(Pacer, "after", lambda self, arrays, step, _: after(self, arrays, step, 0))
+    status, report = command("check")
+    assert status == 1 and "TOO MUCH" in report and "MISMATCH" not in report
+
+
+def test_check_of_the_cpu_beside_a_gpu(command, monkeypatch):
+    def describe():
+        raise LookupError(mx.default_device())
+
+    streams, stream = [], mx.stream
+    monkeypatch.setattr(mx, "default_device", lambda: streams[-1] if streams else mx.gpu)
+    monkeypatch.setattr(mx, "stream", lambda device: streams.append(device) or stream(mx.cpu))
+    monkeypatch.setattr("mlx_xent.commands.machine.describe", describe)
+    for flags, device in ([], "gpu"), (["--cpu"], "cpu"):
+        with pytest.raises(LookupError, match=device):
+            command("check", *flags)
 
 
 @pytest.mark.parametrize("factor", [1.001, float("nan")])

@@ -180,6 +180,14 @@ def test_report_requires_the_tuned_back_end(project):
     assert report.count("mlx_xent check: FAILED") == 3 and "mlx_xent bench" not in report
 
 
+def test_report_builds_the_cpu_back_end_with_each_mlx(project):
+    project.env["FAIL"] = "*check --cpu --require-tuned"
+    project.run("scripts/report.sh", status=1)
+    report = (project.root / "build/report.md").read_text()
+    assert report.count("check of the CPU: FAILED") == report.count("FAILED") == 3
+    assert report.count("### mlx_xent bench") == 3
+
+
 def test_macos_job(project):
     project.run("ci/macos.sh", "on")
     assert len(list((project.root / "build/exported").iterdir())) == len(PATCHES)
