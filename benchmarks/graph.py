@@ -22,14 +22,15 @@ SETTINGS = SIZES | FLAGS | dict.fromkeys(SCALES, 2.0) | {"head_dim": 16}
 MODELS = {"llama": "Llama", "granite": "Granite (a scale)", "gemma2": "Gemma 2 (a cap)"}
 
 
-def measure(build: Callable[[], Any]) -> harness.Figures:
-    """The first call, and the least of the later ones."""
-    times = []
-    for _ in range(30):
-        start = time.perf_counter()
-        build()
-        times.append(1e3 * (time.perf_counter() - start))
-    return {"first_ms": times[0], "ms": min(times[1:])}
+def measure(*builds: Callable[[], Any]) -> list[harness.Figures]:
+    """For each, its first call and the least of its later ones. They take turns."""
+    times: list[list[float]] = [[] for _ in builds]
+    for _ in range(50):
+        for build, own in zip(builds, times, strict=True):
+            start = time.perf_counter()
+            build()
+            own.append(1e3 * (time.perf_counter() - start))
+    return [{"first_ms": own[0], "ms": min(own[1:])} for own in times]
 
 
 def model(name: str) -> nn.Module:
@@ -43,18 +44,20 @@ def main() -> None:
     results = harness.Results(harness.parser(__doc__).parse_args())
     batch = mx.ones((2, 33), mx.int32), mx.array([[0, 33]] * 2)
     backend()
+    losses = {"mlx-lm": default_loss, "mlx_xent": lm.loss}
     for name, work in MODELS.items():
-        for method, loss in ("mlx-lm", default_loss), ("mlx_xent", lm.loss):
-            for is_timed in False, True:  # the first model warms up Python and MLX
-                step = partial(nn.value_and_grad(m := model(name), loss), m, *batch)
-                results.add(measure, step, method, work=work) if is_timed else step()
+        for _ in range(2):  # the first model warms up Python and MLX
+            m = model(name)
+            found = measure(*(partial(nn.value_and_grad(m, f), m, *batch) for f in losses.values()))
+        for method, figures in zip(losses, found, strict=True):
+            results.add(dict, figures, method, work=work)
 
     logits, targets = mx.ones((8, 100)), mx.zeros(8, mx.int32)
     options: Any = {"weights": mx.ones(8), "class_weights": mx.ones(100), "label_smoothing": 0.1}
     for work, given in ("plain", {}), ("with options", options | {"z_loss": 1e-4}):
         mean = partial(cross_entropy, targets=targets, reduction="mean", **given)
         step = partial(mx.value_and_grad(mean), logits)
-        results.add(measure, step, "mlx_xent", work=f"`cross_entropy`, {work}")
+        results.add(dict, measure(step)[0], "mlx_xent", work=f"`cross_entropy`, {work}")
 
 
 if __name__ == "__main__":

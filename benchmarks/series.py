@@ -7,9 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_xent.arithmetic import to_numpy
 from mlx_xent.commands.check import float64
 from mlx_xent.commands.measure import median_ms
+from mlx_xent.compat.arithmetic import to_numpy
 
 from . import harness, series_on_cuda
 

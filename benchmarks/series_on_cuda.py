@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_xent.arithmetic import ceildiv, constant
 from mlx_xent.backends.gpu import source
+from mlx_xent.compat.arithmetic import ceildiv, constant
 
 INPUTS = {
     "cross_entropy": ["logits", "targets"],

@@ -15,10 +15,7 @@ def reject(name: str, got: str, needs: str) -> NoReturn:
 
 def array(name: str, x: Any, shape: tuple[int, ...] | None = None, why: str = "") -> mx.array:
     if not isinstance(x, mx.array):
-        kind = type(x).__name__
-        reject(
-            name, f"is a {kind}", "an mx.array" + (": call .array()" if kind == "Logits" else "")
-        )
+        reject(name, f"is a {type(x).__name__}", "an mx.array")
     if x.dtype == mx.complex64:
         reject(name, f"has dtype {x.dtype}", "real")
     if shape is not None and x.shape != shape:

@@ -1,25 +1,23 @@
 """Divergences between the softmaxes of two models' logits, for distillation."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
 from . import arguments, backends
-from .autodiff import Named, fused
-from .backends.interface import Backend, Divergence, Pair, Side
-from .chunks import Arrays, RowFunction
-from .logits import Logits
-from .mapping import map_rows, whole_logits
-from .options import Options, Reduction
-
-_SIDES = "student", "teacher"
+from .backends.interface import Pair, Side
+from .compat.autodiff import Arrays, Named
+from .logits.array import whole_recipe
+from .logits.reading import map_rows
+from .loop.chunks import RowFunction
+from .rows import differentiable
+from .rows.options import Options, Reduction
 
 
 def kl_div(
-    student: mx.array | Logits,
-    teacher: mx.array | Logits,
+    student: mx.array,
+    teacher: mx.array,
     *,
     mask: mx.array | None = None,
     reduction: Reduction = "none",
@@ -45,14 +43,12 @@ def kl_div(
     Example:
         >>> loss = kl_div(student / 2, teacher / 2, mask=is_completion, reduction="mean")
     """
-    return _divergence(
-        student, teacher, None, mask, Options(reduction=reduction, max_rows=max_rows)
-    )
+    return _divergence(student, teacher, None, mask, reduction, max_rows)
 
 
 def js_div(
-    student: mx.array | Logits,
-    teacher: mx.array | Logits,
+    student: mx.array,
+    teacher: mx.array,
     *,
     beta: float = 0.5,
     mask: mx.array | None = None,
@@ -72,23 +68,23 @@ def js_div(
     if not 1 / arguments.LARGEST <= arguments.number("beta", beta) < 1:
         needs = "between 0 and 1. At either end JS is 0, and kl_div is the limit that others use"
         arguments.reject("beta", f"is {beta}", needs)
-    options = Options(reduction=reduction, max_rows=max_rows)
-    return _divergence(student, teacher, float(beta), mask, options)
+    return _divergence(student, teacher, float(beta), mask, reduction, max_rows)
 
 
 def _divergence(
-    student: Any, teacher: Any, beta: float | None, mask: mx.array | None, options: Options
+    student: Any, teacher: Any, beta: float | None, mask: Any, reduction: Reduction, max_rows: Any
 ) -> mx.array:
-    sides = [whole_logits("student", student), whole_logits("teacher", teacher)]
+    max_rows = Options(reduction=reduction, max_rows=max_rows).max_rows
+    sides = [whole_recipe("student", student), whole_recipe("teacher", teacher)]
     if (shape := sides[0].shape) != sides[1].shape:
         arguments.reject("teacher", f"has shape {sides[1].shape}", f"{shape}, as the student's is")
     if mask is not None:
         arguments.array("mask", mask, shape[:-1], "one for each row")
         if mx.issubdtype(mask.dtype, mx.floating):
-            arguments.reject(
-                "mask", f"has dtype {mask.dtype}", "bool or integer, as `mask != 0` is"
-            )
+            needs = "bool or integer, as `mask != 0` is"
+            arguments.reject("mask", f"has dtype {mask.dtype}", needs)
         mask = mx.stop_gradient(mask != 0)
+    rows = {} if mask is None else {"mask": mask}
     transforms = [(side.scale, side.softcap) for side in sides]
 
     def pair(a: Named) -> Pair:
@@ -96,12 +92,10 @@ def _divergence(
         return Pair(q, p, a.get("mask"), beta)
 
     def inputs(chunks: Arrays, a: Named) -> Named:
-        return dict(zip(_SIDES, chunks, strict=True)) | (
-            {} if mask is None else {"mask": a["mask"]}
-        )
+        return {"student": chunks[0], "teacher": chunks[1]} | {name: a[name] for name in rows}
 
     def forward(chunks: Arrays, a: Named) -> Named:
-        return _differentiable(pair, inputs(chunks, a))
+        return differentiable.divergence(pair, inputs(chunks, a))
 
     def with_gradient(chunks: Arrays, a: Named, cotangent: mx.array) -> tuple[Named, mx.array]:
         given = pair(inputs(chunks, a))
@@ -112,43 +106,8 @@ def _divergence(
 
     # KL's gradient in the teacher has no bound.
     slopes = [2 * sides[0].scale, None if beta is None else 2 * sides[1].scale]
-    value = map_rows(
-        RowFunction(forward, with_gradient, slopes),
-        sides,
-        {} if mask is None else {"mask": mask},
-        counts=mask,
-        max_rows=options.max_rows,
-        total=options.reduction != "none",
-    )["value"]
-    if options.reduction != "mean":
+    fn, total = RowFunction(forward, with_gradient, slopes), reduction != "none"
+    value = map_rows(fn, sides, rows, counts=mask, max_rows=max_rows, total=total)["value"]
+    if reduction != "mean":
         return value
     return value / mx.maximum(math.prod(shape[:-1]) if mask is None else mask.sum(), 1)
-
-
-def _differentiable(pair: Callable[[Named], Pair], inputs: Named) -> Named:
-    """The divergence of stored rows. Only a side that is differentiated gets a gradient."""
-    backend = backends.select(pair(inputs).student)
-
-    def forward(a: Named) -> tuple[Named, Named]:
-        found = backend.divergence(pair(a))
-        return {"value": found.value}, found._asdict()
-
-    def reference(a: Named) -> Named:
-        return {"value": backends.reference.divergence(pair(a)).value}
-
-    def backward(inputs: Named, saved: Named, cotangent: Named, wanted: set[str]) -> Named:
-        def gradients(backend: Backend, a: Named, found: Divergence) -> Named:
-            which = "student" in wanted, "teacher" in wanted
-            grads = backend.divergence_gradient(pair(a), found, a["cotangent"], which)
-            return {name: g for name, g in zip(_SIDES, grads, strict=True) if g is not None}
-
-        def fast(a: Named) -> tuple[Named, Any]:
-            return gradients(backend, a, Divergence(*(a[k] for k in Divergence._fields))), ()
-
-        # The divergence is taken afresh, so that a second derivative sees it move.
-        def exact(a: Named) -> Named:
-            return gradients(backends.reference, a, backends.reference.divergence(pair(a)))
-
-        return fused(fast, exact, inputs | saved | {"cotangent": cotangent["value"]})
-
-    return fused(forward, reference, inputs, backward, _SIDES)

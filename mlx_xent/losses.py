@@ -6,15 +6,20 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from . import arguments, backends, differentiable
-from .arithmetic import nan_where
-from .autodiff import Named, fused
-from .backends.interface import INVALID
-from .formula import Objective
-from .logits import Logits, Precompute, as_logits
-from .options import OnInvalid, Options, Reduction
-from .ranks import find_shard
+from . import arguments, backends
+from .backends.interface import IGNORED, INVALID
+from .compat.arithmetic import nan_where
+from .compat.autodiff import Arrays, Named, fused
+from .compat.objects import handle
+from .logits.array import Logits, as_recipe
+from .logits.reading import map_rows
+from .logits.recipe import Operand, Precompute, Recipe
+from .loop.chunks import RowFunction
 from .row_loss import loss_of_rows
+from .rows import differentiable
+from .rows.formula import Objective
+from .rows.options import OnInvalid, Options, Reduction
+from .rows.ranks import find_shard
 
 
 def backend() -> str:
@@ -23,7 +28,7 @@ def backend() -> str:
 
 
 def cross_entropy(
-    logits: mx.array | Logits,
+    logits: mx.array,
     targets: mx.array,
     weights: mx.array | None = None,
     axis: int = -1,
@@ -72,23 +77,19 @@ def cross_entropy(
     options = Options(
         label_smoothing, reduction, ignore_index, logit_scale, softcap, z_loss, on_invalid, max_rows
     )
-    if isinstance(logits, Logits):
-        if arguments.axis(axis, logits.ndim) != logits.ndim - 1:
-            arguments.reject("axis", f"is {axis}", "the last for a Logits; or call .array()")
-        group = logits.group if group is None else group
-    else:
-        arguments.float_array("logits", logits)
-    shape, group = logits.shape, arguments.group(group)
+    recipe, shape = as_recipe("logits", logits), logits.shape
     axis = arguments.axis(axis, len(shape))
-    shard = find_shard(
-        group, shape[axis], math.prod(shape[:axis] + shape[axis + 1 :]), class_weights
-    )
+    group = arguments.group(recipe.settings.group if group is None else group)
+    if axis != len(shape) - 1 and recipe.projections:
+        recipe = Recipe.stored(handle(logits), recipe.settings)
+    n_rows = math.prod(shape[:axis] + shape[axis + 1 :])
+    shard = find_shard(group, shape[axis], n_rows, class_weights)
     objective = Objective.checked(
         shape, logits.dtype, axis, shard.classes, options, targets, weights, class_weights
     )
-    if isinstance(logits, mx.array) and group is None and max_rows is None:
-        return differentiable.loss(objective, logits)
-    return loss_of_rows(as_logits("logits", logits).replace(group=group), objective, shard)
+    if isinstance(recipe.node, Operand) and group is None and max_rows is None:
+        return differentiable.loss(objective, recipe.stored_base)
+    return loss_of_rows(recipe.with_settings(group=group), objective, shard)
 
 
 def linear_cross_entropy(
@@ -118,10 +119,9 @@ def linear_cross_entropy(
     """
     if head is None:
         arguments.reject("head", "is None", "an array or a module")
+    costs: Any = {"max_logit_bytes": max_logit_bytes, "precompute": precompute}
     return cross_entropy(
-        Logits(
-            hidden, head, bias, group=group, max_logit_bytes=max_logit_bytes, precompute=precompute
-        ),
+        Logits(hidden, head, bias, group=group, **costs),
         targets,
         weights,
         label_smoothing=label_smoothing,
@@ -158,14 +158,23 @@ def nll_loss(
     objective = Objective.checked(
         shape, inputs.dtype, axis, shape[axis], options, targets, None, class_weights
     )
-    return objective.loss({"nll": _negated_score(objective, inputs)}, objective.coefficients())
+    recipe, dtype = as_recipe("inputs", inputs), objective.dtype
+
+    def forward(chunks: Arrays, a: Named) -> Named:
+        return {"value": _negated_score(chunks[0], a["labels"], 1, dtype)}
+
+    if recipe.projections and axis == len(shape) - 1:
+        fn, rows = RowFunction(forward, cancels=["value"]), {"labels": objective.labels}
+        nll = map_rows(fn, [recipe.unfused()], rows, counts=objective.labels != IGNORED)["value"]
+    else:
+        nll = _negated_score(handle(inputs), objective.labels, axis, dtype)
+    return objective.loss({"nll": nll}, objective.coefficients())
 
 
-def _negated_score(objective: Objective, inputs: mx.array) -> mx.array:
+def _negated_score(inputs: mx.array, labels: mx.array, axis: int, dtype: mx.Dtype) -> mx.array:
     """A gather reads one element a row, so there is nothing for a kernel to fuse."""
-    axis, dtype = objective.axis, objective.dtype
     if inputs.size == 0:
-        return nan_where(objective.labels == INVALID, dtype)
+        return nan_where(labels == INVALID, dtype)
 
     def index(labels: mx.array) -> mx.array:
         return mx.expand_dims(mx.stop_gradient(mx.maximum(labels, 0)), axis)
@@ -184,5 +193,5 @@ def _negated_score(objective: Objective, inputs: mx.array) -> mx.array:
         at_target = mx.expand_dims(at_target, axis)
         return {"inputs": mx.put_along_axis(grad, index(labels), at_target, axis)}
 
-    arrays = {"inputs": inputs, "labels": objective.labels}
+    arrays = {"inputs": inputs, "labels": labels}
     return fused(lambda a: (gather(a), ()), gather, arrays, scatter)["nll"]

@@ -1,23 +1,24 @@
-"""Cross-entropy as a row function of a `Logits`: of whole rows, or of one rank's shard."""
+"""Cross-entropy as a row function of a recipe: of whole rows, or of one rank's shard."""
 
 import math
 from typing import Any
 
 import mlx.core as mx
 
-from . import backends, differentiable
-from .autodiff import Named, named
+from . import backends
 from .backends.interface import IGNORED, Rows, Statistics
-from .chunks import Arrays, RowFunction
-from .formula import Objective, as_terms, row_losses, terms_of
-from .heads import largest
-from .logits import Logits
-from .mapping import map_rows
-from .ranks import Shard
+from .compat.autodiff import Arrays, Named, named
+from .heads.head import largest
+from .logits.reading import map_rows
+from .logits.recipe import Recipe
+from .loop.chunks import RowFunction
+from .rows import differentiable
+from .rows.formula import Objective, as_terms, row_losses, terms_of
+from .rows.ranks import Shard
 
 
 def loss_of_rows(
-    logits: Logits, objective: Objective, shard: Shard, whole: Statistics | None = None
+    logits: Recipe, objective: Objective, shard: Shard, whole: Statistics | None = None
 ) -> mx.array:
     """The reduced loss. `whole` are the statistics of all shards, if the caller has them."""
     if whole is None and not shard.is_whole:
@@ -40,13 +41,13 @@ def loss_of_rows(
     is_fused = not whole and reader.first_cap is None
     fn = RowFunction(forward, with_gradient if is_fused else None, [reader.slope(coefficients)])
     # With known statistics, the forward pass has no logits at hand.
-    side = logits.replace(precompute="none") if whole else logits
+    side = logits.with_settings(precompute="none") if whole else logits
     total = objective.options.reduction != "none"
     outputs = reader.map(fn, side, coefficients | known, total)
     return objective.divided(outputs["value"])
 
 
-def shard_statistics(logits: Logits, objective: Objective, shard: Shard) -> Statistics:
+def shard_statistics(logits: Recipe, objective: Objective, shard: Shard) -> Statistics:
     """Those of this shard's classes, as constants."""
     reader = _Reader(logits, objective, shard)
 
@@ -54,19 +55,19 @@ def shard_statistics(logits: Logits, objective: Objective, shard: Shard) -> Stat
         rows = reader.rows(mx.stop_gradient(chunks[0]), a)
         return named(backends.select(rows).statistics(rows))
 
-    found = reader.map(RowFunction(forward), logits.replace(precompute="none"), {})
+    found = reader.map(RowFunction(forward, has_value=False), logits, {})
     return Statistics(**{name: mx.stop_gradient(x) for name, x in found.items()})
 
 
 class _Reader:
     """How a back end is to read the head's output: the objective's `Rows`, a chunk at a time."""
 
-    def __init__(self, logits: Logits, objective: Objective, shard: Shard) -> None:
-        rows = shard.localized(objective.rows(logits.hidden))
+    def __init__(self, logits: Recipe, objective: Objective, shard: Shard) -> None:
+        rows = shard.localized(objective.rows(objective.labels))  # a chunk will be the logits
         self.counts, self.max_rows = objective.labels != IGNORED, objective.options.max_rows
         self.arrays = {name: x for name, x in named(rows).items() if name != "logits"}
-        self.classes, self.is_stored = shard.classes, logits.head is None
-        self.is_float16 = logits._parts.arrays["x"].dtype == mx.float16
+        self.classes, self.is_stored = shard.classes, not logits.projections
+        self.is_float16 = any(p.source.hidden.dtype == mx.float16 for p in logits.projections)
         self.axis, self.scale, self.softcap = rows.axis, logits.scale * rows.scale, rows.softcap
         self.total_scale, self.first_cap = self.scale, None
         # A kernel takes one scale and one cap.
@@ -83,7 +84,7 @@ class _Reader:
         axis = self.axis if self.is_stored else 1
         return Rows(z, axis=axis, scale=self.scale, softcap=self.softcap, **given)
 
-    def map(self, fn: RowFunction, logits: Logits, rows: Named, total: bool = False) -> Named:
+    def map(self, fn: RowFunction, logits: Recipe, rows: Named, total: bool = False) -> Named:
         shared = {k: x for k, x in self.arrays.items() if k in ("mix", "class_weights")}
         rows = rows | {k: x for k, x in self.arrays.items() if k not in shared}
         return map_rows(
@@ -92,7 +93,7 @@ class _Reader:
 
     def slope(self, coefficients: Named) -> mx.array | float | None:
         """A bound on a row's `sum(abs(dlogits))`, which only float16 needs."""
-        if not self.is_float16 or self.is_stored:
+        if not self.is_float16:
             return None
         a, scale = self.arrays, abs(self.total_scale)
         q_sum = largest(a["class_weights"]) if "class_weights" in a else 1

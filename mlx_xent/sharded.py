@@ -17,13 +17,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from . import arguments
-from .autodiff import not_differentiable
 from .backends.interface import Statistics
-from .formula import Objective, terms_of
+from .compat.autodiff import not_differentiable
 from .logits import Logits
-from .options import Options
-from .ranks import Shard, pack, unpack
 from .row_loss import loss_of_rows, shard_statistics
+from .rows.formula import Objective, terms_of
+from .rows.options import Options
+from .rows.ranks import Shard, pack, unpack
 
 __all__ = ["gradients", "loss", "statistics"]
 
@@ -45,16 +45,17 @@ def statistics(
 
     Returns an array shaped `(floats, *rows)`, to be given unchanged to the other steps.
     """
-    logits = Logits(hidden, head, bias, max_logit_bytes=max_logit_bytes).replace(group=None)
+    logits = Logits(hidden, head, bias, max_logit_bytes=max_logit_bytes)
     shard = _shard(logits, vocab_start, vocab_size)
     objective = _objective(logits.shape, logits.dtype, shard.classes, targets, **options)
-    local = shard_statistics(logits, objective, shard)
+    local = shard_statistics(recipe := logits.recipe.with_settings(group=None), objective, shard)
     bounds = [
         mx.full((1, *objective.shape), at, objective.dtype)
         for at in (vocab_start, vocab_start + shard.width)
     ]
     message = mx.concatenate([pack(local, objective.labels), *bounds])
-    return not_differentiable({0: message}, logits._parts.arrays.values(), _USE_GRADIENTS)[0]
+    causes = [p.source.token for p in recipe.projections] or [hidden]
+    return not_differentiable(message, causes, _USE_GRADIENTS)
 
 
 def loss(
@@ -106,7 +107,7 @@ def gradients(
         logits = Logits(hidden, layer, own_bias, max_logit_bytes=max_logit_bytes)
         objective = _objective(logits.shape, logits.dtype, shard.classes, targets, **options)
         whole = _merged(messages, objective)
-        result = loss_of_rows(logits.replace(group=None), objective, shard, whole)
+        result = loss_of_rows(logits.recipe.with_settings(group=None), objective, shard, whole)
         if cotangent is None:
             return result.sum()
         return (arguments.array("cotangent", cotangent, result.shape, "the loss's") * result).sum()

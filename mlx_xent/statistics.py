@@ -1,20 +1,23 @@
 """What else people read from logits: log-probabilities, entropy, argmax and the top classes."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from . import arguments, backends, differentiable
-from .arithmetic import nan_where
-from .autodiff import Named
+from . import arguments, backends
 from .backends.composed import transform
 from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Terms, accumulator
-from .chunks import Arrays, RowFunction
-from .formula import Objective, terms_of
-from .logits import Logits
-from .mapping import map_rows, whole_logits
-from .options import Options
+from .compat.arithmetic import nan_where
+from .compat.autodiff import Arrays, Named
+from .logits.array import whole_recipe
+from .logits.reading import map_rows
+from .logits.recipe import Recipe
+from .loop.chunks import RowFunction
+from .rows import differentiable
+from .rows.formula import Objective, terms_of
+from .rows.options import Options
 
 
 class TokenStats(NamedTuple):
@@ -27,7 +30,7 @@ class TokenStats(NamedTuple):
 
 
 def token_stats(
-    logits: mx.array | Logits,
+    logits: mx.array,
     targets: mx.array | None = None,
     *,
     ignore_index: int | None = -100,
@@ -55,7 +58,7 @@ def token_stats(
         >>> stats = token_stats(logits, targets)
         >>> loss, accuracy = -stats.logprob.mean(), (stats.argmax == targets).mean()
     """
-    side = whole_logits("logits", logits)
+    side = whole_recipe("logits", logits)
     options = Options(ignore_index=ignore_index, max_rows=max_rows)
     if targets is None:
         names, labels = ["lse", "entropy"], mx.full(side.shape[:-1], ABSENT)
@@ -80,13 +83,14 @@ def token_stats(
         return outputs(terms_of(statistics, names, given.labels)), dlogits
 
     slope = 2 * side.scale * math.log(side.shape[-1] + 3)  # the entropy's is the largest
-    fn, counts = RowFunction(forward, with_gradient, [slope]), labels != IGNORED
+    fn = RowFunction(forward, with_gradient, [slope], targets is not None, cancels=["lse"])
+    counts = labels != IGNORED
     found = map_rows(fn, [side], {"labels": labels}, counts=counts, max_rows=options.max_rows)
     logprob = None if targets is None else 0 - found["value"]
     return TokenStats(logprob, found["lse"], found["entropy"], found["argmax"])
 
 
-def take(logits: mx.array | Logits, indices: mx.array) -> mx.array:
+def take(logits: mx.array, indices: mx.array) -> mx.array:
     """`mx.take_along_axis(logits, indices, -1)`, in float32.
 
     Args:
@@ -98,9 +102,9 @@ def take(logits: mx.array | Logits, indices: mx.array) -> mx.array:
         >>> values, indices = top_k(teacher_logits, 64)
         >>> loss = kl_div(take(student_logits, indices), values)
     """
-    side = whole_logits("logits", logits)
+    side = whole_recipe("logits", logits)
     leading, shape = side.shape[:-1], arguments.array("indices", indices).shape
-    if len(shape) != side.ndim or any(n not in (1, m) for n, m in zip(shape, leading)):  # noqa: B905
+    if len(shape) != len(side.shape) or any(n not in (1, m) for n, m in zip(shape, leading)):  # noqa: B905
         arguments.reject("indices", f"has shape {shape}", f"{leading} and one more axis")
     if not mx.issubdtype(indices.dtype, mx.integer):
         arguments.reject("indices", f"has dtype {indices.dtype}", "integer class indices")
@@ -114,10 +118,10 @@ def take(logits: mx.array | Logits, indices: mx.array) -> mx.array:
         return {"values": mx.where(invalid, nan_where(invalid, values.dtype), values)}
 
     rows = {"labels": mx.broadcast_to(labels, (*leading, shape[-1]))}
-    return map_rows(RowFunction(forward, None, [side.scale * shape[-1]]), [side], rows)["values"]
+    return map_rows(_gathering(forward, side, shape[-1]), [side], rows)["values"]
 
 
-def top_k(logits: mx.array | Logits, k: int) -> tuple[mx.array, mx.array]:
+def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
     """The `k` largest logits of each row, in float32, and their classes, in int32.
 
     Both are shaped `(..., k)`, with the largest first and ties in the order of their classes.
@@ -127,7 +131,7 @@ def top_k(logits: mx.array | Logits, k: int) -> tuple[mx.array, mx.array]:
         >>> values, indices = top_k(logits, 5)
         >>> top_5_accuracy = (indices == targets[..., None]).any(-1).mean()
     """
-    side = whole_logits("logits", logits)
+    side = whole_recipe("logits", logits)
     classes = side.shape[-1]
     k = arguments.integer("k", k, 1, classes)
     # A sort of whole rows would take ten chunks of memory. The k largest classes lie in the k
@@ -148,16 +152,20 @@ def top_k(logits: mx.array | Logits, k: int) -> tuple[mx.array, mx.array]:
         has_nan = mx.isnan(mx.concatenate([maxima, found], -1)).any(-1, keepdims=True)
         return {"values": values + nan_where(has_nan, values.dtype), "indices": indices}
 
-    found = map_rows(RowFunction(forward, None, [side.scale * k]), [side], {})
+    found = map_rows(_gathering(forward, side, k), [side], {})
     return found["values"], found["indices"]
 
 
-def _labels(targets: mx.array, side: Logits, options: Options) -> mx.array:
+def _labels(targets: mx.array, side: Recipe, options: Options) -> mx.array:
     shape, classes = (*targets.shape, side.shape[-1]), side.shape[-1]
     return Objective.checked(shape, side.dtype, targets.ndim, classes, options, targets).labels
 
 
-def _gather(side: Logits, z: mx.array, indices: mx.array) -> mx.array:
+def _gathering(forward: Callable[[Arrays, Named], Named], side: Recipe, k: int) -> RowFunction:
+    return RowFunction(forward, None, [side.scale * k], has_value=False, cancels=["values"])
+
+
+def _gather(side: Recipe, z: mx.array, indices: mx.array) -> mx.array:
     """Only the gathered logits are widened, scaled and capped."""
     values = mx.take_along_axis(z, mx.stop_gradient(indices), -1)
     return transform(values.astype(accumulator(z.dtype)), side.scale, side.softcap)[0]

@@ -5,7 +5,7 @@ So an operand that would make a derivative NaN is replaced before the op, not af
 
 import mlx.core as mx
 
-from ..arithmetic import accurate_sum, exp, log1p, nan_where, weigh
+from ..compat.arithmetic import accurate_sum, exp, log1p, nan_where, weigh
 from .interface import (
     ABSENT,
     IGNORED,

@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ..arithmetic import exp, logaddexp, weigh
+from ..compat.arithmetic import exp, logaddexp, weigh
 from .interface import IGNORED, NO_CLASS, Statistics
 
 

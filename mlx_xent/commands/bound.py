@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..compat.pacing import ballast_bytes
 from ..losses import linear_cross_entropy
-from ..pacing import ballast_bytes
 from .measure import peak_bytes
 
 CHUNKS = 16

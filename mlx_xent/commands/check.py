@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..arithmetic import to_numpy
+from ..compat.arithmetic import to_numpy
 from ..divergences import js_div, kl_div
 from ..logits import Logits
 from ..losses import cross_entropy, linear_cross_entropy

@@ -11,11 +11,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import lm
-from ..autodiff import Named
-from ..chunks import Arrays, RowFunction
+from ..compat.autodiff import Arrays, Named
 from ..divergences import kl_div
-from ..logits import Logits
-from ..mapping import map_rows, whole_logits
+from ..logits.array import Logits, whole_recipe
+from ..logits.reading import map_rows
+from ..loop.chunks import RowFunction
 from ..statistics import take, top_k
 from . import upstream
 
@@ -72,7 +72,7 @@ class _LogitFree:
 class _Targets:
     """All that the loss needs of a batch. mlx-lm only reads its shape and scales it."""
 
-    logits: Logits  # (B, L, V), or (B, L, K) if they are those of some classes
+    logits: Any  # a Logits (B, L, V), or (B, L, K) if it has some classes only
     classes: mx.array | None  # (B, L, K)
     mask: mx.array  # (B, L)
     n_tokens: int
@@ -116,14 +116,13 @@ def _mean_kl(student: Logits, targets: _Targets) -> mx.array:
         return kl_div(student, teacher, mask=mask, reduction="mean", max_rows=n_tokens)
 
     def forward(chunks: Arrays, a: Named) -> Named:
-        q = take(
-            Logits(chunks[0], None, scale=student.scale, softcap=student.softcap), a["classes"]
-        )
-        return {"value": kl_div(q, Logits(a["p"], None, scale=teacher.scale), mask=a["mask"])}
+        q = Logits(chunks[0], None, scale=student.scale, softcap=student.softcap)
+        p = Logits(a["p"], None, scale=teacher.scale)
+        return {"value": kl_div(take(q, a["classes"]), p, mask=a["mask"])}
 
     fn = RowFunction(forward, slopes=[2 * student.scale])
     rows = {"p": teacher.hidden, "classes": targets.classes, "mask": mask}
-    sides = [whole_logits("the student", student)]
+    sides = [whole_recipe("the student", student)]
     return map_rows(fn, sides, rows, counts=mask, max_rows=n_tokens, total=True)["value"] / n_tokens
 
 

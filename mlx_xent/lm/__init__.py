@@ -8,9 +8,10 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments
-from ..arithmetic import ceildiv
+from ..compat.arithmetic import ceildiv
+from ..logits import Logits
 from ..losses import cross_entropy
-from .split import logits
+from .calling import logits
 
 __all__ = ["iterate_batches", "logits", "loss", "token_losses"]
 
@@ -57,7 +58,10 @@ def token_losses(model: nn.Module, inputs: mx.array, targets: mx.array, **option
     costs = {
         name: options.pop(name) for name in ("max_logit_bytes", "precompute") if name in options
     }
-    return cross_entropy(logits(model, inputs).replace(**costs), targets, **options)
+    found = logits(model, inputs)
+    if not isinstance(found, Logits):
+        raise ValueError(f"model returned a {type(found).__name__}; it needs to return logits.")
+    return cross_entropy(found.replace(**costs) if costs else found, targets, **options)
 
 
 def iterate_batches(*args: Any, **kwargs: Any) -> Iterator[tuple[mx.array, mx.array, int]]:

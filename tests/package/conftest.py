@@ -1,4 +1,5 @@
 import functools
+import sys
 
 import mlx.core as mx
 import pytest
@@ -13,10 +14,23 @@ REAL = ["composed", "cpu", *(["gpu"] if HAS_GPU else [])]
 EVERY = [*REAL, *([] if HAS_GPU else ["simulator"])]
 
 
+@pytest.fixture
+def compiled_caps():
+    """For a test of a model whose cap is compiled."""
+    if sys.version_info < (3, 12) and mx.__version__.startswith("0.32.2"):
+        pytest.skip("here Python calls a compiled function past its __call__")
+
+
 @pytest.fixture(autouse=True)
 def seed():
     """Also clears the tracer that a failed `mx.compile` can leave in the random state."""
     mx.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def forget_warnings():
+    """A model class that stores its logits is named only once."""
+    mlx_xent.lm.calling._warned.clear()
 
 
 @functools.cache

@@ -1,8 +1,13 @@
-"""A baseline for measuring memory."""
+"""Measuring memory."""
 
 import gc
 
 import mlx.core as mx
+
+from mlx_xent.commands.measure import peak_bytes
+from mlx_xent.compat.pacing import ballast_bytes
+
+CLASSES, SIZE, CHUNK = 16384, 4, 8 << 20  # a head that is nothing beside its chunks
 
 
 def settled_memory():
@@ -10,3 +15,11 @@ def settled_memory():
     gc.collect()
     mx.synchronize()
     return mx.get_active_memory()
+
+
+def extra_bytes(function, *inputs, ballasts=1):
+    """The peak beyond the inputs, and beyond the ballast that paces a small head on a GPU."""
+    mx.eval(inputs)
+    mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
+    before = settled_memory()
+    return peak_bytes(lambda: function(*inputs)) - before - ballasts * ballast_bytes()

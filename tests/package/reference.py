@@ -14,6 +14,7 @@ ROUNDING = {
     mx.bfloat16: (2.0**-8, 2.0**-126),
     mx.float16: (2.0**-11, 2.0**-25),
 }
+WRAPS = {"eager": lambda f: f, "compiled": mx.compile, "checkpoint": mx.checkpoint}
 
 
 def to_numpy(x):
@@ -146,3 +147,16 @@ def every_option(rows, classes, seed=1):
 
 def probabilities(shape, axis=-1, dtype=mx.float32):
     return mx.softmax(2 * mx.random.normal(shape, key=mx.random.key(2)), axis).astype(dtype)
+
+
+def restride(x, rng):
+    """The same values in another memory layout."""
+    order = rng.permutation(x.ndim).tolist()
+    stored = x.transpose(order)
+    if rng.random() < 0.5:
+        margin = int(rng.integers(1, 9))
+        padded = mx.pad(stored, [(0, 0)] * (x.ndim - 1) + [(margin, 0)], constant_values=77)
+        stored = padded[..., margin:]
+    else:
+        stored = mx.contiguous(stored[..., ::-1])[..., ::-1]
+    return stored.transpose(np.argsort(order).tolist())

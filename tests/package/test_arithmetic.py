@@ -6,7 +6,7 @@ from tests.wheels import ROOT
 
 UNBUILDABLE = """
 import mlx.core as mx
-from mlx_xent.arithmetic import to_numpy
+from mlx_xent.compat.arithmetic import to_numpy
 
 mx.set_default_device(mx.cpu)
 try:

@@ -11,7 +11,7 @@ from mlx_xent import backends
 from mlx_xent.__main__ import main
 from mlx_xent.backends import cpu, gpu, reference
 from mlx_xent.commands import bench
-from mlx_xent.pacing import Pacer
+from mlx_xent.compat.pacing import Pacer
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from mlx_xent import Logits, autodiff, backends, cross_entropy, linear_cross_entropy, map_logits
+from mlx_xent import Logits, backends, cross_entropy, linear_cross_entropy, map_logits
+from mlx_xent.compat import autodiff
 
 from .graphs import matmuls
 

@@ -8,13 +8,12 @@ import mlx.nn as nn
 import pytest
 import torch
 
-from mlx_xent import Logits, backends, js_div, kl_div, take, token_stats, top_k
+from mlx_xent import Logits, backends, js_div, kl_div
 
 from .graphs import matmuls
-from .reference import assert_gradient, assert_loss, assert_near, to_torch
+from .memory import CHUNK, CLASSES, SIZE, extra_bytes
+from .reference import WRAPS, assert_gradient, assert_loss, assert_near, to_torch
 from .softmax_reference import torch_divergence, torch_z
-from .test_memory import CHUNK, CLASSES, SIZE, extra_bytes
-from .test_statistics import WRAPS
 
 both = pytest.mark.parametrize("beta", [None, 0.3], ids=["kl", "js"])
 STUDENT, TEACHER = {"scale": 0.5}, {"scale": 0.7, "softcap": 8.0}
@@ -246,17 +245,3 @@ LOGITS = mx.zeros((2, 5))
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         js_div(**{"student": LOGITS, "teacher": LOGITS} | options)
-
-
-def test_a_group_is_refused():
-    shard = Logits(LOGITS, None)._with(group="of two ranks")  # this process has no such group
-    calls = [
-        ("student", lambda: kl_div(shard, LOGITS)),
-        ("teacher", lambda: js_div(LOGITS, shard)),
-        ("logits", lambda: token_stats(shard)),
-        ("logits", lambda: take(shard, mx.array([[0]]))),
-        ("logits", lambda: top_k(shard, 1)),
-    ]
-    for name, call in calls:
-        with pytest.raises(ValueError, match=f"{name} is split over a group"):
-            call()

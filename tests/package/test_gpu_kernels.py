@@ -8,8 +8,8 @@ import pytest
 from mlx_xent import backends, cross_entropy
 from mlx_xent.backends.gpu import plan as planning
 from mlx_xent.backends.interface import Terms
-from mlx_xent.formula import Objective, terms_of
-from mlx_xent.options import Options
+from mlx_xent.rows.formula import Objective, terms_of
+from mlx_xent.rows.options import Options
 
 from .conftest import HAS_GPU
 from .reference import (

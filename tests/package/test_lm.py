@@ -6,25 +6,11 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_xent import lm
-from mlx_xent.lm import split
 
 from .reference import assert_loss, assert_near, to_numpy, to_torch, torch_loss
+from .toy_lm import BATCH, VOCAB, Model
 
-VOCAB, SIZE = 50, 16
-BATCH = mx.random.randint(0, VOCAB, (3, 9), key=mx.random.key(0))
 LENGTHS = mx.array([[0, 9], [3, 6], [2, 4]])
-
-
-class Model(nn.Module):
-    def __init__(self, finish):
-        super().__init__()
-        self.embed, self.mix = nn.Embedding(VOCAB, SIZE), nn.Linear(SIZE, SIZE)
-        self.head, self.gain = nn.Linear(SIZE, VOCAB), mx.array(1.0)
-        self.dropout = nn.Dropout(0.5)
-        self.finish = finish
-
-    def __call__(self, tokens):
-        return self.finish(self, 8 * mx.tanh(self.mix(self.embed(tokens))), tokens)
 
 
 def scale_in_place(m, h, _):
@@ -59,8 +45,8 @@ def shift_in_place(m, h, _):
     return logits
 
 
-# how the model ends, and the scale and cap to be found
-SPLITS = {
+# how the model ends, and the scale and cap that the kernels take over
+ENDINGS = {
     "linear": (lambda m, h, _: m.head(h), 1, None),
     "tied": (lambda m, h, _: m.embed.as_linear(h), 1, None),
     "scaled before": (lambda m, h, _: m.head(h / 3), 1, None),
@@ -70,35 +56,31 @@ SPLITS = {
     "scaled and capped": (lambda m, h, _: mx.tanh(m.head(h) * 0.1) * 2, 0.2, 2),
     "capped, then scaled": (lambda m, h, _: 4 * nn.tanh(m.head(h) / 8), 0.5, 4),
     "capped when compiled": (lambda m, h, _: compiled_cap(m.head(h), 5.0), 1, 5),
-    "scaled by a constant array": (lambda m, h, _: m.head(h) / mx.array(4.0), 0.25, None),
     "scaled by the length": (lambda m, h, _: mx.tanh((y := m.head(h)) / len(y[0])), 1 / 9, 1),
     "scaled in training": (lambda m, h, _: m.head(h) / (2 if m.training else 1), 0.5, None),
     "a layer after the head": (lambda m, h, _: (m.head(h), m.mix(h))[0], 1, None),
     "upcast": (lambda m, h, _: m.head(h).astype(mx.float32), 1, None),
+    "matmul": (lambda m, h, _: h @ m.embed.weight.T, 1, None),
+    "mx.matmul, capped": (lambda m, h, _: mx.tanh(mx.matmul(h, m.embed.weight.T)), 1, 1),
+    "a cut vocabulary": (lambda m, h, _: (m.padded(h) / 2)[..., :VOCAB], 0.5, None),
+    "scaled by an array": (lambda m, h, _: m.head(h) / mx.array(4.0), 1, None),
+    "a learned gain": (lambda m, h, _: m.head(h) * m.gain, 1, None),
+    "masked in place": (mask_in_place, 1, None),
+    "shifted in place": (shift_in_place, 1, None),
+    "negated": (lambda m, h, _: m.head(h) * -2, 1, None),
+    "capped twice": (lambda m, h, _: mx.tanh(3 * mx.tanh(m.head(h))), 1, 1),
+    "clipped": (lambda m, h, _: mx.clip(m.head(h), -2, 2), 1, None),
+    "scaled per class": (lambda m, h, _: m.head(h) * mx.linspace(1, 2, VOCAB), 1, None),
+    "scaled by the input": (lambda m, h, tokens: m.head(h) * tokens[..., None], 1, None),
+    "squared": (lambda m, h, _: (y := m.head(h)) * y, 1, None),
 }
-UNSURE = {
-    "raw matmul": lambda m, h, _: h @ m.embed.weight.T,
-    "masked in place": mask_in_place,
-    "shifted in place": shift_in_place,
-    "negated": lambda m, h, _: m.head(h) * -2,
-    "capped twice": lambda m, h, _: mx.tanh(3 * mx.tanh(m.head(h))),
+UNKNOWN = {
     "a gradient of its own": lambda m, h, _: reversed_gradient(m.head(h)),
     "capped, with no gradient": lambda m, h, _: mx.tanh(mx.stop_gradient(m.head(h))),
-    "clipped": lambda m, h, _: mx.clip(m.head(h), -1e6, 1e6),
-    "shifted": lambda m, h, _: m.head(h) + 1,
-    "scaled per class": lambda m, h, _: m.head(h) * mx.array([1.0] * (VOCAB - 1) + [1.001]),
-    "learned scale that is 1 for now": lambda m, h, _: m.head(h) * m.gain,
-    "scaled by the input": lambda m, h, tokens: m.head(h) * tokens[..., None],
-    "squared": lambda m, h, _: (y := m.head(h)) * y,
     "two heads": lambda m, h, _: m.head(h) + m.embed.as_linear(h),
-    "stopped gradient": lambda m, h, _: mx.stop_gradient(m.head(h)),
+    "summed over the positions": lambda m, h, _: mx.cumsum(m.head(h), 1),
     "last position only": lambda m, h, _: mx.broadcast_to(m.head(h[:, -1:]), (*h.shape[:2], VOCAB)),
 }
-
-
-@pytest.fixture(autouse=True)
-def forget_warnings(monkeypatch):
-    monkeypatch.setattr(split, "_warned", set())
 
 
 def counted(lengths):
@@ -129,20 +111,23 @@ def compare(model, compiled):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("name", "compiled"),
-    [*((name, False) for name in SPLITS), ("tied", True), ("scaled and capped", True)],
+    [*((name, False) for name in ENDINGS), ("tied", True), ("scaled and capped", True)],
 )
-def test_splits(tuned, name, compiled):
-    finish, scale, softcap = SPLITS[name]
+def test_known_endings(tuned, name, compiled, request):
+    if "compiled" in name:
+        request.getfixturevalue("compiled_caps")
+    finish, scale, softcap = ENDINGS[name]
     model = Model(finish)
     found = lm.logits(model, BATCH)
+    assert found.head is not None
     assert found.scale == pytest.approx(scale, rel=1e-6)
     assert found.softcap == (softcap and pytest.approx(softcap, rel=1e-6))
     compare(model, compiled)
 
 
-@pytest.mark.parametrize("name", UNSURE)
-def test_when_unsure_it_warns_once_and_is_still_right(tuned, name):
-    model = Model(UNSURE[name])
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_an_unknown_ending_warns_once_and_is_still_right(tuned, name):
+    model = Model(UNKNOWN[name])
     with pytest.warns(RuntimeWarning, match="storing the full logits") as record:
         compare(model, compiled=False)
         compare(model, compiled=False)
@@ -150,11 +135,15 @@ def test_when_unsure_it_warns_once_and_is_still_right(tuned, name):
 
 
 def test_dropout_after_the_head_is_not_missed(tuned):
-    with pytest.warns(RuntimeWarning, match="not a scale or a soft-cap"):
-        lm.loss(Model(lambda m, h, _: m.dropout(m.head(h))), BATCH, LENGTHS)
+    model = Model(lambda m, h, _: m.dropout(m.head(h)))
+    mx.random.seed(1)
+    want = plain_loss(model, BATCH, LENGTHS)[0].item()
+    mx.random.seed(1)
+    with pytest.warns(RuntimeWarning, match="storing the full logits"):
+        assert_loss(lm.loss(model, BATCH, LENGTHS)[0], want)
 
 
-def test_a_head_inside_a_compiled_function_is_not_split(tuned):
+def test_a_head_inside_a_compiled_function_is_stored(tuned):
     model = Model(None)
     head = mx.compile(lambda h: model.head(h) * 2)
     model.finish = lambda m, h, _: head(h)
@@ -164,7 +153,7 @@ def test_a_head_inside_a_compiled_function_is_not_split(tuned):
 
 def test_it_counts_the_tokens_that_mlx_lm_counts(tuned):
     trainer = pytest.importorskip("mlx_lm.tuner.trainer")
-    model = Model(SPLITS["linear"][0])
+    model = Model(ENDINGS["linear"][0])
     for lengths in LENGTHS, mx.array([[0, 1], [5, 5], [8, 20]]):
         loss, count = lm.loss(model, BATCH, lengths)
         want, want_count = trainer.default_loss(model, BATCH, lengths)
@@ -173,21 +162,21 @@ def test_it_counts_the_tokens_that_mlx_lm_counts(tuned):
 
 
 def test_a_fully_masked_batch_gives_zero(tuned):
-    model = Model(SPLITS["tied"][0])
+    model = Model(ENDINGS["tied"][0])
     (loss, count), grads = nn.value_and_grad(model, lm.loss)(model, BATCH, mx.array([[9, 4]] * 3))
     assert (loss.item(), count.item()) == (0, 0)
     assert not any(grad.any() for _, grad in tree_flatten(grads))
 
 
 def test_token_losses(tuned):
-    model = Model(SPLITS["capped"][0])
+    model = Model(ENDINGS["capped"][0])
     targets = mx.where(counted(LENGTHS), BATCH[:, 1:], -100)
     want = torch_loss(to_torch(model(BATCH[:, :-1])), to_torch(targets))
     assert_loss(lm.token_losses(model, BATCH[:, :-1], targets), want)
 
 
 def test_options(tuned):
-    model, options = Model(SPLITS["scaled after"][0]), {"label_smoothing": 0.1, "z_loss": 0.01}
+    model, options = Model(ENDINGS["scaled after"][0]), {"label_smoothing": 0.1, "z_loss": 0.01}
     targets = mx.where(counted(LENGTHS), BATCH[:, 1:], -100)
     want = torch_loss(to_torch(model(BATCH[:, :-1])), to_torch(targets), **options)
     options |= {"max_logit_bytes": 999, "precompute": "none"}
@@ -220,13 +209,13 @@ def test_iterate_batches_warns_when_no_token_counts():
 
 
 def test_a_model_that_skips_module_init(tuned):
-    model = Model(SPLITS["capped"][0])
+    model = Model(ENDINGS["capped"][0])
     object.__delattr__(model, "_training")
     assert lm.logits(model, BATCH).softcap == pytest.approx(30)
 
 
 def test_bad_arguments():
-    model = Model(SPLITS["linear"][0])
+    model = Model(ENDINGS["linear"][0])
     with pytest.raises(ValueError, match=r"lengths has shape \(3,\)"):
         lm.loss(model, BATCH, mx.array([9, 9, 9]))
     with pytest.raises(ValueError, match=r"targets has shape \(3, 8\)"):

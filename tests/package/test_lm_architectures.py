@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 
 from mlx_xent import lm
 from mlx_xent.commands.measure import peak_bytes
-from mlx_xent.lm import split
+from mlx_xent.lm import calling
 
 from .architectures import NAMES, TABLE, VOCAB, build, variants
 from .memory import settled_memory
@@ -27,8 +27,8 @@ mlx_lm = pytest.importorskip("mlx_lm")
 trainer = pytest.importorskip("mlx_lm.tuner.trainer")
 tuner = pytest.importorskip("mlx_lm.tuner.utils")
 
-FALL_BACK = {"phi3small", "prism_hadamard_qwen35", "talkie"}
-FALL_BACK_IF_TIED = {"llama4_text", "minicpm", "seed_oss"}
+FALL_BACK = {"prism_hadamard_qwen35"}
+COMPILED_CAP = {"gemma3n", "gemma4", "gemma4_text", "nanochat"}
 NOT_BUILT = {"bitnet", "muse_spark", "olmo"}  # two run only on Metal, and one needs ai2-olmo
 # mlx-lm's own loss fails on these.
 NO_GRADIENT = {"deepseek_v41", "recurrent_gemma"}
@@ -49,9 +49,10 @@ eager_and_compiled = pytest.mark.parametrize("compiled", [False, slow(True)])
 
 
 @pytest.fixture(autouse=True)
-def strict(monkeypatch):
+def strict(request):
     """Falling back is an error unless a test expects it."""
-    monkeypatch.setattr(split, "_warned", set())
+    if "name" in request.fixturenames and request.getfixturevalue("name") in COMPILED_CAP:
+        request.getfixturevalue("compiled_caps")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "mlx_xent")
         yield
@@ -92,7 +93,7 @@ def check_gradients(model, compiled=False, tolerance=1e-4):
 
 
 def plant(monkeypatch, fault):
-    monkeypatch.setattr(lm, "logits", lambda *args: fault(split.logits(*args)))
+    monkeypatch.setattr(lm, "logits", lambda *args: fault(calling.logits(*args)))
 
 
 def wrong_scale(logits):
@@ -103,9 +104,9 @@ def instances(name):
     """Each variant of an architecture, and whether it has to fall back."""
     if find_spec(f"mlx_lm.models.{name}") is None:
         pytest.skip("not in this mlx-lm")
-    for tied, model in variants(name).items():
-        split._warned.clear()
-        yield model, name in FALL_BACK or (tied and name in FALL_BACK_IF_TIED)
+    for model in variants(name).values():
+        calling._warned.clear()
+        yield model, name in FALL_BACK
 
 
 def expect_warning(falls_back):
@@ -140,7 +141,7 @@ def test_gradients(tuned, name, compiled):
 
 @pytest.mark.parametrize("fault", [wrong_scale, lambda logits: logits.replace(softcap=None)])
 @pytest.mark.parametrize("check", [check_losses, check_gradients])
-def test_a_wrong_split_fails(tuned, monkeypatch, check, fault):
+def test_a_wrong_recipe_fails(tuned, monkeypatch, check, fault):
     model = build("gemma2")
     plant(monkeypatch, fault)
     with pytest.raises(AssertionError):
@@ -149,11 +150,10 @@ def test_a_wrong_split_fails(tuned, monkeypatch, check, fault):
 
 def test_the_docs_give_the_counts():
     page = " ".join((Path(__file__).parents[2] / "docs" / "mlx-lm.md").read_text().split())
-    always = len(NAMES) - len(FALL_BACK | FALL_BACK_IF_TIED)
+    always = len(NAMES) - len(FALL_BACK)
     assert f"mlx-lm {TABLE['mlx-lm']} has {len(NAMES) + len(NOT_BUILT)} architectures" in page
     assert f"Of the {len(NAMES)} tested, **{always} are logit-free**" in page
-    assert f"{len(FALL_BACK_IF_TIED)} more are unless their head is tied" in page
-    assert all(f"`{name}`" in page for name in FALL_BACK | FALL_BACK_IF_TIED | NOT_BUILT)
+    assert all(f"`{name}`" in page for name in FALL_BACK | NOT_BUILT)
 
 
 def test_no_architecture_is_left_out():

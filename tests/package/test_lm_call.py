@@ -2,27 +2,35 @@
 
 import functools
 import gc
+import inspect
+import pickle
+import sys
 import threading
 import weakref
+from collections import namedtuple
 from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from mlx_xent import Logits, lm
-from mlx_xent.lm import split
+from mlx_xent import Logits, cross_entropy, lm
 
 from .architectures import build
 from .graphs import primitives
 from .reference import assert_near, to_numpy
-from .test_lm import BATCH, SIZE, SPLITS, VOCAB, Model, forget_warnings  # noqa: F401
+from .toy_lm import BATCH, SIZE, VOCAB, Model
 
 pytestmark = pytest.mark.filterwarnings("error")
-ENDINGS = [SPLITS[name][0] for name in ("linear", "scaled after", "capped")]
+ENDINGS = PLAIN, SCALED, CAPPED = [
+    lambda m, h, _: m.head(h),
+    lambda m, h, _: m.head(h) / 3,
+    lambda m, h, _: mx.tanh(m.head(h) / 30) * 30,
+]
+AUXILIARY = []
 
 
-def assert_split(logits, want):
+def assert_logit_free(logits, want):
     assert logits.head is not None
     assert logits.dtype == want.dtype
     assert_near(logits.array(), to_numpy(want), 1e-6)
@@ -46,7 +54,7 @@ def test_the_model_and_its_arguments_see_one_call(finish):
         logits = lm.logits(model, BATCH, log, state=state)
         assert model.calls == len(log) == state.total.item() == calls
         assert model._aux == BATCH.sum()
-        assert_split(logits, Model.__call__(model, BATCH))
+        assert_logit_free(logits, Model.__call__(model, BATCH))
 
 
 def test_a_cap_that_depends_on_state_is_that_of_this_call():
@@ -65,18 +73,67 @@ def test_callbacks_and_closures_see_one_call():
             [callback(1) for callback in (*callbacks, self.count)]
             return super().__call__(tokens)
 
-    model, seen = Calling(ENDINGS[2]), []
+    model, seen = Calling(CAPPED), []
     model.calls, model.count = 0, lambda n: setattr(model, "calls", model.calls + n)
     assert lm.logits(model, BATCH, seen.append, lambda n: seen.append(2 * n)).softcap == 30
     assert (seen, model.calls) == ([1, 2], 1)
 
 
+@pytest.mark.parametrize("finish", ENDINGS)
+def test_a_global_sees_one_call(finish):
+    AUXILIARY.clear()
+    model = Model(lambda m, h, t: AUXILIARY.append(h.square().mean()) or finish(m, h, t))
+    assert lm.logits(model, BATCH).head is model.head
+    assert len(AUXILIARY) == 1
+
+
 def test_state_behind_a_checkpoint_moves_once():
     model, norm = Model(lambda m, h, _: mx.tanh(m.head(m.body(h)))), nn.BatchNorm(SIZE)
     model.body, calls = mx.checkpoint(lambda h: (calls.append(1), norm(h))[1]), []
-    with pytest.warns(RuntimeWarning, match="checkpointed function"):
-        lm.logits(model, BATCH)
+    assert lm.logits(model, BATCH).softcap == 1
     assert calls == [1]
+
+
+Output = namedtuple("Output", "logits_of_tokens hidden")
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda *xs: xs, lambda *xs: list(xs), Output, lambda z, h: {0: z, 1: h}]
+)
+def test_a_container_comes_back_as_it_is(pack):
+    model = Model(lambda m, h, _: pack(m.head(h), mx.cumsum(h, 1)))
+    got, want = lm.logits(model, BATCH), model(BATCH)
+    assert type(got) is type(want) and type(got[1]) is mx.array
+    assert_logit_free(got[0], want[0])
+    assert mx.array_equal(got[1], want[1])
+
+
+def test_several_heads(tuned):
+    model = Model(lambda m, h, _: {"next": m.head(h), "later": (m.padded(h) / 2, None)})
+
+    def loss(call):
+        found = call(model, BATCH)
+        both = found["next"], found["later"][0]
+        assert call is not lm.logits or [z.head for z in both] == [model.head, model.padded]
+        return sum(cross_entropy(z, BATCH, reduction="mean") for z in both)
+
+    got, want = (nn.value_and_grad(model, loss)(call)[1] for call in (lm.logits, Model.__call__))
+    for name in "mix", "head", "padded":
+        assert_near(got[name]["weight"], to_numpy(want[name]["weight"]), 1e-5)
+
+
+def test_a_compiled_helper_inside_the_model_stays_compiled():
+    model = Model(lambda m, h, _: m.head(nn.silu(m.mix(h))))
+    compiled = [name for name in primitives(model(BATCH)) if name.startswith("Compiled")]
+    assert compiled and set(compiled) <= set(primitives(lm.logits(model, BATCH).hidden))
+
+
+def test_a_compiled_ending_with_state_is_not_run_again(compiled_caps):
+    state = [mx.array(2.0)]
+    model = Model(lambda m, h, _: ending(m.head(h)))
+    ending = mx.compile(lambda z: z * state[0], inputs=state)
+    with pytest.warns(RuntimeWarning, match="storing the full logits"):
+        assert_near(lm.logits(model, BATCH), to_numpy(model(BATCH)), 1e-6)
 
 
 @pytest.mark.parametrize("ending", [lambda z: z, mx.tanh])
@@ -91,7 +148,7 @@ def test_a_random_cap_is_the_one_that_the_model_drew():
     mx.random.seed(1)
     want = model(BATCH)
     mx.random.seed(1)
-    assert_split(lm.logits(model, BATCH), want)
+    assert_logit_free(lm.logits(model, BATCH), want)
 
 
 def test_a_cap_in_float32_between_casts():
@@ -103,9 +160,18 @@ def test_a_cap_in_float32_between_casts():
 
 def test_one_odd_call_does_not_end_the_saving(recwarn):
     model, found = Model(None), []
-    for model.finish in ENDINGS[2], lambda m, h, _: m.head(h) + 1, ENDINGS[2]:
+    for model.finish in CAPPED, lambda m, h, _: mx.sort(m.head(h)), CAPPED:
         found.append(lm.logits(model, BATCH).head is not None)
     assert found == [True, False, True] and len(recwarn) == 1
+
+
+def test_a_narrower_head_is_found_by_the_next_call(recwarn):
+    model, found = Model(None), []
+    for name in "padded", "head", "head", "padded", "head":
+        model.finish = lambda m, h, _, name=name: m[name](h)
+        found.append((logits := lm.logits(model, BATCH)).head is model[name])
+        assert_near(logits, to_numpy(model(BATCH)), 1e-6)
+    assert found == [True, False, True, True, True]
 
 
 def test_a_cap_only_in_training():
@@ -119,7 +185,7 @@ def test_a_kv_cache(name):
     model = build(name)
     ours, theirs = caches.make_prompt_cache(model), caches.make_prompt_cache(model)
     for tokens in BATCH[:, :5], BATCH[:, 5:]:
-        assert_split(lm.logits(model, tokens, cache=ours), model(tokens, cache=theirs))
+        assert_logit_free(lm.logits(model, tokens, cache=ours), model(tokens, cache=theirs))
     assert ours[0].offset == BATCH.shape[1]
 
 
@@ -132,7 +198,7 @@ def test_a_seed_gives_the_same_dropout_and_the_same_next_number(finish):
     mx.random.seed(1)
     want, number = model(BATCH), mx.random.uniform()
     mx.random.seed(1)
-    assert_split(lm.logits(model, BATCH), want)
+    assert_logit_free(lm.logits(model, BATCH), want)
     assert mx.random.uniform() == number
 
 
@@ -145,7 +211,7 @@ def test_a_weight_that_is_swapped_for_the_call():
         return logits
 
     model = Model(normalized)
-    assert_split(lm.logits(model, BATCH), model(BATCH))
+    assert_logit_free(lm.logits(model, BATCH), model(BATCH))
 
 
 def test_the_head_is_looked_up_anew():
@@ -154,7 +220,7 @@ def test_the_head_is_looked_up_anew():
         model.head = nn.Linear(SIZE, VOCAB)
         logits = lm.logits(model, BATCH)
         assert logits.head is (model.embed if model.tied else model.head)
-        assert_split(logits, model(BATCH))
+        assert_logit_free(logits, model(BATCH))
 
 
 def test_a_half_precision_head_keeps_the_models_rounding_and_dtype():
@@ -170,12 +236,11 @@ def test_a_learned_scale_gets_its_gradient(tuned, compilation):
 
     def total(gain, ours):
         model.finish = lambda m, h, _: m.head(h) * gain
-        return (lm.logits(model, BATCH).array() if ours else model(BATCH)).sum()
+        return (lm.logits(model, BATCH) if ours else model(BATCH)).sum()
 
     compilation()
     try:
-        with pytest.warns(RuntimeWarning, match="depends on its parameters"):
-            assert_near(mx.grad(total)(gain, True), to_numpy(mx.grad(total)(gain, False)), 1e-6)
+        assert_near(mx.grad(total)(gain, True), to_numpy(mx.grad(total)(gain, False)), 1e-6)
     finally:
         mx.enable_compile()
 
@@ -186,10 +251,10 @@ def test_a_subclass_that_passes_for_its_parent():
         def __call__(self, x):
             return 2 * super().__call__(x)
 
-    model = Model(SPLITS["linear"][0])
+    model = Model(PLAIN)
     model.head = Doubled(SIZE, VOCAB)
     with pytest.warns(RuntimeWarning, match="storing the full logits"):
-        assert mx.array_equal(lm.logits(model, BATCH).array(), model(BATCH))
+        assert mx.array_equal(lm.logits(model, BATCH), model(BATCH))
     with pytest.raises(ValueError, match="head is a Doubled whose __call__ was overridden"):
         Logits(mx.zeros(SIZE), model.head)
 
@@ -200,42 +265,70 @@ def test_a_replaced_method_is_named(monkeypatch):
         Logits(mx.zeros(SIZE), nn.Linear(SIZE, VOCAB))
 
 
-@pytest.mark.parametrize(("ending", "splits"), [("scaled after", True), ("capped", False)])
-def test_what_cannot_be_copied_matters_only_to_a_cap(ending, splits, recwarn):
-    model = Model(SPLITS[ending][0])
+def test_a_model_that_cannot_be_copied():
+    model = Model(CAPPED)
     model.lock, model.steps = threading.Lock(), (step for step in range(9))
-    logits = lm.logits(model, BATCH)
-    assert (logits.head is not None) == splits
-    assert ["cannot be copied" in str(warning.message) for warning in recwarn] == [True] * (
-        not splits
-    )
-    assert_near(logits.array(), to_numpy(model(BATCH)), 1e-6)
-
-
-def test_only_the_graph_after_the_head_is_listed(monkeypatch):
-    model, sizes, print_graph = Model(SPLITS["capped"][0]), [], mx.export_to_dot
-
-    def counting(file, *arrays, **named):
-        with monkeypatch.context() as patch:
-            patch.setattr(mx, "export_to_dot", print_graph)
-            sizes.append(primitives(*arrays))
-        print_graph(file, *arrays, **named)
-
-    monkeypatch.setattr(mx, "export_to_dot", counting)
-    assert lm.logits(model, BATCH).softcap == 30
-    assert len(sizes) == 1 and len(sizes[0]) < 10 and "Gather" not in sizes[0]
+    assert_logit_free(lm.logits(model, BATCH), model(BATCH))
 
 
 def state_of(model):
-    return [(k, type(m), m.training, list(m), list(vars(m))) for k, m in model.named_modules()]
+    """That of the model's layers, and of every namespace of MLX's that a hook could be in."""
+    layers = [(k, type(m), m.training, list(m), list(vars(m))) for k, m in model.named_modules()]
+    spaces = mx, mx.array, type(nn.silu), nn.Linear, nn.Embedding, nn.QuantizedLinear
+    return layers, [{k: id(x) for k, x in vars(space).items()} for space in spaces]
 
 
-def test_the_model_is_left_as_it_was_found_after_an_error():
-    model = Model(lambda m, h, _: m.head(h) + {}["broken model"])
+def stashing(kept):
+    def finish(m, h, _):
+        kept.append(m.padded(h))
+        return mx.tanh(m.head(h))
+
+    return finish
+
+
+def has_recipe(x):
+    """Whether `x` keeps more than its values, or ops on it are still followed."""
+    return isinstance(x, Logits) or any(vars(x).values()) or type(x / 2) is not mx.array
+
+
+def test_only_what_is_returned_has_a_recipe():
+    model = Model(stashing(kept := []))
+    assert lm.logits(model, BATCH).head is model.head
+    assert not has_recipe(kept[0])
+    assert type(pickle.loads(pickle.dumps(kept[0]))) is mx.array
+
+
+def test_all_is_as_it_was_after_an_error():
+    kept = []
+    model = Model(lambda m, h, t: stashing(kept)(m, h, t) + {}["broken model"])
     before = state_of(model)
     with pytest.raises(KeyError, match="broken model"):
         lm.logits(model, BATCH)
-    assert state_of(model) == before
+    assert state_of(model) == before and not has_recipe(kept[0])
+
+
+def test_all_is_as_it_was_after_ctrl_c_at_any_call():
+    """Python delivers a signal when a function starts, among other places."""
+    model = Model(stashing(kept := []))
+    before, interrupted = state_of(model), 0
+
+    def interrupt(frame, *_):
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR and not next(countdown):
+            raise KeyboardInterrupt
+
+    while True:
+        countdown = iter(range(interrupted, -(10**9), -1))
+        try:
+            sys.settrace(interrupt)
+            lm.logits(model, BATCH)
+            break
+        except KeyboardInterrupt:
+            interrupted += 1
+        finally:
+            sys.settrace(None)
+        assert state_of(model) == before and not any(map(has_recipe, kept)), interrupted
+        kept.clear()
+    assert interrupted > 100
 
 
 @pytest.mark.parametrize("finish", ENDINGS)
@@ -249,37 +342,37 @@ def test_nothing_outlives_the_call(tuned, finish):
         mx.eval(lm.token_losses(model, BATCH, BATCH)), mx.synchronize()
         assert mx.get_active_memory() - before < BATCH.size * SIZE * 4
         assert state_of(model) == state
-        alive, key = weakref.ref(model), (id(model), True)
-        assert key in split._hints
+        alive = weakref.ref(model)
         del model
-        assert alive() is None and key not in split._hints
+        assert alive() is None
     finally:
         gc.enable()
 
 
-def test_two_threads_share_a_model():
-    """Each thread is inside the model while the other one enters it or leaves it."""
-    barrier, results = threading.Barrier(2, timeout=60), {}
+def test_threads_share_a_model():
+    """Each thread is inside the model while the others enter it or leave it."""
+    barrier, results = threading.Barrier(3, timeout=60), {}
 
     def finish(m, h, _):
         barrier.wait()
         logits = m.head(h)
         barrier.wait()
-        return logits
+        return mx.tanh(logits)
 
     model = Model(finish)
     mx.eval(model.parameters(), BATCH)
     before = state_of(model)
 
     def work(i):
-        logits = lm.logits(model, BATCH[i])
-        results[i] = logits.head, to_numpy(logits.array())
+        logits = lm.logits(model, BATCH[i]) if i else model(BATCH[i])
+        results[i] = type(logits), getattr(logits, "head", None), to_numpy(logits)
 
     with mx.stream(mx.cpu):
-        threads = [threading.Thread(target=work, args=(i,)) for i in range(2)]
+        threads = [threading.Thread(target=work, args=(i,)) for i in range(3)]
         [thread.start() for thread in threads], [thread.join() for thread in threads]
-    model.finish = SPLITS["linear"][0]
+    model.finish = PLAIN
     assert state_of(model) == before
-    for i in range(2):
-        assert results[i][0] is model.head
-        assert_near(model(BATCH[i]), results[i][1], 1e-6)
+    for i, (kind, head, values) in results.items():
+        assert kind is (Logits if i else mx.array) and head is (model.head if i else None)
+        assert_near(mx.tanh(model(BATCH[i])), values, 1e-6)
+    assert len(results) == 3

@@ -12,7 +12,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_xent import Logits, __main__
-from mlx_xent.chunks import Loop
+from mlx_xent.loop import backward, chunks, read
 
 from . import tiny_lm
 from .lm_commands import run, stored, texts  # noqa: F401
@@ -38,13 +38,14 @@ def save_model(name, vocab_size=VOCAB, **changes):
 @pytest.fixture
 def sweeps(monkeypatch):
     """For each pass over the chunks, its number of rows and the gradients that it takes."""
-    found, sweep = [], Loop.sweep
+    found = []
 
-    def spy(loop, inputs, wanted, *rest):
-        found.append((len(inputs[0, "x"]), set(wanted)))
-        return sweep(loop, inputs, wanted, *rest)
+    def spy(fn, inputs, wanted, *rest):
+        found.append((inputs.n_rows, {(wanted.head, name) for name in wanted.names}))
+        return chunks.sweep(fn, inputs, wanted, *rest)
 
-    monkeypatch.setattr(Loop, "sweep", spy)
+    monkeypatch.setattr(read, "sweep", spy)
+    monkeypatch.setattr(backward, "sweep", spy)
     return found
 
 

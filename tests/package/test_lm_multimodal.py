@@ -118,12 +118,11 @@ def check(model, args, kwargs):
     targets = mx.where(counts, (logits.argmax(-1) + position % 2) % VOCAB, -100)
     mx.random.seed(1)
     want = nn.value_and_grad(model, stored)()[1]
-    for _ in range(2):  # the second call knows where the head is
-        mx.random.seed(1)
-        (loss, accuracy), grads = nn.value_and_grad(model, ours)()
-        assert_loss(loss, torch_loss(to_torch(logits), to_torch(targets), reduction="mean"))
-        assert accuracy.item() == pytest.approx((position % 2 == 0)[:, 5:].mean().item())
-        assert_same_tree(grads, want, 1e-5)
+    mx.random.seed(1)
+    (loss, accuracy), grads = nn.value_and_grad(model, ours)()
+    assert_loss(loss, torch_loss(to_torch(logits), to_torch(targets), reduction="mean"))
+    assert accuracy.item() == pytest.approx((position % 2 == 0)[:, 5:].mean().item())
+    assert_same_tree(grads, want, 1e-5)
     return seen[-1]
 
 
@@ -138,9 +137,8 @@ def test_it_is_logit_free(build, softcap):
 def test_a_compiled_cap():
     mx.enable_compile()
     model, args, kwargs = gemma4()
-    for _ in range(2):
-        logits = lm.logits(model, *args, **kwargs)
-        assert logits.head is not None and logits.softcap == CAP
+    logits = lm.logits(model, *args, **kwargs)
+    assert logits.head is not None and logits.softcap == CAP
 
 
 @pytest.mark.parametrize(
@@ -164,22 +162,18 @@ def test_mlx_vlms_adapter_on_the_head(wrapper, bits):
     assert check(model, args, kwargs).head is parent[key]
 
 
-def test_the_legacy_adapter_falls_back_and_says_why(monkeypatch):
+def test_the_legacy_adapter_falls_back():
     from mlx_vlm.trainer.peft.lora import LoRaLayer
 
-    monkeypatch.setattr(lm.split, "_warned", set())
     model, args, kwargs = qwen2_vl()
     text = model.freeze().language_model
     text.lm_head = LoRaLayer(text.lm_head, rank=4, alpha=8)
-    why = "not a scale or a soft-cap.*language_model.lm_head.original_layer, in a LoRaLayer"
-    with pytest.warns(RuntimeWarning, match=why):
+    with pytest.warns(RuntimeWarning, match="storing the full logits"):
         assert check(model, args, kwargs).head is None
 
 
-def test_a_replaced_call_falls_back_and_says_why(monkeypatch):
+def test_a_replaced_call_is_known_by_its_matmul(monkeypatch):
     """Quantization-aware training does this to every Linear."""
     call = nn.Linear.__call__
     monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: call(self, 2 * x))
-    monkeypatch.setattr(lm.split, "_warned", set())
-    with pytest.warns(RuntimeWarning, match="method was overridden or replaced"):
-        assert check(*qwen2_vl()).head is None
+    assert isinstance(check(*qwen2_vl()).head, mx.array)

@@ -4,23 +4,14 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from mlx_xent import Logits, cross_entropy, linear_cross_entropy, map_logits, nll_loss, spread
-from mlx_xent.commands.measure import peak_bytes
-from mlx_xent.pacing import Pacer, ballast_bytes
+from mlx_xent import Logits, cross_entropy, linear_cross_entropy, map_logits, nll_loss
+from mlx_xent.compat.pacing import Pacer
+from mlx_xent.rows import spread
 
-from .memory import settled_memory
+from .memory import CHUNK, CLASSES, SIZE, extra_bytes
 from .reference import every_option, probabilities, problem
 
-CLASSES, SIZE, CHUNK = 16384, 4, 8 << 20
 BYTES_PER_ROW = 256
-
-
-def extra_bytes(function, *inputs, ballasts=1):
-    """The peak beyond the inputs, and beyond the ballast that paces a small head on a GPU."""
-    mx.eval(inputs)
-    mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
-    before = settled_memory()
-    return peak_bytes(lambda: function(*inputs)) - before - ballasts * ballast_bytes()
 
 
 @pytest.mark.parametrize("layout", ["rows", "channels", "view", "probabilities", "nll"])

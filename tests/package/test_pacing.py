@@ -1,13 +1,16 @@
-"""Pacing on a GPU. test_memory.py shows that it bounds the memory."""
+"""Pacing on a GPU's queue. test_memory.py measures the bound that it gives on this machine.
+
+Without a GPU, MLX is made to look like a Mac's, whose kernels run in the simulator.
+"""
 
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from mlx_xent import linear_cross_entropy, pacing
+from mlx_xent import Logits, linear_cross_entropy, map_logits
+from mlx_xent.compat import pacing
 
 from .graphs import primitives
 from .reference import assert_near, to_torch, torch_loss
@@ -17,113 +20,130 @@ LIMIT = "MLX_MAX_MB_PER_BUFFER"
 UNFINISHED = 10  # the tasks beyond which MLX's host waits
 
 
-def heads(kind):
+class Queue:
+    """By MLX's source, a task ends once its buffers pass the limit, in 2**20 elements."""
+
+    def __init__(self, is_metal):
+        self.is_metal, self.launches = is_metal, []
+
+    def tasks(self, limit):
+        """For each that the package's kernels end, the shapes that have been bound by then."""
+        found, shapes = [], set()
+        for bound in self.launches:
+            shapes = shapes | {x.shape for x in bound}
+            # Metal counts a buffer once, however often it is bound.
+            counted = {id(x): x for x in bound}.values() if self.is_metal else bound
+            found += [shapes] * (sum(x.size for x in counted) >> 20 > limit)
+        return found
+
+
+@pytest.fixture
+def queue(kernels, monkeypatch):
+    queue = Queue(is_metal=not mx.cuda.is_available())
+    name = "metal_kernel" if queue.is_metal else "cuda_kernel"
+    make_kernel = real = getattr(mx.fast, name)
+    if kernels == "simulator":
+        from tests.simulator import metal_kernel as make_kernel
+
+        monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
+        monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+
+    def recording(*args, **source):
+        if not source.get("name", "").startswith("xent_idle"):
+            return real(*args, **source)
+
+        def call(inputs, **arguments):
+            queue.launches.append(inputs)
+            return kernel(inputs=inputs, **arguments)
+
+        kernel = make_kernel(**source)
+        return call
+
+    monkeypatch.setattr(mx.fast, name, recording)
+    monkeypatch.setenv(LIMIT, "1")
+    pacing._idle_kernel.cache_clear()
+    # mx.config keeps the first value that it is asked for.
+    with mx.config.scoped_update(**{LIMIT: 1}) if hasattr(mx, "config") else nullcontext():
+        yield queue
+    pacing._idle_kernel.cache_clear()
+
+
+def small_head(kind="4-bit"):
     head = nn.Linear(64, 96, bias=False).to_quantized(mode="mxfp4")
     if kind == "DoRA":  # its norms are paced too
         return pytest.importorskip("mlx_lm.tuner.dora").DoRALinear.from_base(head, r=2)
     return head
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The arrays that each idle kernel binds. Without a GPU, the simulator is Metal's."""
-    found, platform = [], pacing.platform()
-    if platform == "cpu":
-        from tests.simulator import metal_kernel as make_kernel
-
-        platform = "metal"
-        monkeypatch.setattr(pacing, "platform", lambda: platform)
-    else:
-        make_kernel = getattr(mx.fast, f"{platform}_kernel")
-
-    def recording(**source):
-        def call(inputs, **arguments):
-            found.extend([inputs[1:]] * (len(inputs) > 1))
-            return kernel(inputs=inputs, **arguments)
-
-        kernel = make_kernel(**source)
-        return call
-
-    fast = SimpleNamespace(**{f"{platform}_kernel": recording})
-    monkeypatch.setattr(pacing, "mx", SimpleNamespace(**vars(mx) | {"fast": fast}))
-    monkeypatch.setenv(LIMIT, "1")
-    pacing._idle_kernel.cache_clear()
-    # mx.config keeps the first value that it is asked for.
-    with mx.config.scoped_update(**{LIMIT: 1}) if hasattr(mx, "config") else nullcontext():
-        yield found
-    pacing._idle_kernel.cache_clear()
-
-
-def passes(bound, limit):
-    """Whether a kernel ends its task. Metal counts a buffer once, however often it is bound."""
-    counted = bound if pacing.platform() == "cuda" else {id(x): x for x in bound}.values()
-    return sum(x.size for x in counted) >> 20 > limit
-
-
-def small_loss(kind="4-bit"):
-    head, hidden, targets = heads(kind), mx.random.normal((12, 64)), mx.arange(12)
+def three_chunks(head):
+    hidden, targets = mx.random.normal((12, 64)), mx.arange(12)
     loss = linear_cross_entropy(hidden, head, targets, **SMALL)
     assert_near(loss, torch_loss(to_torch(head(hidden)), to_torch(targets), reduction="mean"), 1e-5)
 
 
 @pytest.mark.parametrize("kind", ["4-bit", "DoRA"])
-def test_a_small_head_is_paced_on_the_gpu(launches, kind):
-    small_loss(kind)
-    assert len(launches) > 2 * UNFINISHED  # between each two of three chunks
-    assert all(passes(bound, 1) for bound in launches)
-    assert sum(x.shape == (4, 96) for bound in launches for x in bound) >= 3  # each one's logits
+def test_the_host_waits_between_the_chunks_of_a_small_head(queue, kind):
+    three_chunks(small_head(kind))
+    assert sum((4, 96) in bound for bound in queue.tasks(1)) > 2 * UNFINISHED
 
 
-@pytest.mark.parametrize("n_arrays", [1, 24, 25, 70])
-def test_the_step_is_bound_before_the_first_task_ends(launches, n_arrays):
-    """Or on Metal the tasks could finish before it. The simulator refuses over 31 buffers."""
-    step = [mx.ones(i + 1) for i in range(n_arrays)]
-    mx.eval(pacing.Pacer().after({0: mx.ones(2)}, [*step, mx.ones(()), mx.ones(0)], 3))
-    assert [passes(bound, 1) for bound in launches[-4:]] == [False] * (n_arrays >= 24) + [True] * 3
-    bound = {x.shape for arrays in launches[:-2] for x in arrays}
-    assert bound >= {x.shape for x in step} | {()} and (0,) not in bound
+@pytest.mark.parametrize("n_outputs", [1, 24, 25, 70])
+def test_the_tasks_cannot_finish_before_the_chunk(queue, n_outputs):
+    """On Metal a kernel waits only for what it binds. The simulator refuses over 31 buffers."""
+    logits = Logits(mx.ones((8, 64)), small_head().eval(), max_logit_bytes=SMALL["max_logit_bytes"])
+    outputs = map_logits(lambda z: [z[:, :k] for k in range(n_outputs + 1)], logits)
+    assert mx.allclose(outputs[-1], logits.array()[:, :n_outputs])
+    shapes = {(4, k + 1) for k in range(n_outputs)}
+    assert sum(bound >= shapes for bound in queue.tasks(1)) > UNFINISHED
+    assert not any((4, 0) in bound for bound in queue.tasks(1))  # Metal has no buffer for it
 
 
-def test_a_weight_that_is_read_in_slices_is_not_the_ballast(launches):
+def test_a_weight_that_is_read_in_slices_ends_no_task(queue):
     """Metal counts a buffer at the size of its first binding."""
     head = nn.Linear(64, 270_000, bias=False).to_quantized()
     head.unfreeze(keys=["scales"])
     options = {"reduction": "mean", "max_logit_bytes": 2 * 270_000 * 4}
     hidden, targets = mx.ones((3, 64)), mx.arange(3)
     nn.value_and_grad(head, lambda: linear_cross_entropy(hidden, head, targets, **options))()
-    assert launches[0][0].shape == head.weight.shape != launches[-1][0].shape
+    first, *_, last = ([x.shape for x in bound] for bound in queue.launches)
+    assert head.weight.shape in first and head.weight.shape not in last
 
 
 @pytest.mark.skipif(not hasattr(mx, "config"), reason="this MLX reads only the environment")
-def test_a_limit_set_through_mx_config(launches, monkeypatch):
-    with mx.config.scoped_update(**{LIMIT: 5}):
-        small_loss()
-    assert launches and all(passes(bound, 5) for bound in launches)
-
-    # The device may have started with the environment's.
-    launches.clear()
-    monkeypatch.setenv(LIMIT, "5")
-    small_loss()
-    assert launches and all(passes(bound, 5) for bound in launches)
+@pytest.mark.parametrize("how", ["mx.config", "the environment, at the device's start"])
+def test_a_raised_limit(queue, monkeypatch, how):
+    monkeypatch.setenv(LIMIT, "1" if how == "mx.config" else "5")
+    with mx.config.scoped_update(**{LIMIT: 5 if how == "mx.config" else 1}):
+        three_chunks(small_head())
+    assert len(queue.tasks(5)) > 2 * UNFINISHED
 
 
-def test_a_limit_out_of_reach_is_reported(launches, monkeypatch):
+def test_a_limit_out_of_reach_is_reported(queue, monkeypatch):
     monkeypatch.setenv(LIMIT, "1001")
     with pytest.warns(RuntimeWarning, match=f"{LIMIT} is 1001, so mlx_xent cannot bound"):
-        small_loss()
-    assert not launches
+        three_chunks(small_head())
+    assert not queue.launches
 
 
-@pytest.mark.parametrize("elements", [17 << 20, 49 << 20, 263 << 20])
-def test_any_head_passes_the_default_limit(launches, monkeypatch, elements):
+@pytest.mark.parametrize("elements", [17 << 20, 49 << 20, 52 << 20])
+def test_any_head_passes_the_default_limit(queue, monkeypatch, elements):
     """Packed, the heads of Mistral 7B and Llama 3.2 3B are under Metal's."""
     monkeypatch.delenv(LIMIT)
-    pacing.Pacer(mx.zeros(elements, mx.uint8)).after({0: mx.ones(2)}, [mx.ones(2)], 1)
-    ((*copies, _),) = launches
-    assert passes(copies, 1000 if pacing.platform() == "cuda" else 50)
-    assert copies[0].nbytes <= max(elements, 52 << 20)
+    weight = mx.broadcast_to(mx.array(1.0), (4096, elements // 4096))
+    Logits(weight[:2], weight, max_logit_bytes=1).max(-1)
+    assert len(queue.tasks(50 if queue.is_metal else 1000)) > UNFINISHED
+    extra = [x.nbytes for bound in queue.launches for x in bound if x.shape != weight.shape]
+    assert max(extra) <= 52 << 20
 
 
 def test_one_chunk_is_not_paced(tuned):
-    loss = linear_cross_entropy(mx.ones((4, 64)), heads("4-bit"), mx.arange(4), **SMALL)
+    loss = linear_cross_entropy(mx.ones((4, 64)), small_head(), mx.arange(4), **SMALL)
     assert "CumSum" not in primitives(loss) and primitives(loss).count("CustomKernel") <= 1
+
+
+def test_the_device_keeps_work_while_the_host_waits(queue):
+    """The last op on a large chunk is a task too, and the host must not wait for that one."""
+    Logits(mx.ones((2, 1)), mx.ones((3 << 20, 1)), max_logit_bytes=1).max(-1)
+    fewest = min(map(len, queue.launches))  # the first of a run binds its step too
+    runs = "".join("." if len(bound) == fewest else " ." for bound in queue.launches).split()
+    assert max(map(len, runs)) == UNFINISHED - 1

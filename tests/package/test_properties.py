@@ -4,20 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from .reference import check, every_option, probabilities, problem
-
-
-def restride(x, rng):
-    """The same values in another memory layout."""
-    order = rng.permutation(x.ndim).tolist()
-    stored = x.transpose(order)
-    if rng.random() < 0.5:
-        margin = int(rng.integers(1, 9))
-        padded = mx.pad(stored, [(0, 0)] * (x.ndim - 1) + [(margin, 0)], constant_values=77)
-        stored = padded[..., margin:]
-    else:
-        stored = mx.contiguous(stored[..., ::-1])[..., ::-1]
-    return stored.transpose(np.argsort(order).tolist())
+from .reference import check, every_option, probabilities, problem, restride
 
 
 def check_random_problem(seed):

@@ -11,13 +11,12 @@ import torch
 from mlx_xent import Logits, cross_entropy, take, token_stats, top_k
 
 from .graphs import matmuls
-from .reference import assert_gradient, assert_loss, assert_near, problem, to_numpy, to_torch
+from .memory import CHUNK, CLASSES, SIZE, extra_bytes
+from .reference import WRAPS, assert_gradient, assert_loss, assert_near, problem, to_numpy, to_torch
 from .softmax_reference import torch_entropy, torch_z
-from .test_memory import CHUNK, CLASSES, SIZE, extra_bytes
 
 INF, NAN = math.inf, math.nan
 OPTIONS = {"scale": 0.7, "softcap": 8.0}
-WRAPS = {"eager": lambda f: f, "compiled": mx.compile, "checkpoint": mx.checkpoint}
 
 
 def torch_stats(z, targets):

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from mlx_xent import cross_entropy, nll_loss, spread
+from mlx_xent import cross_entropy, nll_loss
+from mlx_xent.rows import spread
 
 from .graphs import primitives
 from .memory import settled_memory

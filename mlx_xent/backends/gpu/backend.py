@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...arithmetic import ceildiv
+from ...compat.arithmetic import ceildiv
 from ..interface import (
     Backend,
     Divergence,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ...arithmetic import constant
+from ...compat.arithmetic import constant
 from . import source
 from .plan import THREADS
 

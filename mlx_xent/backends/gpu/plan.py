@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from ...arithmetic import ceildiv
+from ...compat.arithmetic import ceildiv
 
 SIMD_SIZE = 32
 STEP = 16  # classes for one thread: whole pairs of 16 byte reads

@@ -5,10 +5,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from .arithmetic import nan_where
-from .autodiff import named, with_vjp
-from .backends.interface import ABSENT, Rows, Statistics
-from .backends.merge import merge
+from ..backends.interface import ABSENT, Rows, Statistics
+from ..backends.merge import merge
+from ..compat.arithmetic import nan_where
+from ..compat.autodiff import named, with_vjp
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from . import arguments
-from .arithmetic import accurate_sum, constant, logaddexp, weigh
-from .autodiff import Named
-from .backends.interface import (
+from .. import arguments
+from ..backends.interface import (
     ABSENT,
     IGNORED,
     INVALID,
@@ -21,7 +19,10 @@ from .backends.interface import (
     Terms,
     accumulator,
 )
-from .backends.merge import argmax_with_target, with_target
+from ..backends.merge import argmax_with_target, with_target
+from ..compat.arithmetic import accurate_sum, constant, logaddexp, weigh
+from ..compat.autodiff import Named
+from ..compat.objects import handle
 from .options import Options
 
 
@@ -50,6 +51,7 @@ class Objective:
         class_weights: mx.array | None = None,
     ) -> "Objective":
         """For logits of this shape and dtype. Later edits of the arrays do not reach it."""
+        targets, weights, class_weights = map(handle, (targets, weights, class_weights))
         rows, wide = shape[:axis] + shape[axis + 1 :], accumulator(dtype)
         if arguments.array("targets", targets).shape == shape:
             is_float = mx.issubdtype(targets.dtype, mx.floating)

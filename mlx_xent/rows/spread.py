@@ -8,12 +8,13 @@ from collections.abc import Collection
 
 import mlx.core as mx
 
-from . import autodiff, backends
-from .arithmetic import ceildiv
-from .autodiff import Named, named
-from .backends.interface import Rows, Statistics
+from .. import backends
+from ..backends.interface import Rows, Statistics
+from ..compat import autodiff
+from ..compat.arithmetic import ceildiv
+from ..compat.autodiff import Named, named
+from ..compat.pacing import ALL, Pacer
 from .formula import spread_term
-from .pacing import ALL, Pacer
 
 _MAX_PARTS, _MIN_PART_BYTES = 32, 1 << 20
 

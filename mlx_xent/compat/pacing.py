@@ -9,12 +9,14 @@ import functools
 import os
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 from .arithmetic import constant
-from .autodiff import Named
+
+Tree = TypeVar("Tree")
 
 # Given FEW and MANY in turn, or HALF twice, the host waits for the last step but one, so the
 # device always has work. Given ALL, it waits for the last. That is a task more than it needs,
@@ -48,16 +50,19 @@ class Pacer:
     def __init__(self, ballast: mx.array | None = None) -> None:
         self.platform, self.ballast = platform(), ballast
 
-    def after(self, arrays: Named, step: Collection[mx.array], tasks: int) -> Named:
-        """`arrays`, for use after `step` and that many empty tasks."""
+    def after(self, tree: Tree, step: Collection[mx.array], tasks: int) -> Tree:
+        """A tree of arrays, for use after `step` and that many empty tasks."""
+        arrays: list[mx.array] = []
+        tree_map(arrays.append, tree)
         if not step or not arrays:
-            return arrays
+            return tree
         waits = [mx.stop_gradient(x) for x in step]
         if tasks and self.platform == "cpu":
             waits = [_after_cpu_tasks(waits, tasks)]
         elif tasks and self._copies:
             waits = [self._after_gpu_tasks(waits, tasks)]
-        return dict(zip(arrays, mx.depends(list(arrays.values()), waits), strict=True))
+        waiting = iter(mx.depends(arrays, waits))
+        return tree_map(lambda _: next(waiting), tree)
 
     def _after_gpu_tasks(self, step: list[mx.array], tasks: int) -> mx.array:
         """On Metal a kernel waits only for the arrays that it binds, whatever it depends on."""
@@ -91,6 +96,11 @@ def ballast_bytes(at_hand: mx.array | None = None) -> int:
         return 0
     least = ((limit + 1) << 20) // _MAX_COPIES[platform()] + 1
     return least if at_hand is None or at_hand.size < least else 0
+
+
+def is_a_task(size: int) -> bool:
+    """Whether an op on this many elements ends a task, and so counts as one of the empty ones."""
+    return platform() != "cpu" and size >> 20 > _commit_limit()
 
 
 def _commit_limit() -> int:

@@ -1,13 +1,17 @@
 """Taking MLX's and mlx-lm's modules apart into a `Head`."""
 
+import sys
+from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from . import arguments
-from .heads import Head
-from .pacing import ALL, Pacer
+from .. import arguments
+from ..compat.autodiff import floats
+from ..compat.objects import handle
+from .head import Head
 
 # A module is known by the code of the method that gives its logits. A subclass that keeps the
 # method is covered; one that overrides it computes something else.
@@ -29,10 +33,26 @@ _KINDS = {
 }
 _NEEDS = "an array, a Linear or an Embedding, quantized or not, or mlx-lm's LoRA or DoRA of one"
 
+# For each hook that has stood in for a function of MLX's, that function.
+ORIGINALS: dict[Any, Any] = {}
+
+
+def methods() -> Iterator[tuple[type, str]]:
+    """The class and name of each method that gives logits, in the packages that are imported."""
+    for path in _KINDS:
+        home, cls, name = path.rsplit(".", 2)
+        if name in vars(owner := getattr(sys.modules.get(home), cls, object)):
+            yield owner, name
+
 
 def method_name(module: Any) -> str:
     """The method by which a module acts as a head."""
     return "as_linear" if hasattr(type(module), "as_linear") else "__call__"
+
+
+def width(layer: nn.Module) -> int:
+    """The outputs of a layer, or of the one inside an adapter. It is quick, and checks nothing."""
+    return len(layer.get("linear", layer.get("embedding", layer)).get("weight", ()))
 
 
 def is_supported(module: Any) -> bool:
@@ -48,19 +68,22 @@ def own_group(head: Any) -> mx.distributed.Group | None:
     return _base(head).group if _kind(_base(head)) == "sharded" else None
 
 
+def snapshot(layer: nn.Module) -> Any:
+    """The layer as it is now, whatever is assigned to it or to its arrays later."""
+    new: Any = dict.__new__(type(layer))
+    vars(new).update(vars(layer))
+    dict.update(new, {name: handle(x) for name, x in layer.items()})
+    for name in new.keys() & {"linear", "embedding"} if is_adapter(layer) else ():
+        new[name] = snapshot(new[name])
+    return new
+
+
 def take_apart(hidden: mx.array, head: Any, bias: mx.array | None) -> Head:
     """The `Head` that gives `head`'s logits. It holds handles of its own on the arrays.
 
-    An adapter's is not yet in the form for the loop: it has "dropped" (..., H) and "first"
-    (H, r) in place of their product "down", and DoRA's has "magnitude" in place of "gain".
+    Its rows keep their leading axes, and DoRA's norms are still to be added.
     """
-    arguments.float_array("hidden", hidden)
     base, quantization = _base(head), None
-    if bias is not None and not isinstance(head, mx.array):
-        why = "None" if head is None else "a module, which has its own"
-        arguments.reject("bias", "is given", f"None when head is {why}")
-    if head is None:
-        return Head({"x": hidden.astype(hidden.dtype)})
     if isinstance(head, mx.array):
         if arguments.float_array("head", head).ndim != 2:
             arguments.reject("head", f"has shape {head.shape}", "(classes, hidden size)")
@@ -82,63 +105,33 @@ def take_apart(hidden: mx.array, head: Any, bias: mx.array | None) -> Head:
         arguments.reject("hidden", f"has shape {hidden.shape}", f"(..., {size}) to match head")
 
     # All go to the dtype of the product, but for a wider bias that is added after it.
-    arrays["x"] = hidden
-    floats = [k for k, a in arrays.items() if mx.issubdtype(a.dtype, mx.floating)]
+    arrays = {name: handle(a) for name, a in (arrays | {"x": hidden}).items()}
     is_addmm = isinstance(head, nn.Module) and not quantization and _kind(head) != "dora"
-    dtype = mx.result_type(*(arrays[k] for k in floats if k != "bias" or is_addmm))
-    for name, a in arrays.items():
-        is_promoted = name in floats or name == "bias"
-        arrays[name] = a.astype(mx.result_type(a, dtype) if is_promoted else a.dtype)
+    dtype = mx.result_type(*(arrays[k] for k in floats(arrays) if k != "bias" or is_addmm))
+    for name in {*floats(arrays), *arrays.keys() & {"bias"}}:
+        arrays[name] = arrays[name].astype(mx.result_type(arrays[name], dtype))
 
     if base is not head:
         # An embedding holds its factors the other way round.
         is_tied = method_name(head) == "as_linear"
         first, up = (head.lora_b.T, head.lora_a.T) if is_tied else (head.lora_a, head.lora_b)
-        arrays |= {"first": mx.array(first), "up": head.scale * up}
+        arrays |= {"first": handle(first), "up": head.scale * up}
         if (dropped := head.dropout(hidden)) is not hidden:
-            arrays["dropped"] = mx.array(dropped)
-        own = head.trainable_parameters().keys()
-        trained |= {"up"} if own & {"lora_a" if is_tied else "lora_b", "m"} else set()
+            arrays["dropped"] = handle(dropped)
         if _kind(head) == "dora":
-            arrays["magnitude"] = mx.array(head.m)
-            trained |= {"gain"} if "m" in own else set()
+            arrays["magnitude"] = handle(head.m)
+        names = {"lora_b" if is_tied else "lora_a": "first", "m": "magnitude"}
+        names["lora_a" if is_tied else "lora_b"] = "up"
+        trained |= {names[name] for name in head.trainable_parameters().keys() & names.keys()}
     return Head(arrays, quantization, trained)
-
-
-def for_loop(head: Head, counts: mx.array | None, max_bytes: int) -> Head:
-    """Multiply out what `take_apart` left of an adapter."""
-    a = dict(head.arrays)
-    if "first" not in a:
-        return head
-    dropped = a.pop("dropped", a["x"])
-    if counts is not None:  # a NaN in another row must not reach the gradient of "first"
-        dropped = mx.where(counts[:, None], dropped, 0)
-    a["down"] = dropped @ a.pop("first")
-    if "magnitude" in a:
-        a["gain"] = a.pop("magnitude") / _norms(head, max_bytes)
-        a["up"] = a["up"] * a["gain"]
-    return Head(a, head.quantization, head.trained)
-
-
-def _norms(head: Head, max_bytes: int) -> mx.array:
-    """The norm of each row of the adapted weight, a block of classes at a time."""
-    names = head.arrays.keys() & {"weight", "scales", "biases", "first", "up"}
-    a = {name: mx.stop_gradient(head.arrays[name]) for name in names}
-    block = max(max_bytes // (16 * len(a["first"])), 1)  # four float32 arrays
-    starts, norms = range(0, head.classes, block), list[mx.array]()
-    pacer = Pacer()
-    for start in starts:
-        a, classes = pacer.after(a, norms[-1:], ALL), slice(start, start + block)
-        adapted = head.updated(a).dense_weight(classes) + a["up"][:, classes].T @ a["first"].T
-        norms.append(mx.linalg.norm(adapted, axis=1))
-    return mx.concatenate(norms)
 
 
 def _kind(module: Any) -> str | None:
     if not isinstance(module, nn.Module):
         return None
     method = getattr(module, method_name(module), None)
-    method = getattr(method, "watched", method)  # while `lm.logits` listens in
+    method = getattr(method, "__func__", method)
+    method = ORIGINALS.get(method, method) if isinstance(method, FunctionType) else None
     # Unlike `__module__`, the globals are not copied by functools.wraps.
     home = getattr(method, "__globals__", {}).get("__name__")
     kind = _KINDS.get(f"{home}.{getattr(method, '__qualname__', '')}")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from . import arguments
+from .. import arguments
 
 Reduction = Literal["none", "mean", "sum"]
 OnInvalid = Literal["nan", "ignore"]

@@ -1,23 +1,22 @@
 """Every supported head in one form, with its forward and backward for a chunk of rows.
 
-    logits = gain * (x @ weight.T) + down @ up + bias
+logits = gain * (x @ weight.T + dropped @ first @ up) + bias
 
-    x (n, H)    weight (V, H), or packed with scales and biases    gain (V,), DoRA's
-    down (n, r) and up (r, V), LoRA's                              bias (V,)
-
-Without a weight, `x` is the stored logits. What an adapter does before this (dropout, its first
-factor, DoRA's norm) is done once, outside the chunks, and left to autodiff.
+x (n, H)    weight (V, H), or packed with scales and biases    bias (V,)
+LoRA has first (H, r) and up (r, V). dropped (n, H) is x after its dropout, if it has any.
+DoRA has gain = magnitude / norms (V,), where the norms are constants.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
 import mlx.core as mx
 
-from .autodiff import Named
+from ..compat.autodiff import Named
+from ..compat.pacing import ALL, Pacer
 
-PER_ROW = ("x", "down")
+PER_ROW = ("x", "dropped")
 FLOAT16_ROOM = 2.0**15  # half of its range
 
 
@@ -29,56 +28,63 @@ class Head:
 
     @property
     def classes(self) -> int:
-        return len(self.arrays["weight"]) if "weight" in self.arrays else self.arrays["x"].shape[-1]
+        return len(self.arrays["weight"])
 
     @property
     def dtype(self) -> mx.Dtype:
         """That of the logits."""
         return mx.result_type(*(self.arrays[n] for n in ("x", "bias") if n in self.arrays))
 
+    @property
+    def per_row(self) -> Named:
+        return {name: self.arrays[name] for name in PER_ROW if name in self.arrays}
+
     def updated(self, arrays: Named) -> "Head":
         return replace(self, arrays=self.arrays | arrays)
+
+    def rows(self, pick: Callable[[mx.array], mx.array]) -> "Head":
+        return self.updated({name: pick(x) for name, x in self.per_row.items()})
 
     def forward(self) -> tuple[mx.array, mx.array]:
         """The logits (n, V), and the product that the gain multiplies."""
         a, x = self.arrays, self.arrays["x"]
-        if "weight" not in a:
-            return x, x
         bias = a.get("bias")
-        if bias is not None and bias.dtype == x.dtype and not (self.quantization or "gain" in a):
+        if bias is not None and bias.dtype == x.dtype and not (self.quantization or "norms" in a):
             product, bias = mx.addmm(bias, x, a["weight"].T), None  # rounds once, as nn.Linear
         else:
             product = self._matmul(x, transpose=True)
-        logits = product * a["gain"].astype(x.dtype) if "gain" in a else product
         if "up" in a:
-            logits = mx.addmm(logits, a["down"].astype(x.dtype), a["up"].astype(x.dtype))
+            product = mx.addmm(product, self._down().astype(x.dtype), a["up"].astype(x.dtype))
+        logits = product * self._gain().astype(x.dtype) if "norms" in a else product
         return logits if bias is None else logits + bias, product
 
     def backward(
         self, product: mx.array, dlogits: mx.array, wanted: Collection[str]
     ) -> tuple[Named, mx.array]:
         """This chunk's part of the gradients but `dense`'s, and the product's gradient."""
-        a, x, grads = self.arrays, self.arrays["x"], {}
-        if "weight" not in a:
-            return {"x": dlogits}, dlogits
-        ones = mx.ones((len(x), 1))
+        a, x, grads, ones = self.arrays, self.arrays["x"], {}, mx.ones((len(dlogits), 1))
         if "bias" in wanted:
             grads["bias"] = sum_over_rows(dlogits, ones)[:, 0]
         dz = dlogits.astype(x.dtype)  # (n, V)
-        if "up" in wanted:
-            grads["up"] = sum_over_rows(dz, a["down"]).T
-        if "down" in wanted:
-            # An adapter starts near 0, below float16's range.
-            unit = power_of_two(largest(a["up"]))
-            grads["down"] = (dz @ (a["up"] / (2 * unit)).astype(x.dtype).T) * (2 * unit)
-        if "gain" in wanted:
+        if "magnitude" in wanted:
             unit = 2 * power_of_two(mx.maximum(largest(product), 1))
-            scaled = product * (1 / unit).astype(x.dtype)
-            grads["gain"] = sum_over_rows(dz * scaled, ones)[:, 0] * unit
+            scaled = dz * (product * (1 / unit).astype(x.dtype))
+            grads["magnitude"] = sum_over_rows(scaled, ones)[:, 0] * unit / a["norms"]
 
-        dproduct = dz * a["gain"].astype(x.dtype) if "gain" in a else dz
+        dproduct = dz * self._gain().astype(x.dtype) if "norms" in a else dz
         if "x" in wanted:
             grads["x"] = self._matmul(dproduct, transpose=False)  # (n, H)
+        if "up" in wanted:
+            grads["up"] = sum_over_rows(dproduct, self._down()).T
+        if "up" in a:
+            # An adapter starts near 0, below float16's range.
+            unit = 2 * power_of_two(largest(a["up"]))
+            ddown = (dproduct @ (a["up"] / unit).astype(x.dtype).T) * unit  # (n, r)
+            name = "dropped" if "dropped" in a else "x"
+            if "first" in wanted:
+                grads["first"] = a[name].T @ ddown
+            if name in wanted:
+                grads[name] = (grads.get(name, 0) + ddown @ a["first"].T).astype(x.dtype)
         if "biases" in wanted:
             groups = mx.unflatten(x.astype(mx.float32), 1, (a["biases"].shape[1], -1))
             grads["biases"] = sum_over_rows(dproduct, groups.sum(-1))  # (V, groups)
@@ -89,18 +95,27 @@ class Head:
         """The array whose gradient takes a matmul of the weight's full size."""
         return "scales" if self.quantization else "weight"
 
-    def dense_weight(self, classes: slice) -> mx.array:
-        weight = self.arrays["weight"][classes]
-        if self.quantization is None:
-            return weight
-        factors = {name: x[classes] for name, x in self._factors().items()}
-        return mx.dequantize(weight, **factors, **self.quantization)
+    def with_norms(self, max_bytes: int | None) -> "Head":
+        """With DoRA's: that of each row of the adapted weight, a block of classes at a time."""
+        if "magnitude" not in self.arrays:
+            return self
+        names = "weight", *self._factors(), "first", "up"
+        a = {name: mx.stop_gradient(self.arrays[name]) for name in names}
+        # A block takes four float32 arrays.
+        block = max(max_bytes // (16 * len(a["first"])), 1) if max_bytes else self.classes
+        pacer, norms = Pacer(), list[mx.array]()
+        for start in range(0, self.classes, block):
+            a, classes = pacer.after(a, norms[-1:], ALL), slice(start, start + block)
+            weight = a["weight"][classes]
+            if self.quantization:
+                factors: Any = {name: a[name][classes] for name in self._factors()}
+                weight = mx.dequantize(weight, **factors, **self.quantization)
+            norms.append(mx.linalg.norm(weight + a["up"][:, classes].T @ a["first"].T, axis=1))
+        return self.updated({"norms": mx.concatenate(norms)})
 
     def amplification(self) -> mx.array:
         """A bound on any element of `backward`'s per-row results, for `sum(abs(dlogits)) = 1`."""
         a, q = self.arrays, self.quantization
-        if "weight" not in a:
-            return mx.array(1.0)
         if q is None:
             bound = largest(a["weight"])
         elif "biases" in a:
@@ -109,7 +124,15 @@ class Head:
             codes = mx.quantize(mx.ones((1, 32)), **q)[0]
             top = mx.broadcast_to(a["scales"].max(), (1, 32 // q["group_size"]))
             bound = 2 * largest(mx.dequantize(codes, top, **q, dtype=mx.float32))
-        return mx.maximum(bound, 1) * (mx.maximum(largest(a["gain"]), 1) if "gain" in a else 1)
+        if "up" in a:
+            bound += largest(a["up"]) * largest(a["first"]) * len(a["up"])
+        return mx.maximum(bound, 1) * (mx.maximum(largest(self._gain()), 1) if "norms" in a else 1)
+
+    def _down(self) -> mx.array:
+        return self.arrays.get("dropped", self.arrays["x"]) @ self.arrays["first"]
+
+    def _gain(self) -> mx.array:
+        return self.arrays["magnitude"] / self.arrays["norms"]
 
     def _matmul(self, x: mx.array, transpose: bool) -> mx.array:
         """`x @ weight.T`, or `x @ weight`."""

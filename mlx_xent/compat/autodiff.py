@@ -8,6 +8,7 @@ from mlx.utils import tree_map
 
 from .arithmetic import constant
 
+Arrays = list[mx.array]
 Named = dict[Any, mx.array]
 Function = Callable[[Named], Named]
 # (inputs, saved, cotangents, wanted) -> gradients. Those that it leaves out are zero.
@@ -27,6 +28,15 @@ def floats(arrays: Named) -> list[Any]:
     return [name for name, x in arrays.items() if mx.issubdtype(x.dtype, mx.floating)]
 
 
+def tagged(tag: str, arrays: Named) -> Named:
+    """For a custom op, which takes all its arrays in one dict."""
+    return {(tag, name): x for name, x in arrays.items()}
+
+
+def untagged(tag: str, arrays: Named) -> Named:
+    return {k[1]: x for k, x in arrays.items() if isinstance(k, tuple) and k[0] == tag}
+
+
 def vjp(function: Function, inputs: Named, wanted: Collection[Any], cotangents: Named) -> Named:
     """The gradients of the wanted inputs, given cotangents for some of the outputs."""
     if not (free := [name for name in floats(inputs) if name in wanted]):
@@ -34,7 +44,8 @@ def vjp(function: Function, inputs: Named, wanted: Collection[Any], cotangents: 
 
     def partial(*values: mx.array) -> list[mx.array]:
         outputs = function(inputs | dict(zip(free, values, strict=True)))
-        return [1 * outputs[name] for name in cotangents]  # mx.vjp skips a bare stop_gradient
+        # mx.vjp skips a bare stop_gradient.
+        return [1 * outputs[name].astype(c.dtype) for name, c in cotangents.items()]
 
     grads = mx.vjp(partial, [inputs[name] for name in free], list(cotangents.values()))[1]
     return dict(zip(free, grads, strict=True))
@@ -156,8 +167,8 @@ def unsupported(message: str) -> Callable[..., NoReturn]:
     return rule
 
 
-def not_differentiable(outputs: Named, inputs: Collection[mx.array], message: str) -> Named:
-    """`outputs`, which raise under any transform with respect to themselves or `inputs`."""
-    function = with_vjp(lambda outputs, _: constants(outputs), unsupported(message))
+def not_differentiable(outputs: Any, inputs: Collection[mx.array], message: str) -> Any:
+    """A tree of arrays that raise under any transform with respect to themselves or `inputs`."""
+    function = with_vjp(lambda tree, _: tree_map(mx.stop_gradient, tree), unsupported(message))
     function.jvp(unsupported(message)), function.vmap(unsupported(message))
     return function(outputs, list(inputs))

@@ -1,0 +1,1 @@
+"""All that leans on how MLX works inside, or works round it."""

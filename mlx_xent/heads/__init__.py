@@ -1,0 +1,1 @@
+"""Every head in one form, and its two matmuls."""

@@ -1,0 +1,1 @@
+"""All that replaces a name in MLX. Importing it replaces none."""

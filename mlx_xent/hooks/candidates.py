@@ -1,0 +1,116 @@
+"""Outputs of layers that may turn out to be a model's logits.
+
+Which layer is the head shows only when the model returns. So each one's output notes what is done
+to it, which is cheap, and only those that come back are made again as a `Logits`.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+
+from ..compat.objects import IN_PLACE, Subclass, handle
+from ..logits.array import METHODS
+from ..logits.recipe import MAX_STEPS
+
+Seen = list["weakref.ref[Candidate]"]  # those of one call of a model
+
+
+@dataclass(eq=False, slots=True)
+class Trace:
+    """`fn(*args, **options)`, where an argument may be another trace."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+    seen: Seen
+    root: "Trace | None" = None  # the call of the layer
+    depth: int = 0
+
+    def replay(self, known: dict["Trace", Any]) -> Any:
+        if self not in known:
+            args = [x.replay(known) if isinstance(x, Trace) else x for x in self.args]
+            known[self] = self.fn(*args, **self.options)
+        return known[self]
+
+
+class Candidate(Subclass):
+    trace: Trace | None = None
+
+    def __init__(self, x: mx.array, trace: Trace) -> None:
+        super().__init__(x)
+        self.trace = trace
+        trace.seen.append(weakref.ref(self))
+
+
+def forget(seen: Seen) -> None:
+    for reference in seen:
+        if (candidate := reference()) is not None:
+            candidate.trace = None
+
+
+def followed(fn: Callable[..., Any], real: Any, args: tuple[Any, ...], options: Any) -> Any:
+    """`real`, which is what `fn` gives, as a candidate if one of `args` made it."""
+    trace = _trace(fn, real, args, options)
+    return real if trace is None else Candidate(real, trace)
+
+
+def _trace(fn: Callable[..., Any], real: Any, args: tuple[Any, ...], options: Any) -> Trace | None:
+    traced = [x for x in args if isinstance(x, Candidate) and x.trace]
+    if not traced or not isinstance(real, mx.array):
+        return None
+    last = max(traced, key=lambda x: x.size).trace
+    assert last is not None
+    root, depth, kept = last.root or last, last.depth + 1, []
+    for x in args:
+        if isinstance(x, Candidate) and x.trace and (x.trace.root or x.trace) is root:
+            kept.append(x.trace)
+            depth = max(depth, x.trace.depth + 1)
+        elif isinstance(x, mx.array) and x.shape == real.shape and real.ndim > 1:
+            return None  # there is nothing to save, and this ends the residual stream's chain
+        else:
+            kept.append(_kept(x))
+    if depth > MAX_STEPS:
+        return None
+    return Trace(fn, tuple(kept), {k: _kept(x) for k, x in options.items()}, last.seen, root, depth)
+
+
+def _kept(x: Any) -> Any:
+    """An argument that later edits do not reach."""
+    if type(x) in (tuple, list):
+        return type(x)(map(_kept, x))
+    return handle(x) if isinstance(x, mx.array) else copy.copy(x) if hasattr(x, "__array__") else x
+
+
+def _method(name: str) -> Callable[..., Any]:
+    op = getattr(mx.array, name)
+
+    def again(x: mx.array, *args: Any, **options: Any) -> Any:
+        return getattr(x, name)(*args, **options)
+
+    return lambda *args, **options: followed(again, op(*args, **options), args, options)
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    op = getattr(mx.array, name)
+
+    def again(x: mx.array, *args: Any) -> mx.array:
+        getattr(x := copy.copy(x), name)(*args)
+        return x
+
+    def method(self: Candidate, *args: Any) -> Any:
+        trace = self.trace and _trace(again, self, (self, *args), {})
+        result = op(self, *args)
+        self.trace = trace if result is not NotImplemented else self.trace
+        return result
+
+    return method
+
+
+for _name in METHODS:
+    setattr(Candidate, _name, _method(_name))
+for _name in *IN_PLACE, "__setitem__":
+    setattr(Candidate, _name, _in_place(_name))

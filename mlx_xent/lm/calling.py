@@ -1,0 +1,78 @@
+"""One call of a model, with a `Logits` wherever it returns a head's output.
+
+Arrays are lazy, so the model is called as usual: its own logits are never evaluated.
+"""
+
+import copy
+import warnings
+import weakref
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import arguments
+from ..compat.objects import handle
+from ..hooks.candidates import Candidate, Trace
+from ..hooks.table import Call, watch
+from ..logits.array import Logits, is_like
+
+_warned: set[type] = set()
+# By a model's id, the fewest classes that its heads have had. Watching narrower layers costs time.
+_narrowest: dict[int, int] = {}
+
+
+def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """`model(*args, **kwargs)`, or its `.logits`, as a `Logits`.
+
+    A tuple, list or dict comes back as it is, with a `Logits` wherever a head's output was. If
+    nothing in the result is known to be one, it is stored, and a warning says so, once.
+
+    Example:
+        >>> loss = cross_entropy(lm.logits(model, tokens[:, :-1], cache=cache), tokens[:, 1:])
+    """
+    if not isinstance(model, nn.Module):
+        arguments.reject("model", f"is a {type(model).__name__}", "an nn.Module")
+    found: list[int] = []
+
+    def finish(output: Any) -> Any:
+        result = getattr(output, "logits", output)
+        if not isinstance(result, mx.array | tuple | list | dict):
+            needs = "it needs to return logits, an output with .logits, or a tuple, list or dict"
+            raise ValueError(f"model returned a {type(output).__name__}; {needs}.")
+        return _converted(result, {}, found)
+
+    is_training = getattr(model, "_training", True)  # some models skip Module.__init__
+    if (key := id(model)) not in _narrowest:
+        weakref.finalize(model, _narrowest.pop, key, None)
+    narrowest = _narrowest.setdefault(key, 0)
+    result = watch(lambda: model(*args, **kwargs), finish, Call(is_training, narrowest, []))
+    _narrowest[key] = min([*found, narrowest] if found and narrowest else found, default=0)
+    if isinstance(result, mx.array) and not isinstance(result, Logits):
+        result = Logits(arguments.float_array("the model's result", result), None)
+    if not found and type(model) not in _warned:
+        _warned.add(type(model))
+        message = (
+            f"mlx_xent is storing the full logits of {type(model).__module__}: they are not the "
+            "output of one known layer or matmul, followed only by ops that Logits knows."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return result
+
+
+def _converted(x: Any, replayed: dict[Trace, Any], found: list[int]) -> Any:
+    """`x` with a `Logits` for each candidate in it that can be one. `found` gets their classes."""
+    if isinstance(x, dict) and not isinstance(x, nn.Module):
+        x = copy.copy(x)
+        x.update({key: _converted(value, replayed, found) for key, value in x.items()})
+    elif isinstance(x, tuple | list):
+        x = getattr(type(x), "_make", type(x))(_converted(item, replayed, found) for item in x)
+    elif isinstance(x, Candidate):
+        again: Any = x.trace and x.trace.replay(replayed)
+        x = copy.copy(again) if _has_head(again) and is_like(again, x) else handle(x)
+    found += [p.source.head.classes for p in x.recipe.projections] if _has_head(x) else []
+    return x
+
+
+def _has_head(x: Any) -> bool:
+    return isinstance(x, Logits) and x.head is not None

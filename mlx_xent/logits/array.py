@@ -1,0 +1,253 @@
+"""`Logits`: a head's unevaluated output, which remembers how it is made."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, get_args
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import arguments
+from ..compat.objects import IN_PLACE, Subclass, handle, overwrite, until_evaluated
+from ..heads import modules
+from ..loop.read import Projection, Source
+from . import indexing, ops
+from .reading import by_chunks, with_joint_gradient
+from .recipe import MAX_STEPS, Precompute, Recipe, Settings, Step
+
+_OPTIONS = ("scale", "softcap", *Settings._fields)
+
+
+class Logits(Subclass):
+    """The array `softcap * tanh(scale * (head(hidden) + bias) / softcap)`, and its recipe.
+
+    Like any array it costs nothing until it is evaluated. The functions of `mlx_xent` and its own
+    reductions never do that: they follow the recipe, a chunk of rows at a time. Casts, arithmetic,
+    indexing and reshaping give another `Logits`. Any other op reads the array, which stores it.
+
+    Args:
+        hidden: Shaped `(..., hidden size)`, or the stored logits if `head` is None.
+        head: An array shaped `(classes, hidden size)`, or a module that stands for
+            `head(hidden)` or `head.as_linear(hidden)`: a `Linear`, `AllToShardedLinear` or
+            `Embedding`, quantized or not, or mlx-lm's or mlx-vlm's LoRA or DoRA of one.
+        bias: One per class, if `head` is an array.
+        scale: Positive.
+        softcap: Positive, or None for no cap.
+        group: The ranks over which the classes are split. Each passes its shard of the
+            head and the same `hidden`, whose gradient is summed over them. By default, an
+            `AllToShardedLinear`'s own group.
+        max_logit_bytes: The size of one chunk of logits, which holds at least one row.
+            By default that of 512 rows, or 2048 on CUDA, and at least 128 MiB.
+        precompute: Which gradients the forward pass takes while a chunk is at hand: "none",
+            "hidden" or "all". It changes cost, never a result. By default "none" for an array
+            or after `.eval()`, else "hidden" and those of the head's trainable parameters.
+
+    Example:
+        >>> logits = Logits(hidden, model.lm_head)
+        >>> loss = cross_entropy(logits[:, :-1] / temperature, tokens[:, 1:])
+    """
+
+    _recipe: "Recipe | weakref.ref[Recipe]"
+    _settings: Settings
+
+    def __init__(
+        self,
+        hidden: mx.array,
+        head: mx.array | nn.Module | None,
+        bias: mx.array | None = None,
+        *,
+        scale: float = 1.0,
+        softcap: float | None = None,
+        group: mx.distributed.Group | None = None,
+        max_logit_bytes: int | None = None,
+        precompute: Precompute | None = None,
+    ) -> None:
+        group = modules.own_group(head) if group is None else group
+        settings = _checked(group, max_logit_bytes, precompute)
+        recipe = _first_recipe(hidden, head, bias, settings, handle(head))
+        self._become(recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap)))
+
+    @staticmethod
+    def of_call(layer: nn.Module, snapshot: nn.Module, hidden: mx.array) -> "Logits":
+        """For a call of `layer`, which was then as `snapshot` is."""
+        settings = _checked(modules.own_group(snapshot), None, None)
+        return _made(_first_recipe(hidden, snapshot, None, settings, layer))
+
+    @property
+    def recipe(self) -> Recipe:
+        """For the functions of this package."""
+        recipe = self._recipe() if isinstance(self._recipe, weakref.ref) else self._recipe
+        if recipe is None:  # it has been evaluated
+            recipe = self._recipe = Recipe.stored(handle(self), self._settings)
+        return recipe
+
+    @property
+    def hidden(self) -> mx.array:
+        """The hidden states of its rows, or the logits before their scale and cap if stored."""
+        if not (recipe := self.recipe).projections:
+            return handle(recipe.stored_base)
+        hidden, n_leading = recipe.projections[0].source.hidden, recipe.n_leading
+        leading = (recipe.n_rows,) if n_leading is None else recipe.shape[:n_leading]
+        if recipe.projections[0].picks:
+            hidden = recipe.projections[0].rows_of(hidden)
+        return hidden.reshape(*leading, hidden.shape[-1])
+
+    @property
+    def head(self) -> mx.array | nn.Module | None:
+        """None if the logits are stored."""
+        return next((handle(p.source.layer) for p in self.recipe.projections), None)
+
+    scale = property(lambda self: self.recipe.scale)
+    softcap = property(lambda self: self.recipe.softcap)
+    group = property(lambda self: self._settings.group)
+    max_logit_bytes = property(lambda self: self._settings.max_logit_bytes)
+    precompute = property(lambda self: self._settings.precompute)
+
+    def replace(self, **options: Any) -> "Logits":
+        """The same, with other keyword options."""
+        for name in options.keys() - _OPTIONS:
+            arguments.reject(name, "is not an option", "one of " + ", ".join(_OPTIONS))
+        scale, softcap, *settings = (options.get(k, getattr(self, k)) for k in _OPTIONS)
+        recipe = self.recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap))
+        is_same = recipe is self.recipe and settings[0] is self.group
+        recipe = recipe.with_settings(**_checked(*settings)._asdict())
+        return _made(recipe, handle(self) if is_same else None)
+
+    def array(self) -> mx.array:
+        """The logits as a plain array, which any transform takes."""
+        return by_chunks(self.recipe) if _is_narrow(self.recipe) else handle(self.recipe.values())
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        recipe = self.recipe
+        super().__setitem__(index, value)
+        self._edited(indexing.put(recipe, index, value))
+
+    def __iter__(self) -> Iterator[mx.array]:  # type: ignore[override]
+        rows = self.__copy__()
+        return (rows[i] for i in range(len(rows)))
+
+    def __copy__(self) -> "Logits":
+        return _made(self.recipe, handle(self))
+
+    def _become(self, recipe: Recipe, real: mx.array | None = None) -> None:
+        """Be `real`, or the array that `recipe` makes."""
+        if real is None:
+            real = by_chunks(recipe) if _is_narrow(recipe) else _joinable(recipe, recipe.values())
+        super().__init__(real)
+        self._keep(recipe)
+
+    def _edited(self, recipe: Recipe | None) -> None:
+        recipe = recipe if recipe and _can_keep(recipe) else None
+        self._keep(recipe or Recipe.stored(handle(self), self._settings))
+
+    def _keep(self, recipe: Recipe) -> None:
+        """A part of the logits is a result. Once evaluated, it must not keep the hidden states."""
+        self._recipe, self._settings = recipe, recipe.settings
+        for source in (p.source for p in recipe.projections[:1]):
+            if 0 < 2 * self.size <= math.prod(source.hidden.shape[:-1]) * source.head.classes:
+                real, self._recipe = until_evaluated(handle(self), recipe)
+                overwrite(self, real)
+
+
+def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """`op(*args, **options)`, where that is the known op `name` and an argument is a `Logits`."""
+    real = op(*args, **options)  # with MLX's own errors, shape and dtype
+    found = ops.follow(name, op, real, args, options)
+    if not isinstance(found, Recipe):
+        return real if found is None else found
+    if not _can_keep(found):
+        return _made(Recipe.stored(real, found.settings), real)
+    before = [x.recipe for x in args if isinstance(x, Logits)]
+    if name == "__getitem__" and (found.projections != before[0].projections or _is_narrow(found)):
+        return _made(found)  # a part of the old array would compute all of it
+    is_widened = all(recipe.dtype.size <= 2 for recipe in before) and not _is_narrow(found)
+    return _made(found, _joinable(found, real) if is_widened else real)
+
+
+def is_like(x: Any, real: mx.array) -> bool:
+    """Whether `x` is a `Logits` that can take the place of `real`."""
+    return isinstance(x, Logits) and (x.shape, x.dtype) == (real.shape, real.dtype)
+
+
+def as_recipe(name: str, x: Any) -> Recipe:
+    if isinstance(x, Logits):
+        return x.recipe
+    return Recipe.stored(handle(arguments.float_array(name, x)), Settings())
+
+
+def whole_recipe(name: str, x: Any) -> Recipe:
+    """That of an argument whose classes are all on this rank."""
+    if (recipe := as_recipe(name, x)).settings.group is not None:
+        arguments.reject(name, "is split over a group", "whole: only cross_entropy takes a group")
+    return recipe
+
+
+def _made(recipe: Recipe, real: mx.array | None = None) -> Logits:
+    logits = Logits.__new__(Logits)
+    logits._become(recipe, real)
+    return logits
+
+
+def _first_recipe(hidden: Any, head: Any, bias: Any, settings: Settings, layer: Any) -> Recipe:
+    hidden = handle(arguments.float_array("hidden", hidden))
+    if bias is not None and not isinstance(head, mx.array):
+        why = "None" if head is None else "a module, which has its own"
+        arguments.reject("bias", "is given", f"None when head is {why}")
+    if head is None:
+        return Recipe.stored(hidden, settings)
+    parts = modules.take_apart(hidden, head, bias)
+    source = Source(parts, hidden, layer, isinstance(head, nn.Module) and head.training)
+    leaf = Projection(source, math.prod(hidden.shape[:-1]))
+    return Recipe.of(leaf, (*hidden.shape[:-1], parts.classes), parts.dtype, settings)
+
+
+def _checked(group: Any, max_logit_bytes: Any, precompute: Any) -> Settings:
+    if max_logit_bytes is not None:
+        max_logit_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
+    if precompute is not None:
+        arguments.choice("precompute", precompute, get_args(Precompute))
+    return Settings(arguments.group(group), max_logit_bytes, precompute)
+
+
+def _can_keep(recipe: Recipe) -> bool:
+    """Of stored logits, only a scale and a cap are worth knowing."""
+    is_short = not isinstance(recipe.node, Step) or recipe.node.depth <= MAX_STEPS
+    return is_short and (bool(recipe.projections) or not isinstance(recipe.base, Step))
+
+
+def _is_narrow(recipe: Recipe) -> bool:
+    """Whether it has at most half of its head's classes."""
+    return any(0 < 2 * recipe.width <= p.source.head.classes for p in recipe.projections)
+
+
+def _joinable(recipe: Recipe, real: mx.array) -> mx.array:
+    """If it is wider than its head, an unknown op's gradient must not be rounded on its own."""
+    is_half = any(p.source.head.arrays["x"].itemsize <= 2 for p in recipe.projections)
+    is_wider = is_half and real.itemsize > 2
+    return with_joint_gradient(recipe, real) if is_wider and real.size else real
+
+
+def _method(name: str) -> Callable[..., Any]:
+    op = getattr(mx.array, name)
+    return lambda *args, **options: apply(name, op, *args, **options)
+
+
+def _in_place(name: str, pure: str) -> Callable[..., Any]:
+    def method(self: Logits, other: Any) -> Any:
+        result: Any = getattr(self, pure)(other) if pure in ops.RULES else None
+        if getattr(mx.array, name)(self, other) is NotImplemented:
+            return NotImplemented
+        if is_known := is_like(result, self):
+            overwrite(self, result)
+        self._edited(result.recipe if is_known else None)
+        return self
+
+    return method
+
+
+METHODS = [name for name in ops.RULES if name in vars(mx.array)]
+for _name in METHODS:
+    setattr(Logits, _name, _method(_name))
+for _name, _pure in IN_PLACE.items():
+    setattr(Logits, _name, _in_place(_name, _pure))

@@ -1,0 +1,124 @@
+"""An index into a `Logits`, as one that picks rows and one that picks within each row."""
+
+import math
+import numbers
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ..compat.objects import handle
+from ..loop.read import Pick, Projection
+from .reading import by_chunks
+from .recipe import Leaf, Operand, Recipe, Shape, Step
+
+Items = tuple[Any, ...]
+_ALL = slice(None)
+
+
+class _Index(NamedTuple):
+    leading: Shape  # what `rows` indexes
+    rows: Items
+    row: Shape  # and `classes`
+    classes: Items
+
+
+def get(_: Any, real: mx.array, z: Any, index: Any) -> Recipe | mx.array | None:
+    recipe = z.recipe
+    if not recipe.projections:
+        return of_stored(recipe, lambda x: x[index], real)
+    if (parts := _parts(recipe, index)) is None:
+        return None
+    if not _is_whole(parts.rows):
+        recipe = _picked(recipe, parts)
+    if _is_whole(parts.classes):
+        return replace(recipe, shape=real.shape)
+
+    # An element-wise scale and cap can as well come after it.
+    items, is_fused = (_ALL, *parts.classes), recipe.base is not recipe.node
+    node, base = (Step(lambda x: x[items], (x,), parts.row) for x in (recipe.node, recipe.base))
+    recipe = replace(recipe, node=node, base=base if is_fused else node)
+    if isinstance([item for item in items if item is not None][-1], int):  # a column
+        return by_chunks(replace(recipe, shape=(*real.shape, 1))).reshape(real.shape)
+    return replace(recipe, shape=real.shape)
+
+
+def put(recipe: Recipe, index: Any, value: Any) -> Recipe | None:
+    """After `z[index] = value`, if that gives some classes of every row one number."""
+    if not recipe.projections or not isinstance(value, numbers.Real) or 0 in recipe.shape:
+        return None
+    if (parts := _parts(recipe, index)) is None or not _is_whole(parts.rows):
+        return None
+
+    def edited(x: mx.array) -> mx.array:
+        x = handle(x)
+        x[(_ALL, *parts.classes)] = value
+        return x
+
+    return recipe.then(Step(edited, (recipe.node,), parts.row), recipe.dtype)
+
+
+def of_stored(recipe: Recipe, move: Pick, real: mx.array) -> Recipe | None:
+    """Any index or reshape can come before the scale and cap of stored logits."""
+    if not real.ndim:
+        return None
+    leaf = Operand(move(recipe.stored_base), real.shape[-1:])
+    return recipe.with_leaves(lambda _: leaf, real.shape, math.prod(real.shape[:-1]))
+
+
+def _picked(recipe: Recipe, index: _Index) -> Recipe:
+    leading, rows = index.leading, index.rows
+    shape = mx.broadcast_to(mx.array(0), leading)[rows].shape
+    may_repeat = any(isinstance(item, mx.array) for item in rows)
+
+    def change(leaf: Leaf) -> Leaf:
+        if isinstance(leaf, Projection):
+            pick = lambda x: x.reshape(*leading, x.shape[-1])[rows]  # noqa: E731
+            return leaf.picked(pick, math.prod(shape), may_repeat)
+        if leaf.row is None:
+            return leaf
+        return Operand(leaf.array.reshape(*leading, *leaf.row)[rows], leaf.row)
+
+    return recipe.with_leaves(change, shape + index.row, math.prod(shape))
+
+
+def _parts(recipe: Recipe, index: Any) -> _Index | None:
+    """None if the two would not give what the whole index does."""
+    items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+    if any(item is NotImplemented for item in items):
+        return None
+    n_missing = len(recipe.shape) - sum(item is not None and item is not ... for item in items)
+    at = next((i for i, item in enumerate(items) if item is ...), len(items))
+    items[at : at + 1] = [_ALL] * n_missing
+
+    n_leading, ndim = recipe.n_leading, len(recipe.shape)
+    axes = [i for i, item in enumerate(items) if item is not None]
+    cut = axes[ndim - 1 if n_leading is None else n_leading]
+    rows, classes = tuple(items[:cut]), tuple(items[cut:])
+    # Arrays and integers in an index broadcast together, and may move their axes to the front.
+    n_arrays = [sum(isinstance(item, mx.array) for item in part) for part in (rows, classes)]
+    if n_arrays[1] and sum(isinstance(item, int | mx.array) for item in items) > 1:
+        return None
+    has_column = any(isinstance(item, int) for item in classes)
+    if n_arrays[0] and has_column and not isinstance(rows[0], int | mx.array):
+        return None
+    if n_leading is not None:
+        return _Index(recipe.shape[:n_leading], rows, recipe.shape[n_leading:], classes)
+    return _Index((recipe.n_rows,), (), recipe.row, (_ALL, *classes)) if _is_whole(rows) else None
+
+
+def _item(item: Any) -> Any:
+    """One that later edits do not reach, or NotImplemented."""
+    if isinstance(item, numbers.Integral) and not isinstance(item, bool):
+        return int(item)
+    if isinstance(item, slice):
+        return slice(*(x if x is None else int(x) for x in (item.start, item.stop, item.step)))
+    item = mx.array(item) if isinstance(item, list | np.ndarray) else item
+    if isinstance(item, mx.array) and mx.issubdtype(item.dtype, mx.integer):
+        return mx.stop_gradient(item)
+    return item if item is None or item is ... else NotImplemented
+
+
+def _is_whole(items: Items) -> bool:
+    return all(isinstance(item, slice) and item == _ALL for item in items)

@@ -1,0 +1,142 @@
+"""The ops that a `Logits` knows, by the name of their method or their function in `mlx.core`.
+
+A rule gets the op, what MLX made of it, and the op's arguments. It returns a recipe for that
+result, an array to take its place, or None to leave it. When unsure, it returns None.
+"""
+
+import math
+import numbers
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+
+from ..backends.interface import accumulator
+from ..compat.autodiff import Arrays, Named
+from ..compat.objects import handle
+from ..loop.chunks import RowFunction
+from . import indexing
+from .reading import map_rows
+from .recipe import Operand, Recipe, Step
+
+Op = Callable[..., Any]
+
+_OPERANDS = mx.array | numbers.Real | None
+_TIMES = ("__mul__", "__rmul__", "multiply")
+_OVER = ("__truediv__", "divide")
+_ELEMENTWISE = """
+    __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __pow__ __rpow__
+    __floordiv__ __rfloordiv__ __mod__ __rmod__ __neg__ __abs__ add subtract multiply divide power
+    negative abs square sqrt rsqrt reciprocal exp log log1p log2 log10 sin cos round tanh sigmoid
+    maximum minimum clip where
+"""
+
+
+def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe | None:
+    recipes = [x.recipe for x in args if _is_logits(x) and x.shape == real.shape]
+    if options or not recipes or not all(isinstance(x, _OPERANDS) for x in args):
+        return None
+    z = next((recipe for recipe in recipes if recipe.projections), recipes[0])
+
+    def node(x: Any) -> Any:
+        if _is_logits(x) and (other := x.recipe) is z:
+            return z.node
+        if _is_logits(x) and other.projections and _have_the_same_rows(z, other):
+            return other.node
+        return _operand(z, handle(x)) if isinstance(x, mx.array) else x
+
+    nodes, name = tuple(map(node, args)), op.__name__
+    factors = args if name in _TIMES else args[1:] if name in _OVER else ()
+    for number in (float(x) for x in factors if isinstance(x, numbers.Real)):
+        # In half precision MLX rounds the number too.
+        factor = number if z.dtype.size > 2 else float(mx.array(number, z.dtype))
+        if factor > 0 and real.dtype == z.dtype:
+            return z.scaled(Step(op, nodes), factor if name in _TIMES else 1 / factor)
+    if name == "tanh":
+        return z.tanh(Step(op, nodes))
+    z = replace(z, is_wide=any(recipe.is_wide for recipe in recipes))
+    return z.then(Step(op, nodes, z.row), real.dtype)
+
+
+def _operand(z: Recipe, x: mx.array) -> Operand:
+    """`x`, which broadcasts to the logits, for a chunk shaped `(n, *z.row)`."""
+    shape, n_leading = (1,) * (len(z.shape) - x.ndim) + x.shape, z.n_leading
+    row = (*z.row[:-1], shape[-1])
+    if math.prod(shape[:-1]) == 1:
+        return Operand(x.reshape(shape[-1]))
+    if n_leading is not None and math.prod(shape[:n_leading]) == 1:  # it differs by codebook
+        each = mx.broadcast_to(x.reshape(shape[n_leading:]), (*z.shape[n_leading:-1], shape[-1]))
+        return Operand(each.reshape(row))
+    return Operand(mx.broadcast_to(x, (*z.shape[:-1], shape[-1])), row)
+
+
+def _have_the_same_rows(a: Recipe, b: Recipe) -> bool:
+    return (a.shape, a.n_rows) == (b.shape, b.n_rows) and a.settings.group is b.settings.group
+
+
+def _cast(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe:
+    return z.recipe.cast(real.dtype)
+
+
+def _reshape(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe | None:
+    recipe, shape = z.recipe, real.shape
+    if not recipe.projections:
+        return indexing.of_stored(recipe, lambda x: x.reshape(shape), real)
+    return replace(recipe, shape=shape) if shape and recipe.width % shape[-1] == 0 else None
+
+
+def _split(_: Op, parts: Arrays, z: Any, indices_or_sections: Any, axis: int = 0) -> Arrays | None:
+    if sum(part.shape[axis] for part in parts) != z.shape[axis]:  # they overlap
+        return None
+    start, before = 0, [slice(None)] * (axis % z.ndim)
+    return [z[(*before, slice(start, start := start + part.shape[axis]))] for part in parts]
+
+
+def _reduce(op: Op, real: mx.array, z: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    recipe, dtype = z.recipe.unfused(), z.dtype
+    axes = range(z.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    axes = sorted(int(a) % z.ndim for a in axes)
+    is_total = len(axes) == z.ndim and op.__name__ in ("sum", "mean")
+    if not recipe.projections or not (is_total or axes == [z.ndim - 1]):
+        return None
+
+    def forward(logits: Arrays, _: Named) -> Named:
+        chunk = logits[0].astype(dtype)
+        return {"value": chunk.astype(accumulator(dtype)).sum(-1) if is_total else op(chunk, -1)}
+
+    fn = RowFunction(forward, has_value=mx.issubdtype(real.dtype, mx.floating), cancels=["value"])
+    value = map_rows(fn, [recipe], {}, total=is_total)["value"]
+    if is_total and op.__name__ == "mean":
+        value = value / float(z.size)
+    return value.astype(real.dtype).reshape(real.shape)
+
+
+def _is_logits(x: Any) -> bool:
+    return isinstance(x, mx.array) and hasattr(type(x), "recipe")
+
+
+# Only an element-wise op takes a `Logits` after its first argument.
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(["reshape", "flatten", "unflatten", "squeeze", "expand_dims"], _reshape),
+    **dict.fromkeys(["sum", "mean", "max", "min", "logsumexp", "argmax", "argmin"], _reduce),
+    "astype": _cast,
+    "split": _split,
+    "__getitem__": indexing.get,
+}
+
+
+def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """What the rule for `name` makes of `real`, which is `op(*args, **options)`."""
+    rule = RULES[name]
+    if "stream" in options or not (rule is _elementwise or _is_logits(args[0])):
+        return None
+    if isinstance(real, mx.array):
+        is_float = mx.issubdtype(real.dtype, mx.floating)
+        has_heads = any(_is_logits(x) and x.recipe.projections for x in args)
+        if (has_heads and not real.size) or not (is_float or rule is _reduce):
+            return None
+    elif rule is not _split:  # NotImplemented
+        return None
+    return rule(op, real, *args, **options)

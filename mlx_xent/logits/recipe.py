@@ -1,0 +1,206 @@
+"""How the rows of a `Logits` are made: a head's output, then steps that treat each on its own."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple
+
+import mlx.core as mx
+
+from ..arguments import LARGEST
+from ..backends.interface import accumulator
+from ..loop.read import Pick, Projection
+from ..rows import ranks
+
+Precompute = Literal["none", "hidden", "all"]
+Shape = tuple[int, ...]
+
+MAX_STEPS = 100  # in a chain; a longer recipe is dropped
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """An array with a part shaped `row` for each row, or the same for all if that is None."""
+
+    array: mx.array
+    row: Shape | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """`fn(*args)`, where the logits among `args` are shaped `(n, *row)`, if that is given."""
+
+    fn: Callable[..., mx.array]
+    args: tuple[Any, ...]  # nodes and constants
+    row: Shape | None = None
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max(x.depth if isinstance(x, Step) else 0 for x in self.args)
+
+
+Leaf = Projection | Operand
+Node = Leaf | Step
+
+
+class Settings(NamedTuple):
+    group: mx.distributed.Group | None = None
+    max_logit_bytes: int | None = None
+    precompute: Precompute | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """`node` has `n_rows` rows, which one after another fill `shape`.
+
+    A row is usually the last axis, and is several of those once it has been split into codebooks.
+    But for rounding, `node` is `softcap * tanh(scale * base / softcap)`, and kernels read `base`.
+    Stored logits are an `Operand` of this shape.
+    """
+
+    node: Node
+    shape: Shape
+    dtype: mx.Dtype
+    n_rows: int
+    settings: Settings
+    base: Node
+    base_dtype: mx.Dtype
+    scale: float = 1.0
+    softcap: float | None = None
+    is_wide: bool = False  # whether any step was in more than half precision
+
+    @staticmethod
+    def of(leaf: Leaf, shape: Shape, dtype: mx.Dtype, settings: Settings) -> "Recipe":
+        n_rows = math.prod(shape[:-1])
+        return Recipe(leaf, shape, dtype, n_rows, settings, leaf, dtype, is_wide=dtype.size > 2)
+
+    @staticmethod
+    def stored(x: mx.array, settings: Settings) -> "Recipe":
+        return Recipe.of(Operand(x, x.shape[-1:]), x.shape, x.dtype, settings)
+
+    @cached_property
+    def projections(self) -> list[Projection]:
+        return [leaf for leaf in leaves(self.node) if isinstance(leaf, Projection)]
+
+    @property
+    def stored_base(self) -> mx.array:
+        assert isinstance(self.base, Operand)
+        return self.base.array
+
+    @property
+    def width(self) -> int:
+        """The elements of a row."""
+        return math.prod(self.shape) // self.n_rows if self.n_rows else self.shape[-1]
+
+    @property
+    def row(self) -> Shape:
+        """A row, as codebooks and classes."""
+        classes = self.shape[-1]
+        return (classes,) if self.width == classes else (self.width // classes, classes)
+
+    @property
+    def n_leading(self) -> int | None:
+        """The axes that number the rows. None if codebooks have been flattened into them."""
+        axes = reversed(range(len(self.shape)))
+        return next((n for n in axes if math.prod(self.shape[:n]) == self.n_rows), None)
+
+    def then(self, step: Step, dtype: mx.Dtype) -> "Recipe":
+        """With a step that kernels cannot take over."""
+        return self._with(step, dtype).unfused()
+
+    def unfused(self) -> "Recipe":
+        return replace(self, base=self.node, base_dtype=self.dtype, scale=1.0, softcap=None)
+
+    def cast(self, dtype: mx.Dtype) -> "Recipe":
+        if dtype == self.dtype:
+            return self
+        after = self._with(Step(mx.array.astype, (self.node, dtype)), dtype)
+        is_exact = mx.result_type(self.base_dtype, dtype) == dtype
+        is_fused = is_exact and accumulator(dtype) == accumulator(self.base_dtype)
+        return after if is_fused else after.unfused()
+
+    def scaled(self, step: Step, factor: float) -> "Recipe":
+        scale, softcap = self.scale * factor, self.softcap and self.softcap * factor
+        if not all(1 / LARGEST < x < LARGEST for x in (scale, softcap or 1)):
+            return self.then(step, self.dtype)
+        return replace(self, node=step, scale=scale, softcap=softcap)
+
+    def tanh(self, step: Step) -> "Recipe":
+        return replace(self if self.softcap is None else self.unfused(), node=step, softcap=1.0)
+
+    def capped(self, scale: float, softcap: float | None) -> "Recipe":
+        """With this scale and cap in place of its own."""
+
+        def finish(z: mx.array) -> mx.array:
+            z = z.astype(mx.result_type(z, dtype))
+            z = z if scale == 1 else z * scale
+            return z if softcap is None else softcap * mx.tanh(z / softcap)
+
+        dtype, is_same = self.dtype, (scale, softcap) == (self.scale, self.softcap)
+        step = Step(finish, (self.base,))
+        return self if is_same else replace(self, node=step, scale=scale, softcap=softcap)
+
+    def with_settings(self, **settings: Any) -> "Recipe":
+        return replace(self, settings=self.settings._replace(**settings))
+
+    def with_leaves(self, change: Callable[[Any], Leaf], shape: Shape, n_rows: int) -> "Recipe":
+        known: dict[Node, Any] = {leaf: change(leaf) for leaf in leaves(self.node)}
+        remade = partial(_folded, known=known, call=lambda step, args: replace(step, args=args))
+        node, base = remade(self.node), remade(self.base)
+        return replace(self, node=node, base=base, shape=shape, n_rows=n_rows)
+
+    def values(self) -> mx.array:
+        """All the logits at once."""
+        if not self.projections:
+            operands = [leaf for leaf in leaves(self.node) if isinstance(leaf, Operand)]
+            return evaluate(self.node, {leaf: leaf.array for leaf in operands})
+        known: dict[Node, mx.array] = {}
+        for leaf in leaves(self.node):
+            if isinstance(leaf, Projection):
+                known[leaf] = self.replicated(leaf).head().forward()[0]
+            else:
+                known[leaf] = rows_of(leaf, self.n_rows)
+        return evaluate(self.node, known).reshape(self.shape)
+
+    def replicated(self, projection: Projection) -> Projection:
+        """With a group, every rank has these rows, and their gradient is summed."""
+        if (group := self.settings.group) is None:
+            return projection
+        pick: Pick = lambda x: ranks.replicated(x, group)  # noqa: E731
+        return projection.picked(pick, projection.n_rows)
+
+    def _with(self, node: Node, dtype: mx.Dtype) -> "Recipe":
+        return replace(self, node=node, dtype=dtype, is_wide=self.is_wide or dtype.size > 2)
+
+
+def leaves(node: Node, seen: set[Node] | None = None) -> Iterator[Leaf]:
+    seen = set() if seen is None else seen
+    if node not in seen:
+        seen.add(node)
+        if not isinstance(node, Step):
+            yield node
+        for x in node.args if isinstance(node, Step) else ():
+            yield from leaves(x, seen) if isinstance(x, Node) else ()
+
+
+def rows_of(operand: Operand, n_rows: int) -> mx.array:
+    return operand.array if operand.row is None else operand.array.reshape(n_rows, *operand.row)
+
+
+def evaluate(node: Node, known: dict[Node, mx.array]) -> mx.array:
+    """Its value for the rows whose leaves are `known`."""
+
+    def call(step: Step, args: tuple[Any, ...]) -> mx.array:
+        is_shaped = [step.row and isinstance(x, Projection | Step) for x in step.args]
+        pairs, row = zip(args, is_shaped, strict=True), step.row or ()
+        return step.fn(*(x.reshape(len(x), *row) if shaped else x for x, shaped in pairs))
+
+    return _folded(node, known, call)
+
+
+def _folded(node: Any, known: dict[Node, Any], call: Callable[[Step, tuple[Any, ...]], Any]) -> Any:
+    """Each step is visited once, however many others share it."""
+    if isinstance(node, Step) and node not in known:
+        known[node] = call(node, tuple(_folded(x, known, call) for x in node.args))
+    return known[node] if isinstance(node, Node) else node

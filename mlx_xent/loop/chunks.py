@@ -1,0 +1,179 @@
+"""One pass over the rows, with only a chunk of their logits alive at a time.
+
+The loop knows heads, chunks, pacing and gradients, and nothing about any loss. There are N rows,
+n to a chunk, and a head takes H hidden units to V classes.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ..compat import autodiff
+from ..compat.arithmetic import ceildiv
+from ..compat.autodiff import Arrays, Named
+from ..compat.pacing import ALL, FEW, MANY, Pacer, is_a_task
+from ..heads.head import FLOAT16_ROOM, PER_ROW, Head, largest, power_of_two
+from .weight_sum import WeightSum
+
+_TILE = 64  # rows; matmuls work in whole tiles
+
+
+class RowFunction(NamedTuple):
+    """What to compute from some logits (n, V) and other arrays."""
+
+    # (logits, arrays) -> outputs with a row per row. Only the gradient of the one named "value"
+    # can be precomputed.
+    forward: Callable[[Arrays, Named], Named]
+    # (logits, arrays, cotangent of "value") -> the outputs and the gradient of logits[0], from
+    # fewer reads than autodiff would take.
+    with_gradient: Callable[[Arrays, Named, mx.array], tuple[Named, mx.array]] | None = None
+    # For each of the logits, a bound on a row's sum(abs(dlogits)) under cotangents up to 1, or
+    # None. With it, float16 gradients use the dtype's range. Without, they are never precomputed.
+    slopes: Sequence[mx.array | float | None] = ()
+    has_value: bool = True  # whether there is a "value", which is a float for each row
+    # The outputs whose gradient another read's may all but cancel.
+    cancels: Collection[str] = ()
+    # Whether it is a user's: its first output is unknown, and a second pass may find others.
+    is_users: bool = False
+
+
+class Inputs(NamedTuple):
+    heads: list[Head]  # with x (N, H)
+    rows: Named  # (N, ...); any "counts" (N,) is false where all gradients are 0
+    shared: Named  # which every chunk gets whole
+    n_rows: int
+    chunk_rows: int  # the most
+    chunk_bytes: int
+
+
+class Wanted(NamedTuple):
+    """The gradients that a pass takes: those of one head's arrays, or of the function's own."""
+
+    head: int | None = None
+    names: Collection[Any] = ()
+
+
+def sweep(
+    fn: RowFunction, inputs: Inputs, wanted: Wanted, cotangents: Named, after: Arrays
+) -> tuple[Named, "Gradients"]:
+    """The gradients, and the outputs unless the pass comes `after` them and need not check them."""
+    chunks, i = _slices(inputs.n_rows, inputs.chunk_rows), wanted.head
+    pacer = Pacer(mx.stop_gradient(inputs.heads[0].arrays["weight"]) if inputs.heads else None)
+    sums = Gradients(inputs, wanted, len(chunks), pacer)
+    if (scale := _float16_scale(fn, inputs, wanted, cotangents, chunks[0].stop)) is not None:
+        cotangents, sums.unscale = {name: c * scale for name, c in cotangents.items()}, 1 / scale
+    is_alone = not inputs.heads or (sums.dw and sums.dw.is_wide)
+    many = ALL if is_alone else MANY - is_a_task(chunks[0].stop * inputs.heads[0].classes)
+    few, many = (0, 0) if len(chunks) == 1 else (FEW, many)
+    per_row = [inputs.rows, cotangents, *(head.per_row for head in inputs.heads)]
+    outputs, step = list[Named](), after
+
+    for chunk in chunks:
+        # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
+        sliced = [{k: x[chunk] for k, x in arrays.items()} for arrays in per_row]
+        rows, given, *xs = pacer.after(sliced, step, many)
+        heads = [head.updated(x) for head, x in zip(inputs.heads, xs, strict=True)]
+        if i is not None and "counts" in rows and set(wanted.names) - set(PER_ROW):
+            # In a sum over the rows, a NaN would get past its row's gradient of 0.
+            zeroed = {k: mx.where(rows["counts"][:, None], x, 0) for k, x in xs[i].items()}
+            heads[i] = heads[i].updated(zeroed)
+
+        projected = [head.forward() for head in heads]
+        logits = [z for z, _ in projected]  # (n, V)
+        logits = pacer.after(logits, logits, few)
+        found, grads = row_gradients(fn, logits, rows | inputs.shared, wanted, given)
+        grads = pacer.after(grads, grads.values(), few)
+        if i is not None:  # dx (n, H), and dz (n, V) for the weight's gradient
+            grads, dz = heads[i].backward(projected[i][1], grads["logits"], wanted.names)
+
+        step = sums.add(grads)
+        if not after or fn.is_users:
+            step += found.values()
+            outputs.append(found)
+        if sums.dw and i is not None:
+            step = sums.dw.add(heads[i].arrays["x"], dz, step)  # (V, H)
+
+    # Whichever result is evaluated first, all the chunks are then done with.
+    joined = {name: mx.concatenate([o[name] for o in outputs]) for name in found if outputs}
+    return pacer.after(joined, step, 0), sums
+
+
+def row_gradients(
+    fn: RowFunction, logits: Arrays, arrays: Named, wanted: Wanted, cotangents: Named
+) -> tuple[Named, Named]:
+    """A chunk's outputs, and the gradient of the wanted head's "logits" or of the wanted arrays."""
+    if not wanted.names:
+        return fn.forward(logits, arrays), {}
+    if fn.with_gradient and wanted.head == 0 and list(cotangents) == ["value"]:
+        outputs, dlogits = fn.with_gradient(logits, arrays, cotangents["value"])
+        return outputs, {"logits": dlogits}
+    outputs, i = {}, wanted.head
+
+    def forward(free: Named) -> Named:
+        if i is None:
+            outputs.update(fn.forward(logits, arrays | free))
+        else:
+            outputs.update(fn.forward([*logits[:i], free["logits"], *logits[i + 1 :]], arrays))
+        return outputs
+
+    free = {name: arrays[name] for name in wanted.names} if i is None else {"logits": logits[i]}
+    return outputs, autodiff.vjp(forward, free, free, cotangents)
+
+
+class Gradients:
+    """Those of a pass: a part for each chunk if they have a row per row, and otherwise a sum."""
+
+    def __init__(self, inputs: Inputs, wanted: Wanted, n_chunks: int, pacer: Pacer) -> None:
+        self.wanted, self.parts, self.unscale = wanted, dict[Any, Arrays](), mx.array(1.0)
+        self.dw: WeightSum | None = None
+        self.per_row: Collection[Any] = inputs.rows
+        self.arrays = inputs.rows | inputs.shared
+        if wanted.head is not None:
+            head = inputs.heads[wanted.head]
+            self.arrays, self.per_row = head.arrays, PER_ROW
+            if head.dense in wanted.names:
+                self.dw = WeightSum(head, n_chunks, inputs.chunk_bytes, pacer)
+
+    def add(self, grads: Named) -> Arrays:
+        for name, grad in grads.items():
+            parts = self.parts.get(name, [])
+            if name in self.per_row:
+                self.parts[name] = [*parts, grad]
+            else:
+                self.parts[name] = [sum(parts, grad.astype(mx.result_type(grad, mx.float32)))]
+        return [self.parts[name][-1] for name in grads]
+
+    def finished(self, name: Any, factor: mx.array) -> mx.array:
+        """A gradient times `factor`, which is a scalar or one per row, rounded once."""
+        factor, like = factor * self.unscale, self.arrays[name]
+        if self.dw and name == self.dw.head.dense:
+            return self.dw.finished(factor)
+        if factor.ndim:
+            factor = factor.reshape(-1, *[1] * (like.ndim - 1))
+        parts = self.parts[name]
+        return ((mx.concatenate(parts) if like.ndim else parts[0]) * factor).astype(like.dtype)
+
+
+def _float16_scale(
+    fn: RowFunction, inputs: Inputs, wanted: Wanted, cotangents: Named, n: int
+) -> mx.array | None:
+    """The factor for the cotangents that takes float16 gradients to the top of their range."""
+    if wanted.head is None or (slope := dict(enumerate(fn.slopes)).get(wanted.head)) is None:
+        return None
+    if (head := inputs.heads[wanted.head]).arrays["x"].dtype != mx.float16:
+        return None
+    bound = head.amplification() * slope
+    bound *= sum(largest(mx.where(mx.isfinite(c), c, 0)) for c in cotangents.values())
+    # In a long chunk, leave room to scale the other factor of a sum over its rows.
+    room = min(FLOAT16_ROOM, 2.0**29 / n)
+    return mx.stop_gradient(power_of_two(room / bound.astype(mx.float32)))
+
+
+def _slices(n_rows: int, most: int) -> list[slice]:
+    """As few chunks as fit, of about the same size."""
+    tile = _TILE if most >= _TILE else 1
+    n_tiles = max(ceildiv(n_rows, tile), 1)
+    n_chunks = 1 if n_rows <= most else ceildiv(n_tiles, most // tile)
+    size = ceildiv(n_tiles, n_chunks) * tile
+    return [slice(start, start + size) for start in range(0, max(n_rows, 1), size)]

@@ -1,0 +1,131 @@
+"""A run of the loop as a differentiable op. Autodiff never enters the chunks.
+
+    hidden, weight -> Source's token -> each read -> its outputs
+
+A read's rule only notes its cotangents. The source's rule runs after them all, knows which of the
+head's arrays are differentiated, and turns the notes into their gradients.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+
+from ..compat import autodiff
+from ..compat.arithmetic import accurate_sum, constant
+from ..compat.autodiff import Arrays, Named, constants, fused, not_differentiable, tagged, untagged
+from ..compat.objects import random_key
+from ..heads.head import Head
+from .backward import Backward, Note, head_gradients
+from .chunks import Gradients, Inputs, RowFunction, Wanted, sweep
+
+Pick = Callable[[mx.array], mx.array]
+
+_FIRST_ORDER_ONLY = (
+    "Logits and linear_cross_entropy support first derivatives only. For jvp, vmap or second "
+    "order, store the logits: logits.array(), or cross_entropy(head(hidden), ...)."
+)
+_UNSUPPORTED = autodiff.unsupported(_FIRST_ORDER_ONLY)
+
+
+class Source:
+    """A head with all its rows, in their leading axes, which any number of reads share."""
+
+    def __init__(self, head: Head, hidden: mx.array, layer: Any, is_training: bool) -> None:
+        self.head, self.is_training = head, is_training
+        self.hidden, self.layer = hidden, layer  # as the user gave them
+        self.notes = notes = list[tuple[Note, Arrays]]()  # each with what its gradients depend on
+
+        # It must not hold `self`: Python cannot collect a cycle through MLX's graph.
+        def rule(arrays: Named, _: Any, __: Named, wanted: set[str]) -> Named:
+            taken, notes[:] = list(notes), []
+            names = [name for name in arrays if name in wanted]
+            grads = head_gradients(head.updated(constants(arrays)), [n for n, _ in taken], names)
+            causes = [*arrays.values(), *(x for _, own in taken for x in own)]
+            return not_differentiable(grads, causes, _FIRST_ORDER_ONLY)
+
+        arrays = {name: head.arrays[name] for name in autodiff.floats(head.arrays)}
+        token = {"token": constant((0,), mx.float32)}
+        made = fused(lambda _: (token, ()), _UNSUPPORTED, arrays, rule, tapped=arrays)
+        self.token = made["token"]
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """The head's output for some of a source's rows."""
+
+    source: Source
+    n_rows: int
+    picks: tuple[Pick, ...] = ()
+    has_repeats: bool = False
+
+    def picked(self, pick: Pick, n_rows: int, may_repeat: bool = False) -> "Projection":
+        return Projection(self.source, n_rows, (*self.picks, pick), self.has_repeats or may_repeat)
+
+    def rows_of(self, x: mx.array) -> mx.array:
+        """From the source's rows (..., c) to these (N, c)."""
+        for pick in self.picks:
+            x = pick(x)
+        return x.reshape(self.n_rows, x.shape[-1])
+
+    def head(self, max_bytes: int | None = None) -> Head:
+        return self.source.head.rows(self.rows_of).with_norms(max_bytes)
+
+
+@dataclass(frozen=True)
+class Read:
+    """`fn` of the rows of some projections, whose heads `inputs` holds."""
+
+    fn: RowFunction
+    projections: list[Projection]
+    inputs: Inputs
+    # Whether stored logits would get this read's gradient in float32. None with a group.
+    is_wide: bool | None
+
+    def run(self, ahead: Wanted, dtype: mx.Dtype, total: bool) -> Named:
+        """The outputs. `ahead` is what to precompute, for a "value" of this dtype."""
+        fixed, key = self._fixed(), random_key()
+        ones = {"value": mx.ones(self.inputs.n_rows, dtype)} if ahead.names else {}
+        outputs, ready = sweep(self.fn, fixed.inputs, ahead, ones, [])
+        if total:
+            outputs["value"] = accurate_sum(outputs["value"])
+        return self._with_rule(fixed, outputs, [ready], drew=random_key() is not key)
+
+    def standing_for(self, outputs: Named) -> Named:
+        """Outputs that were computed without the loop, but are to get their gradient from it."""
+        return self._with_rule(self._fixed(), constants(outputs), [], drew=False)
+
+    def _fixed(self) -> "Read":
+        heads, rows, shared, *sizes = self.inputs
+        arrays = [constants(x) for x in (rows, shared, *(head.arrays for head in heads))]
+        rows, shared, *own = not_differentiable(arrays, [], _FIRST_ORDER_ONLY)
+        heads = [head.updated(x) for head, x in zip(heads, own, strict=True)]
+        return replace(self, inputs=Inputs(heads, rows, shared, *sizes))
+
+    def _with_rule(self, fixed: "Read", found: Named, ready: list[Gradients], drew: bool) -> Named:
+        def rule(arrays: Named, _: Any, cotangents: Named, wanted: set[Any]) -> Named:
+            first, given = constants(untagged("output", arrays)), constants(cotangents)
+            if (counts := fixed.inputs.rows.get("counts")) is not None:  # others' may be anything
+                given = {k: mx.where(counts, c, 0) if c.ndim == 1 else c for k, c in given.items()}
+            after = list(first.values())
+            taken = ready.pop() if ready else None  # or the graph would keep the sums alive
+            read = Backward(fixed.fn, fixed.inputs, first, given, taken, after, drew)
+            causes = [*arrays.values(), *cotangents.values()]
+
+            cancels = fixed.is_wide or any(name in fixed.fn.cancels for name in given)
+            joins = None if fixed.is_wide is None or drew else cancels
+            for i, p in enumerate(fixed.projections):
+                if ("token", i) in wanted:
+                    p.source.notes.append((Note(read, i, p.rows_of, p.has_repeats, joins), causes))
+            names = [name for name in untagged("own", arrays) if ("own", name) in wanted]
+            grads = tagged("own", read.gradients(Wanted(None, names)))
+            # The outputs pass theirs on, to whatever `fn` has captured.
+            grads |= tagged("output", cotangents)
+            return not_differentiable(grads, causes, _FIRST_ORDER_ONLY)
+
+        own = self.inputs.rows | self.inputs.shared
+        tapped = tagged("own", {name: own[name] for name in autodiff.floats(own)})
+        tapped |= tagged("token", {i: p.source.token for i, p in enumerate(self.projections)})
+        arrays = tapped | tagged("output", found)
+        return fused(lambda a: (untagged("output", a), ()), _UNSUPPORTED, arrays, rule, tapped)

@@ -1,0 +1,1 @@
+"""A loss of stored rows: its options, its formula and its ranks."""

@@ -1,0 +1,75 @@
+"""What the package leans on in MLX's Python objects. These fail if that changes."""
+
+import copy
+import pickle
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from mlx_xent.compat import objects
+
+from .graphs import primitives
+
+
+class Box:
+    pass
+
+
+def test_a_handle_is_the_same_array_until_either_is_assigned_to():
+    x = mx.arange(3.0) + 1
+    own = objects.handle(objects.Subclass(x))
+    assert type(own) is mx.array and primitives(own) == primitives(x)
+    x += 1
+    assert own.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (1, 3), (2, 0)])
+def test_overwriting_adds_no_op(shape):
+    target, x = mx.zeros(shape), mx.exp(mx.ones(shape))
+    objects.overwrite(target, x)
+    assert primitives(target) == primitives(x)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_subclass_is_saved_as_a_plain_array(clone):
+    saved = clone(objects.Subclass(mx.arange(3)))
+    assert type(saved) is mx.array and saved.tolist() == [0, 1, 2]
+
+
+def test_the_in_place_operators():
+    assert objects.IN_PLACE["__itruediv__"] == "__truediv__"
+    assert {"__iadd__", "__isub__", "__imul__", "__ipow__", "__imatmul__"} <= set(objects.IN_PLACE)
+
+
+def test_an_evaluated_array_lets_go_of_its_graph():
+    x, kept = objects.until_evaluated(mx.ones(2) + 1, Box())
+    assert kept() is not None
+    mx.eval(x), mx.synchronize()
+    assert kept() is None
+
+
+def test_a_draw_replaces_the_random_key():
+    key = objects.random_key()
+    mx.random.normal(key=mx.random.key(1))
+    assert objects.random_key() is key
+    mx.random.normal()
+    assert objects.random_key() is not key
+
+
+def test_only_a_compiled_function_without_state_is_pure():
+    def cap(z):
+        return limit * mx.tanh(z / limit)
+
+    limit, gain, state = 30.0, mx.array(2.0), [mx.array(1.0)]
+    assert objects.pure_function(mx.compile(cap)) is cap
+    assert objects.pure_function(mx.compile(cap, shapeless=True)) is cap
+    others = [
+        mx.compile(cap, inputs=state),
+        mx.compile(cap, outputs=state),
+        mx.compile(lambda z: z * gain),
+        mx.compile(lambda z: z + mx.random.normal(z.shape)),
+        mx.compile(nn.Linear(2, 2)),
+        *(transform(cap) for transform in (mx.grad, mx.value_and_grad, mx.vmap, mx.checkpoint)),
+    ]
+    assert [objects.pure_function(f) for f in others] == [None] * len(others)
