@@ -5,6 +5,7 @@ Python's variables bind late, and assigning to an array changes what its object 
 
 import copy
 import gc
+import math
 import types
 import weakref
 from collections.abc import Callable
@@ -26,7 +27,7 @@ IN_PLACE = {
 TRANSFORMED: Any = type(mx.compile(lambda: None))
 
 _copy, _set = mx.array.__copy__, mx.array.__setitem__
-_UNCHANGING = (types.ModuleType, int, float, str, type(None), mx.Dtype)
+_UNCHANGING = (int, float, str, type(None), mx.Dtype)
 
 
 def handle(x: Any) -> Any:
@@ -61,14 +62,20 @@ def random_key() -> object:
 
 
 def pure_function(transformed: Any) -> Callable[..., Any] | None:
-    """The function in what `mx.compile` returned, if it knows only modules and numbers."""
+    """The function in what `mx.compile` returned, if it knows only its arguments and `mx`.
+
+    Anything else may have changed since it was traced, or may draw.
+    """
     # No other transform holds two Nones before its function.
     *_, inputs, outputs, fn = 0, 0, *gc.get_referents(transformed)
     if inputs is not None or outputs is not None or type(fn) is not types.FunctionType:
         return None
-    names = fn.__code__.co_names
-    known = [fn.__globals__.get(name) for name in names] + [*_cells(fn).values()]
-    return fn if "random" not in names and all(isinstance(x, _UNCHANGING) for x in known) else None
+    code, defaults = fn.__code__, [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+    known = [fn.__globals__.get(name, mx) for name in code.co_names] + [*_cells(fn).values()]
+    if "random" in code.co_names or any(isinstance(x, types.CodeType) for x in code.co_consts):
+        return None
+    is_pure = all(x is mx or x is math for x in known)
+    return fn if is_pure and all(isinstance(x, _UNCHANGING) for x in defaults) else None
 
 
 def frozen(fn: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -54,6 +54,9 @@ def forget(seen: Seen) -> None:
 
 def followed(fn: Callable[..., Any], real: Any, args: tuple[Any, ...], options: Any) -> Any:
     """`real`, which is what `fn` gives, as a candidate if one of `args` made it."""
+    if isinstance(real, list):  # of a split
+        parts = (lambda *xs, i=i, **kw: fn(*xs, **kw)[i] for i in range(len(real)))
+        return [followed(part, x, args, options) for part, x in zip(parts, real, strict=True)]
     trace = _trace(fn, real, args, options)
     return real if trace is None else Candidate(real, trace)
 

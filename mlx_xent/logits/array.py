@@ -1,5 +1,6 @@
 """`Logits`: a head's unevaluated output, which remembers how it is made."""
 
+import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Iterator
@@ -50,6 +51,7 @@ class Logits(Subclass):
 
     _recipe: "Recipe | weakref.ref[Recipe]"
     _settings: Settings
+    _forgets: tuple[str, ...]
 
     def __init__(
         self,
@@ -79,12 +81,14 @@ class Logits(Subclass):
         """For the functions of this package."""
         recipe = self._recipe() if isinstance(self._recipe, weakref.ref) else self._recipe
         if recipe is None:  # it has been evaluated
-            recipe = self._recipe = Recipe.stored(handle(self), self._settings)
+            recipe = Recipe.stored(handle(self), self._settings)
+            recipe = self._recipe = dataclasses.replace(recipe, forgotten=self._forgets)
         return recipe
 
     @property
     def hidden(self) -> mx.array:
         """The hidden states of its rows, or the logits before their scale and cap if stored."""
+        self._check_known("hidden")
         if not (recipe := self.recipe).projections:
             return handle(recipe.stored_base)
         hidden, n_leading = recipe.projections[0].source.hidden, recipe.n_leading
@@ -108,6 +112,7 @@ class Logits(Subclass):
         """The same, with other keyword options."""
         for name in options.keys() - _OPTIONS:
             arguments.reject(name, "is not an option", "one of " + ", ".join(_OPTIONS))
+        self._check_known(*options)
         scale, softcap, *settings = (options.get(k, getattr(self, k)) for k in _OPTIONS)
         recipe = self.recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap))
         is_same = recipe is self.recipe and settings[0] is self.group
@@ -116,7 +121,7 @@ class Logits(Subclass):
 
     def array(self) -> mx.array:
         """The logits as a plain array, which any transform takes."""
-        return by_chunks(self.recipe) if _is_narrow(self.recipe) else handle(self.recipe.values())
+        return handle(self.recipe.values())
 
     def __setitem__(self, index: Any, value: Any) -> None:
         recipe = self.recipe
@@ -142,12 +147,17 @@ class Logits(Subclass):
         self._keep(recipe or Recipe.stored(handle(self), self._settings))
 
     def _keep(self, recipe: Recipe) -> None:
-        """A part of the logits is a result. Once evaluated, it must not keep the hidden states."""
+        """Until it is evaluated: after that, it must not keep the hidden states and the weight."""
         self._recipe, self._settings = recipe, recipe.settings
-        for source in (p.source for p in recipe.projections[:1]):
-            if 0 < 2 * self.size <= math.prod(source.hidden.shape[:-1]) * source.head.classes:
-                real, self._recipe = until_evaluated(handle(self), recipe)
-                overwrite(self, real)
+        if recipe.projections:
+            is_capped = (recipe.scale, recipe.softcap) != (1, None)
+            self._forgets = ("hidden", "scale", "softcap") if is_capped else ("hidden",)
+            real, self._recipe = until_evaluated(handle(self), recipe)
+            overwrite(self, real)
+
+    def _check_known(self, *names: str) -> None:
+        for name in (name for name in names if name in self.recipe.forgotten):
+            raise ValueError(f"A Logits forgets its {name} once it is evaluated: use it before.")
 
 
 def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -158,10 +168,10 @@ def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
         return real if found is None else found
     if not _can_keep(found):
         return _made(Recipe.stored(real, found.settings), real)
-    before = [x.recipe for x in args if isinstance(x, Logits)]
-    if name == "__getitem__" and (found.projections != before[0].projections or _is_narrow(found)):
+    before = args[0].recipe.projections if name == "__getitem__" else None
+    if before and (found.projections != before or _is_narrow(found)):
         return _made(found)  # a part of the old array would compute all of it
-    is_widened = all(recipe.dtype.size <= 2 for recipe in before) and not _is_narrow(found)
+    is_widened = any(ops.is_float(x) and x.itemsize <= 2 for x in args)
     return _made(found, _joinable(found, real) if is_widened else real)
 
 
@@ -199,7 +209,8 @@ def _first_recipe(hidden: Any, head: Any, bias: Any, settings: Settings, layer: 
     parts = modules.take_apart(hidden, head, bias)
     source = Source(parts, hidden, layer, isinstance(head, nn.Module) and head.training)
     leaf = Projection(source, math.prod(hidden.shape[:-1]))
-    return Recipe.of(leaf, (*hidden.shape[:-1], parts.classes), parts.dtype, settings)
+    recipe = Recipe.of(leaf, (*hidden.shape[:-1], parts.classes), parts.dtype, settings)
+    return recipe.using(parts.arrays["x"].dtype)
 
 
 def _checked(group: Any, max_logit_bytes: Any, precompute: Any) -> Settings:
@@ -222,9 +233,8 @@ def _is_narrow(recipe: Recipe) -> bool:
 
 
 def _joinable(recipe: Recipe, real: mx.array) -> mx.array:
-    """If it is wider than its head, an unknown op's gradient must not be rounded on its own."""
-    is_half = any(p.source.head.arrays["x"].itemsize <= 2 for p in recipe.projections)
-    is_wider = is_half and real.itemsize > 2
+    """If it has been widened, an unknown op's gradient must not be rounded on its own."""
+    is_wider = recipe.projections and recipe.is_half and real.itemsize > 2
     return with_joint_gradient(recipe, real) if is_wider and real.size else real
 
 

@@ -39,7 +39,8 @@ def get(_: Any, real: mx.array, z: Any, index: Any) -> Recipe | mx.array | None:
     items, is_fused = (_ALL, *parts.classes), recipe.base is not recipe.node
     node, base = (Step(lambda x: x[items], (x,), parts.row) for x in (recipe.node, recipe.base))
     recipe = replace(recipe, node=node, base=base if is_fused else node)
-    if isinstance([item for item in items if item is not None][-1], int):  # a column
+    last = [item for item in items if item is not None][-1]
+    if isinstance(last, int) or getattr(last, "ndim", None) == 0:  # a column
         return by_chunks(replace(recipe, shape=(*real.shape, 1))).reshape(real.shape)
     return replace(recipe, shape=real.shape)
 
@@ -78,7 +79,7 @@ def _picked(recipe: Recipe, index: _Index) -> Recipe:
             return leaf.picked(pick, math.prod(shape), may_repeat)
         if leaf.row is None:
             return leaf
-        return Operand(leaf.array.reshape(*leading, *leaf.row)[rows], leaf.row)
+        return replace(leaf, array=leaf.array.reshape(*leading, *leaf.row)[rows])
 
     return recipe.with_leaves(change, shape + index.row, math.prod(shape))
 
@@ -98,7 +99,8 @@ def _parts(recipe: Recipe, index: Any) -> _Index | None:
     rows, classes = tuple(items[:cut]), tuple(items[cut:])
     # Arrays and integers in an index broadcast together, and may move their axes to the front.
     n_arrays = [sum(isinstance(item, mx.array) for item in part) for part in (rows, classes)]
-    if n_arrays[1] and sum(isinstance(item, int | mx.array) for item in items) > 1:
+    places = [i for i, item in enumerate(items) if isinstance(item, int | mx.array)]
+    if n_arrays[1] and (sum(n_arrays) > 1 or places[-1] - places[0] >= len(places)):
         return None
     has_column = any(isinstance(item, int) for item in classes)
     if n_arrays[0] and has_column and not isinstance(rows[0], int | mx.array):

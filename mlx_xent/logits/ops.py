@@ -6,7 +6,7 @@ result, an array to take its place, or None to leave it. When unsure, it returns
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..compat.objects import handle
 from ..loop.chunks import RowFunction
 from . import indexing
 from .reading import map_rows
-from .recipe import Operand, Recipe, Step
+from .recipe import Node, Operand, Recipe, Step
 
 Op = Callable[..., Any]
 
@@ -55,20 +55,27 @@ def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe |
             return z.scaled(Step(op, nodes), factor if name in _TIMES else 1 / factor)
     if name == "tanh":
         return z.tanh(Step(op, nodes))
-    z = replace(z, is_wide=any(recipe.is_wide for recipe in recipes))
+    is_wide, is_half = any(r.is_wide for r in recipes), any(r.is_half for r in recipes)
+    z = replace(z, is_wide=is_wide, is_half=is_half).using(*(x.dtype for x in args if is_float(x)))
     return z.then(Step(op, nodes, z.row), real.dtype)
 
 
-def _operand(z: Recipe, x: mx.array) -> Operand:
+def _operand(z: Recipe, x: mx.array) -> Node:
     """`x`, which broadcasts to the logits, for a chunk shaped `(n, *z.row)`."""
     shape, n_leading = (1,) * (len(z.shape) - x.ndim) + x.shape, z.n_leading
-    row = (*z.row[:-1], shape[-1])
-    if math.prod(shape[:-1]) == 1:
-        return Operand(x.reshape(shape[-1]))
+    row, dtype, n = (*z.row[:-1], shape[-1]), x.dtype, math.prod(shape[:-1])
+    x = x.astype(accumulator(dtype)) if is_float(x) else x
+    if n == 1:
+        return Operand(x.reshape(shape[-1]), None, dtype)
     if n_leading is not None and math.prod(shape[:n_leading]) == 1:  # it differs by codebook
         each = mx.broadcast_to(x.reshape(shape[n_leading:]), (*z.shape[n_leading:-1], shape[-1]))
-        return Operand(each.reshape(row))
-    return Operand(mx.broadcast_to(x, (*z.shape[:-1], shape[-1])), row)
+        return Operand(each.reshape(row), None, dtype)
+    if shape[-1] > 1 and n < math.prod(z.shape[:-1]):  # as by sequence and class: look it up
+        table = Operand(x.reshape(n, shape[-1]), None, dtype)
+        ids = mx.broadcast_to(mx.arange(n).reshape(*shape[:-1], 1), (*z.shape[:-1], 1))
+        look_up = lambda table, ids: table[mx.stop_gradient(ids[..., 0])]  # noqa: E731
+        return Step(look_up, (table, Operand(ids, (*row[:-1], 1))))
+    return Operand(mx.broadcast_to(x, (*z.shape[:-1], shape[-1])), row, dtype)
 
 
 def _have_the_same_rows(a: Recipe, b: Recipe) -> bool:
@@ -76,7 +83,10 @@ def _have_the_same_rows(a: Recipe, b: Recipe) -> bool:
 
 
 def _cast(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe:
-    return z.recipe.cast(real.dtype)
+    recipe = z.recipe
+    if recipe.projections or real.dtype == recipe.dtype:
+        return recipe.cast(real.dtype)
+    return Recipe.stored(real, recipe.settings)  # on which the gradients of its reads meet
 
 
 def _reshape(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe | None:
@@ -95,7 +105,7 @@ def _split(_: Op, parts: Arrays, z: Any, indices_or_sections: Any, axis: int = 0
 
 def _reduce(op: Op, real: mx.array, z: Any, axis: Any = None, keepdims: bool = False) -> Any:
     recipe, dtype = z.recipe.unfused(), z.dtype
-    axes = range(z.ndim) if axis is None else [axis] if isinstance(axis, int) else axis
+    axes = range(z.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
     axes = sorted(int(a) % z.ndim for a in axes)
     is_total = len(axes) == z.ndim and op.__name__ in ("sum", "mean")
     if not recipe.projections or not (is_total or axes == [z.ndim - 1]):
@@ -105,11 +115,15 @@ def _reduce(op: Op, real: mx.array, z: Any, axis: Any = None, keepdims: bool = F
         chunk = logits[0].astype(dtype)
         return {"value": chunk.astype(accumulator(dtype)).sum(-1) if is_total else op(chunk, -1)}
 
-    fn = RowFunction(forward, has_value=mx.issubdtype(real.dtype, mx.floating), cancels=["value"])
+    fn = RowFunction(forward, has_value=is_float(real), cancels=["value"])
     value = map_rows(fn, [recipe], {}, total=is_total)["value"]
     if is_total and op.__name__ == "mean":
         value = value / float(z.size)
     return value.astype(real.dtype).reshape(real.shape)
+
+
+def is_float(x: Any) -> bool:
+    return isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)
 
 
 def _is_logits(x: Any) -> bool:
@@ -133,9 +147,8 @@ def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[st
     if "stream" in options or not (rule is _elementwise or _is_logits(args[0])):
         return None
     if isinstance(real, mx.array):
-        is_float = mx.issubdtype(real.dtype, mx.floating)
         has_heads = any(_is_logits(x) and x.recipe.projections for x in args)
-        if (has_heads and not real.size) or not (is_float or rule is _reduce):
+        if (has_heads and not real.size) or not (is_float(real) or rule is _reduce):
             return None
     elif rule is not _split:  # NotImplemented
         return None

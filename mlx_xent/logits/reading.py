@@ -195,19 +195,20 @@ def _of_heads(
     return fn._replace(
         forward=forward,
         with_gradient=with_gradient if fn.with_gradient and direct[:1] == [0] else None,
+        operands=operands.keys() if projections else (),
         slopes=[dict[int | None, Any](enumerate(fn.slopes)).get(i) for i in direct],
     )
 
 
 def _base(side: Recipe, known: dict[Node, mx.array]) -> mx.array:
-    """A joint pass widens a head's output. The values are then still those that the steps round."""
-    dtypes: dict[Node, mx.Dtype] = {p: p.source.head.dtype for p in side.projections}
-    if not isinstance(side.base, Step) or all(known[p].dtype == d for p, d in dtypes.items()):
-        return evaluate(side.base, known)
-    exact: dict[Node, mx.array] = {leaf: known[leaf] for leaf in leaves(side.base)}
-    rounded = evaluate(side.base, exact | {p: known[p].astype(d) for p, d in dtypes.items()})
+    """Its values, as the steps round them. If the heads' outputs are wide, its gradient is too."""
+    if not isinstance(side.base, Step):
+        return known[side.base]
+    rounded = evaluate(side.base, known)
+    if not side.is_half or any(known[p].itemsize <= 2 for p in side.projections):
+        return rounded
     swap = with_vjp(lambda x, y: y.astype(x.dtype), lambda xy, g, _: (g, mx.zeros_like(xy[1])))
-    return swap(evaluate(side.base, known), mx.stop_gradient(rounded))
+    return swap(evaluate(side.base, known, rounds=False), mx.stop_gradient(rounded))
 
 
 def _in_rows_of(first: Recipe, side: Recipe) -> Recipe:

@@ -21,10 +21,14 @@ MAX_STEPS = 100  # in a chain; a longer recipe is dropped
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """An array with a part shaped `row` for each row, or the same for all if that is None."""
+    """An array with a part shaped `row` for each row, or the same for all if that is None.
+
+    One in half precision is held in float32, where the gradients of several reads are summed.
+    """
 
     array: mx.array
     row: Shape | None = None
+    dtype: mx.Dtype | None = None  # as it was given, if it has been widened
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,11 +73,12 @@ class Recipe:
     scale: float = 1.0
     softcap: float | None = None
     is_wide: bool = False  # whether any step was in more than half precision
+    is_half: bool = False  # and whether any step or operand was not
+    forgotten: tuple[str, ...] = ()  # the attributes that went when it was evaluated
 
     @staticmethod
     def of(leaf: Leaf, shape: Shape, dtype: mx.Dtype, settings: Settings) -> "Recipe":
-        n_rows = math.prod(shape[:-1])
-        return Recipe(leaf, shape, dtype, n_rows, settings, leaf, dtype, is_wide=dtype.size > 2)
+        return Recipe(leaf, shape, dtype, math.prod(shape[:-1]), settings, leaf, dtype).using(dtype)
 
     @staticmethod
     def stored(x: mx.array, settings: Settings) -> "Recipe":
@@ -105,6 +110,12 @@ class Recipe:
         axes = reversed(range(len(self.shape)))
         return next((n for n in axes if math.prod(self.shape[:n]) == self.n_rows), None)
 
+    def using(self, *dtypes: mx.Dtype) -> "Recipe":
+        """Once floats of these dtypes have had a part in it."""
+        is_wide = self.is_wide or any(dtype.size > 2 for dtype in dtypes)
+        is_half = self.is_half or any(dtype.size <= 2 for dtype in dtypes)
+        return replace(self, is_wide=is_wide, is_half=is_half)
+
     def then(self, step: Step, dtype: mx.Dtype) -> "Recipe":
         """With a step that kernels cannot take over."""
         return self._with(step, dtype).unfused()
@@ -115,7 +126,7 @@ class Recipe:
     def cast(self, dtype: mx.Dtype) -> "Recipe":
         if dtype == self.dtype:
             return self
-        after = self._with(Step(mx.array.astype, (self.node, dtype)), dtype)
+        after = self._with(Step(_cast, (self.node, dtype)), dtype)
         is_exact = mx.result_type(self.base_dtype, dtype) == dtype
         is_fused = is_exact and accumulator(dtype) == accumulator(self.base_dtype)
         return after if is_fused else after.unfused()
@@ -171,7 +182,7 @@ class Recipe:
         return projection.picked(pick, projection.n_rows)
 
     def _with(self, node: Node, dtype: mx.Dtype) -> "Recipe":
-        return replace(self, node=node, dtype=dtype, is_wide=self.is_wide or dtype.size > 2)
+        return replace(self, node=node, dtype=dtype).using(dtype)
 
 
 def leaves(node: Node, seen: set[Node] | None = None) -> Iterator[Leaf]:
@@ -188,15 +199,25 @@ def rows_of(operand: Operand, n_rows: int) -> mx.array:
     return operand.array if operand.row is None else operand.array.reshape(n_rows, *operand.row)
 
 
-def evaluate(node: Node, known: dict[Node, mx.array]) -> mx.array:
-    """Its value for the rows whose leaves are `known`."""
+def evaluate(node: Node, known: dict[Node, mx.array], *, rounds: bool = True) -> mx.array:
+    """Its value for the rows whose leaves are `known`, with or without half precision's steps."""
 
     def call(step: Step, args: tuple[Any, ...]) -> mx.array:
+        if step.fn is _cast and not rounds:
+            return _cast(args[0], accumulator(args[1]))
         is_shaped = [step.row and isinstance(x, Projection | Step) for x in step.args]
         pairs, row = zip(args, is_shaped, strict=True), step.row or ()
         return step.fn(*(x.reshape(len(x), *row) if shaped else x for x, shaped in pairs))
 
-    return _folded(node, known, call)
+    def given(leaf: Leaf) -> mx.array:
+        dtype = leaf.dtype if isinstance(leaf, Operand) else leaf.source.head.dtype
+        return known[leaf].astype(dtype) if rounds and dtype else known[leaf]
+
+    return _folded(node, {leaf: given(leaf) for leaf in leaves(node)}, call)
+
+
+def _cast(x: mx.array, dtype: mx.Dtype) -> mx.array:
+    return x.astype(dtype)
 
 
 def _folded(node: Any, known: dict[Node, Any], call: Callable[[Step, tuple[Any, ...]], Any]) -> Any:

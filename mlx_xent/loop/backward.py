@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from ..backends.interface import accumulator
 from ..compat.arithmetic import nan_where
-from ..compat.autodiff import Arrays, Named
+from ..compat.autodiff import Arrays, Named, floats, tagged, untagged, vjp
 from ..heads.head import PER_ROW, Head, largest
 from .chunks import Gradients, Inputs, RowFunction, Wanted, row_gradients, sweep
 
-# A joint pass has several float32 arrays for each chunk, so its chunks are shorter.
-_JOINT_SHARE = 4
+# A pass in float32 has several such arrays for each chunk, so its chunks are shorter.
+_WIDE_SHARE = 4
+_TRIAL_ROWS = 16
 
 
 @dataclass
@@ -54,19 +56,43 @@ class Backward:
         return {k: c if c.ndim else mx.broadcast_to(c, (n,)) for k, c in self.cotangents.items()}
 
     def spoiled(self, again: Named | None = None) -> mx.array:
-        """NaN if a user's function now gives other outputs than it did, and otherwise 0."""
+        """NaN if a user's function is not now what it was, and otherwise 0."""
         if not self.fn.is_users:
             return mx.array(0.0)
         again = again or sweep(self.fn, self.inputs, Wanted(), {}, self.after)[0]
-        is_same = mx.stack([_is_close(y, self.outputs[name]) for name, y in again.items()]).all()
-        return nan_where(~is_same, mx.float32)
+        pairs = [(y, self.outputs[name]) for name, y in again.items()]
+        pairs += zip(self._trial(), self._trial(), strict=True) if self.inputs.n_rows else []
+        return nan_where(~mx.stack([_is_close(*pair) for pair in pairs]).all(), mx.float32)
+
+    def _trial(self) -> Arrays:
+        """Gradients for a few rows of made-up logits, which differ each time if `fn` draws.
+
+        Its outputs may not: the on-policy ratio is 1 whatever is drawn, with whichever generator.
+        """
+        heads, rows, shared, n_rows, chunk_rows, _ = self.inputs
+        n = min(_TRIAL_ROWS, chunk_rows, n_rows)
+        some = mx.arange(n) * n_rows // n
+        made_up = [mx.sin(mx.arange(head.classes)).astype(head.dtype) for head in heads]
+        logits = {i: mx.tile(row, (n, 1)) for i, row in enumerate(made_up)}
+        arrays = tagged("z", logits) | tagged("own", {k: x[some] for k, x in rows.items()} | shared)
+        ones = {name: mx.ones_like(c[some]) for name, c in self.per_row().items()}
+
+        def forward(a: Named) -> Named:
+            return self.fn.forward(list(untagged("z", a).values()), untagged("own", a))
+
+        return list(vjp(forward, arrays, floats(arrays), ones).values())
 
     def _again(self, wanted: Wanted) -> Named:
         if self.drew:
             own = self.inputs.rows | self.inputs.shared
             like = own if wanted.head is None else self.inputs.heads[wanted.head].arrays
             return {k: like[k] + nan_where(mx.array(True), like[k].dtype) for k in wanted.names}
-        again, sums = sweep(self.fn, self.inputs, wanted, self.per_row(), self.after)
+        fn, inputs = self.fn, self.inputs
+        if wanted.head is None and any(name in fn.operands for name in wanted.names):
+            widened = lambda logits: [z.astype(accumulator(z.dtype)) for z in logits]  # noqa: E731
+            fn = fn._replace(forward=lambda logits, a: self.fn.forward(widened(logits), a))
+            inputs = inputs._replace(chunk_rows=max(inputs.chunk_rows // _WIDE_SHARE, 1))
+        again, sums = sweep(fn, inputs, wanted, self.per_row(), self.after)
         factor = 1 + self.spoiled(again)
         grads = {name: sums.finished(name, factor) for name in wanted.names}
         self.after = list(grads.values())
@@ -132,7 +158,7 @@ def _jointly(head: Head, notes: list[Note], names: Collection[str]) -> Named:
     first, after = notes[0].read.inputs, [x for note in notes for x in note.read.after]
     same = first.heads[notes[0].head].updated(head.arrays).rows(rows_of)  # it has DoRA's norms
     rows = owners | {"counts": mx.stack(list(owners.values())).max(0) >= 0}
-    size = max(min(note.read.inputs.chunk_rows for note in notes) // _JOINT_SHARE, 1)
+    size = max(min(note.read.inputs.chunk_rows for note in notes) // _WIDE_SHARE, 1)
     inputs = Inputs([same], rows, {}, len(taken), size, first.chunk_bytes)
     fn, ones = RowFunction(lambda *_: {}, with_gradient), {"value": mx.array(1.0)}
     whole = Note(Backward(fn, inputs, {}, ones, None, after, False), 0, rows_of, False, None)

@@ -34,6 +34,8 @@ class RowFunction(NamedTuple):
     has_value: bool = True  # whether there is a "value", which is a float for each row
     # The outputs whose gradient another read's may all but cancel.
     cancels: Collection[str] = ()
+    # The arrays that go into the logits, as a learned gain does. Their gradients may cancel too.
+    operands: Collection[Any] = ()
     # Whether it is a user's: its first output is unknown, and a second pass may find others.
     is_users: bool = False
 

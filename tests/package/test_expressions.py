@@ -15,6 +15,8 @@ from .reference import to_numpy
 
 ROWS, SIZE, CLASSES = (2, 3, 4), 8, 24
 TOLERANCE = {mx.float32: 1e-5, mx.bfloat16: 2**-6}
+# MLX 0.32.2 has a wrong gradient for a strided slice of one element, so it is no reference for it.
+STRIDE = -2 if mx.grad(lambda x: x[::-2].sum())(mx.ones(1)).item() else 1
 
 
 class Chain:
@@ -37,8 +39,9 @@ class Chain:
 
     def item(self, n):
         first, ids = int(self.rng.integers(-n, n)), self.rng.integers(-n, n, 2)
-        slices = np.s_[:], np.s_[:], np.s_[: n // 2 + 1], np.s_[first:], np.s_[::-2]
-        return self.choose(*slices, first, mx.array(ids), ids.tolist(), mx.array(ids[:, None]))
+        slices = np.s_[:], np.s_[:], np.s_[: n // 2 + 1], np.s_[first:], np.s_[::STRIDE]
+        arrays = mx.array(first), mx.array(ids), ids.tolist(), mx.array(ids[:, None])
+        return self.choose(*slices, first, *arrays)
 
     def index(self, z):
         items = [self.item(n) for n in z.shape]
@@ -179,6 +182,8 @@ def check(seed, dtype, wrap=lambda f: f):
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 def test_random_chains(tuned, first, dtype):
+    if mx.ones(1000, dtype).sum() != 1000:
+        pytest.skip("this MLX sums in half precision, so its stored logits are no reference")
     for seed in range(300 * first, 300 * first + 300):
         check(seed, dtype)
 

@@ -136,6 +136,21 @@ def test_a_compiled_ending_with_state_is_not_run_again(compiled_caps):
         assert_near(lm.logits(model, BATCH), to_numpy(model(BATCH)), 1e-6)
 
 
+def test_a_compiled_ending_keeps_what_it_traced(compiled_caps):
+    cap = 3.0
+    ending = mx.compile(lambda z: cap * mx.tanh(z / cap))
+    model = Model(lambda m, h, _: ending(m.head(h)))
+    want, cap = to_numpy(model(BATCH)), 1.0
+    with pytest.warns(RuntimeWarning, match="storing the full logits"):
+        assert_near(lm.logits(model, BATCH), want, 1e-6)
+
+
+def test_a_split_into_codebooks():
+    model = Model(lambda m, h, _: mx.split(m.head(h), [3], -1))
+    for got, want in zip(lm.logits(model, BATCH), model(BATCH), strict=True):
+        assert_logit_free(got, want)
+
+
 @pytest.mark.parametrize("ending", [lambda z: z, mx.tanh])
 def test_a_head_that_the_model_compiles(ending):
     model = Model(lambda m, h, _: mx.compile(lambda h: ending(m.head(h)))(h))

@@ -58,7 +58,7 @@ def test_a_draw_replaces_the_random_key():
 
 
 def test_only_a_compiled_function_without_state_is_pure():
-    def cap(z):
+    def cap(z, limit=30.0):
         return limit * mx.tanh(z / limit)
 
     limit, gain, state = 30.0, mx.array(2.0), [mx.array(1.0)]
@@ -68,6 +68,10 @@ def test_only_a_compiled_function_without_state_is_pure():
         mx.compile(cap, inputs=state),
         mx.compile(cap, outputs=state),
         mx.compile(lambda z: z * gain),
+        mx.compile(lambda z: z * limit),
+        mx.compile(lambda z, gain=gain: z * gain),
+        mx.compile(lambda z: nn.Dropout()(z)),
+        mx.compile(lambda z: sum(mx.random.normal(z.shape) for _ in range(2))),
         mx.compile(lambda z: z + mx.random.normal(z.shape)),
         mx.compile(nn.Linear(2, 2)),
         *(transform(cap) for transform in (mx.grad, mx.value_and_grad, mx.vmap, mx.checkpoint)),

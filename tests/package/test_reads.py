@@ -24,6 +24,11 @@ def widened(z):
     return z.logsumexp(-1) - mx.take_along_axis(z, TARGETS[:, None], -1)[:, 0]
 
 
+def read_twice(z):
+    z = z.astype(mx.float32)
+    return z.logsumexp(-1) - gathered(z)
+
+
 def with_row_functions(z):
     lse = map_logits(lambda x: x.logsumexp(-1), z.astype(mx.float32))
     return lse - gathered(z)
@@ -44,6 +49,9 @@ LOSSES = {
         (token_stats(z[BOTH]).logsumexp - gathered(z[BOTH], TARGETS[BOTH])) / 2
     ),
     "one read is stored": widened,
+    "rounded on the way": lambda z: widened((z.astype(mx.float32) + 0).astype(z.dtype)),
+    "a cast on the way": lambda z: read_twice((z.astype(mx.float32) + 0).astype(z.dtype)),
+    "stored": lambda z: read_twice(Logits(z.array(), None)),
     "a row function": with_row_functions,
 }
 
@@ -77,6 +85,32 @@ def test_they_are_as_accurate_as_on_stored_logits(tuned, name, wrap, dtype):
     assert (errors(ours, dtype, WRAPS[wrap]) < 1.5 * stored).all()
 
 
+@pytest.mark.parametrize("loss", [read_twice, widened])
+@pytest.mark.parametrize("head", [mx.bfloat16, mx.float32])
+@pytest.mark.parametrize("shape", [(), (2, 1, 1), (CLASSES,), (2, 1, CLASSES)])
+def test_so_is_the_gradient_of_an_operand(tuned, shape, head, loss):
+    hidden, weight = confident(head)
+    z = to_numpy(hidden) @ to_numpy(weight).T
+    dz = np.exp(z) / np.exp(z).sum(-1, keepdims=True) - np.eye(CLASSES)[TARGETS.tolist()]
+    axes = tuple(i for i, n in enumerate((1, 1, 1, *shape)[-3:]) if n == 1)
+    want = (dz * z).reshape(2, -1, CLASSES).sum(axes).reshape(shape)
+
+    def total(gain):
+        logits = Logits(hidden.reshape(2, -1, SIZE), weight, max_logit_bytes=8 * CLASSES * 2)
+        return loss((logits * gain).reshape(ROWS, CLASSES)).sum()
+
+    got = to_numpy(mx.grad(total)(mx.ones(shape, mx.bfloat16)))
+    assert np.linalg.norm(got - want) < 2**-8 * np.linalg.norm(want)
+
+
+def test_so_are_those_of_a_few_classes(tuned):
+    def padded(hidden, weight):
+        return widened(Logits(hidden, mx.concatenate([weight] * 3))[:, :CLASSES])
+
+    stored = errors(lambda hidden, weight: widened(hidden @ weight.T), mx.bfloat16)
+    assert (errors(padded, mx.bfloat16) < 1.5 * stored).all()
+
+
 def test_rounding_them_apart_would_fail(tuned):
     def apart(hidden, weight):
         return token_stats(Logits(hidden, weight)).logsumexp - gathered(Logits(hidden, weight))
@@ -107,3 +141,21 @@ def test_a_row_function_that_draws_never_gets_another_draws_gradient(tuned, draw
     else:
         want = mx.grad(lambda h: -nn.losses.cross_entropy(h @ weight.T, actions).sum())(hidden)
         assert_near(grad, to_numpy(want), 1e-5)
+
+
+@pytest.mark.parametrize("generator", ["a key of its own", "numpy"])
+@pytest.mark.parametrize("wrap", ["eager", "compiled"])
+def test_nor_if_it_keeps_its_draws_to_itself(tuned, generator, wrap):
+    hidden, weight = mx.random.normal((ROWS, SIZE)), mx.random.normal((CLASSES, SIZE)) / 9
+    keys = map(mx.random.key, range(100))
+
+    def ratio(z):
+        if generator == "numpy":
+            actions = mx.array(np.random.randint(CLASSES, size=len(z)))
+        else:
+            actions = mx.stop_gradient(mx.random.categorical(z, key=next(keys)))
+        log_p = -cross_entropy(z, actions)
+        return mx.exp(log_p - mx.stop_gradient(log_p))
+
+    step = WRAPS[wrap](mx.grad(lambda h: map_logits(ratio, Logits(h, weight)).sum()))
+    assert mx.isnan(step(hidden)).all()

@@ -38,6 +38,7 @@ FREE = {
     "numbers": lambda z: loss(1 - (2 * z + 3) ** 2 / -4),
     "by class": lambda z: loss(BY_CLASS * z - BY_CLASS),
     "by sequence": lambda z: loss(z / BY_SEQUENCE),
+    "by sequence and class": lambda z: loss(z + BY_SEQUENCE * BY_CLASS),
     "by row": lambda z: loss(z - z.max(-1, keepdims=True)),
     "a scalar array": lambda z: loss(z / mx.array(0.7)),
     "with itself": lambda z: loss(z * z),
@@ -48,11 +49,13 @@ FREE = {
     "a cut vocabulary": lambda z: kl_div(z[..., :-96], z[..., 96:] / 2),
     "a few classes": lambda z: mx.softmax(z[..., 5:9], -1)[..., 0],
     "a column": lambda z: mx.tanh(z[..., 7]),
+    "a column by an array": lambda z: mx.tanh(z[..., mx.array(7)]),
+    "two classes of the last position": lambda z: z[:, -1, [3, 5]],
     "codebooks": lambda z: loss(z.reshape(*ROWS, 4, -1)),
     "flat codebooks": lambda z: loss(z.reshape(-1, CLASSES // 4)),
     "split": lambda z: sum(map(loss, z.split(4, axis=-1))),
     "max": lambda z: z.max(-1),
-    "sum": lambda z: z.sum(axis=2),
+    "sum": lambda z: z.sum(axis=np.int64(2)),
     "mean": lambda z: z.mean(-1, keepdims=True),
     "logsumexp": lambda z: z.logsumexp(-1),
     "argmax": lambda z: z.argmax(-1) + z[..., 0],
@@ -133,6 +136,7 @@ RESULTS = {
     "a column": lambda z: z[..., 7],
     "a few classes": lambda z: z[..., :2],
     "the last position": lambda z: z[:, -1] / 2,
+    "all of it": lambda z: z,
     "statistics": lambda z: token_stats(z),
     "a row function's": lambda z: map_logits(lambda x: x[:, :2], z),
 }
@@ -153,9 +157,27 @@ def test_an_evaluated_result_keeps_nothing_alive(tuned, name, differentiated):
         mx.eval(kept), mx.synchronize()
         kept = kept[0]
         del hidden
-        assert mx.get_active_memory() - before < 1024 * 64 * 4 / 4
+        own = 2 * 256 * 64 * 4 if name == "all of it" else 0
+        assert mx.get_active_memory() - before - own < 1024 * 64 * 4 / 4
     finally:
         gc.enable()
+
+
+def test_once_evaluated_it_is_what_its_memory_holds(tuned):
+    z = Logits(mx.ones((3, SIZE)), mx.ones((5, SIZE)), softcap=2)
+    np.array(z, copy=False)[:, 0] = 100
+    assert z.head is None and z.max(-1).tolist() == [100] * 3
+    with pytest.raises(ValueError, match="forgets its hidden once it is evaluated"):
+        _ = z.hidden
+    with pytest.raises(ValueError, match="forgets its softcap"):
+        (z[1:] / 2).replace(softcap=None)
+    assert z.replace(precompute="none").precompute == "none"
+
+
+def test_the_array_of_a_few_classes_takes_any_transform():
+    hidden, weight = mx.random.normal((6, SIZE)), mx.random.normal((20, SIZE))
+    _, (got,) = mx.jvp(lambda h: Logits(h, weight)[:, :5].array(), [hidden], [hidden])
+    assert_near(got, to_numpy(hidden) @ to_numpy(weight)[:5].T, 1e-6)
 
 
 @pytest.mark.parametrize(
