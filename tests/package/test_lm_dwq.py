@@ -12,7 +12,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_xent import __main__
-from mlx_xent.logits import reading
+from mlx_xent.logits.recipe import Settings
 from mlx_xent.loop import backward, chunks, read
 
 from . import tiny_lm
@@ -164,7 +164,7 @@ def test_each_reads_the_targets_of_the_other(run, stored):
 def test_its_peak_is_below_the_logits(run, monkeypatch, extra):
     save_model("gemma2", vocab_size=16384, hidden_size=32)
     Path("data/train.jsonl").write_text("\n".join([json.dumps({"text": "x" * 70})] * 16))
-    monkeypatch.setattr(reading, "_chunk", lambda *_: (32, 1 << 20))
+    monkeypatch.setattr(Settings, "max_logit_bytes", 1 << 20)
     before = settled_memory()
     mx.reset_peak_memory()
     run(__main__.main, f"dwq {FLAGS} {extra} --batch-size 8 --max-seq-length 65")
