@@ -13,6 +13,10 @@ def ceildiv(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def is_float(x: object) -> bool:
+    return isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)
+
+
 def accurate_sum(x: mx.array) -> mx.array:
     """Sum the last axis. On the CPU a long running sum stalls, so it goes by blocks."""
     if mx.default_device() == mx.cpu:

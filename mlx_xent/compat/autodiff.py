@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from .arithmetic import constant
+from .arithmetic import constant, is_float
 
 Arrays = list[mx.array]
 Named = dict[Any, mx.array]
@@ -25,7 +25,7 @@ def constants(arrays: Named) -> Named:
 
 
 def floats(arrays: Named) -> list[Any]:
-    return [name for name, x in arrays.items() if mx.issubdtype(x.dtype, mx.floating)]
+    return [name for name, x in arrays.items() if is_float(x)]
 
 
 def tagged(tag: str, arrays: Named) -> Named:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..compat.arithmetic import is_float
 from ..compat.objects import TRANSFORMED, handle, pure_function
 from ..heads import modules
 from ..heads.modules import ORIGINALS
@@ -100,7 +101,7 @@ def _layer(name: str, original: Function) -> Function:
             y = original(snapshot, hidden)
         finally:
             _watching.reset(inside)
-        if not mx.issubdtype(hidden.dtype, mx.floating):
+        if not is_float(hidden):
             return y
         return Candidate(y, Trace(Logits.of_call, (layer, snapshot, hidden), {}, call.seen))
 
@@ -112,7 +113,7 @@ def _matmul(_: str, original: Function) -> Function:
         y, call = original(a, b, **options), _watching.get()
         if not call or not isinstance(b, mx.array) or b.ndim != 2 or b.shape[1] < call.narrowest:
             return y
-        if options or not all(mx.issubdtype(x.dtype, mx.floating) for x in (a, b)):
+        if options or not (is_float(a) and is_float(b)):
             return y
         precompute = {"precompute": "hidden" if call.is_training else None}
         return Candidate(y, Trace(_of_matmul, (handle(a), handle(b)), precompute, call.seen))

@@ -10,6 +10,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments
+from ..compat.arithmetic import is_float
 from ..compat.objects import IN_PLACE, Subclass, handle, overwrite, until_evaluated
 from ..heads import modules
 from ..loop.read import Projection, Source
@@ -156,8 +157,8 @@ class Logits(Subclass):
             overwrite(self, real)
 
     def _check_known(self, *names: str) -> None:
-        for name in (name for name in names if name in self.recipe.forgotten):
-            raise ValueError(f"A Logits forgets its {name} once it is evaluated: use it before.")
+        if gone := [name for name in names if name in self.recipe.forgotten]:
+            raise ValueError(f"A Logits forgets its {gone[0]} once it is evaluated: use it before.")
 
 
 def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -171,7 +172,7 @@ def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     before = args[0].recipe.projections if name == "__getitem__" else None
     if before and (found.projections != before or _is_narrow(found)):
         return _made(found)  # a part of the old array would compute all of it
-    is_widened = any(ops.is_float(x) and x.itemsize <= 2 for x in args)
+    is_widened = any(is_float(x) and x.itemsize <= 2 for x in args)
     return _made(found, _joinable(found, real) if is_widened else real)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backends.interface import accumulator
+from ..compat.arithmetic import is_float
 from ..compat.autodiff import Arrays, Named
 from ..compat.objects import handle
 from ..loop.chunks import RowFunction
@@ -55,22 +56,18 @@ def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe |
             return z.scaled(Step(op, nodes), factor if name in _TIMES else 1 / factor)
     if name == "tanh":
         return z.tanh(Step(op, nodes))
-    is_wide, is_half = any(r.is_wide for r in recipes), any(r.is_half for r in recipes)
-    z = replace(z, is_wide=is_wide, is_half=is_half).using(*(x.dtype for x in args if is_float(x)))
-    return z.then(Step(op, nodes, z.row), real.dtype)
+    dtypes = [x.dtype for x in args if is_float(x)] + [d for r in recipes for d in r.dtypes]
+    return z.using(*dtypes).then(Step(op, nodes, z.row), real.dtype)
 
 
 def _operand(z: Recipe, x: mx.array) -> Node:
     """`x`, which broadcasts to the logits, for a chunk shaped `(n, *z.row)`."""
-    shape, n_leading = (1,) * (len(z.shape) - x.ndim) + x.shape, z.n_leading
+    shape = (1,) * (len(z.shape) - x.ndim) + x.shape
     row, dtype, n = (*z.row[:-1], shape[-1]), x.dtype, math.prod(shape[:-1])
     x = x.astype(accumulator(dtype)) if is_float(x) else x
     if n == 1:
         return Operand(x.reshape(shape[-1]), None, dtype)
-    if n_leading is not None and math.prod(shape[:n_leading]) == 1:  # it differs by codebook
-        each = mx.broadcast_to(x.reshape(shape[n_leading:]), (*z.shape[n_leading:-1], shape[-1]))
-        return Operand(each.reshape(row), None, dtype)
-    if shape[-1] > 1 and n < math.prod(z.shape[:-1]):  # as by sequence and class: look it up
+    if shape[-1] > 1 and n < math.prod(z.shape[:-1]):  # rows or codebooks share its parts
         table = Operand(x.reshape(n, shape[-1]), None, dtype)
         ids = mx.broadcast_to(mx.arange(n).reshape(*shape[:-1], 1), (*z.shape[:-1], 1))
         look_up = lambda table, ids: table[mx.stop_gradient(ids[..., 0])]  # noqa: E731
@@ -120,10 +117,6 @@ def _reduce(op: Op, real: mx.array, z: Any, axis: Any = None, keepdims: bool = F
     if is_total and op.__name__ == "mean":
         value = value / float(z.size)
     return value.astype(real.dtype).reshape(real.shape)
-
-
-def is_float(x: Any) -> bool:
-    return isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.floating)
 
 
 def _is_logits(x: Any) -> bool:

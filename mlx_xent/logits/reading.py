@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backends.interface import accumulator
-from ..compat.arithmetic import accurate_sum, nan_where
+from ..compat.arithmetic import accurate_sum, is_float, nan_where
 from ..compat.autodiff import Arrays, Named, floats, with_vjp
 from ..compat.pacing import platform
 from ..heads.head import PER_ROW
@@ -155,7 +155,7 @@ class _Plan:
         heads, rows, shared, _, n, _ = self.read.inputs
         logits = [head.rows(lambda x: x[:n]).forward()[0] for head in heads]
         value = self.read.fn.forward(logits, {k: x[:n] for k, x in rows.items()} | shared)["value"]
-        return value.ndim == 1 and mx.issubdtype(value.dtype, mx.floating)
+        return value.ndim == 1 and is_float(value)
 
 
 def _of_heads(

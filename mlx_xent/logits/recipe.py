@@ -72,8 +72,7 @@ class Recipe:
     base_dtype: mx.Dtype
     scale: float = 1.0
     softcap: float | None = None
-    is_wide: bool = False  # whether any step was in more than half precision
-    is_half: bool = False  # and whether any step or operand was not
+    dtypes: frozenset[mx.Dtype] = frozenset()  # of all its steps and their float operands
     forgotten: tuple[str, ...] = ()  # the attributes that went when it was evaluated
 
     @staticmethod
@@ -87,6 +86,16 @@ class Recipe:
     @cached_property
     def projections(self) -> list[Projection]:
         return [leaf for leaf in leaves(self.node) if isinstance(leaf, Projection)]
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether any part of it is in more than half precision."""
+        return any(dtype.size > 2 for dtype in self.dtypes)
+
+    @property
+    def is_half(self) -> bool:
+        """Whether any part of it is in half precision."""
+        return any(dtype.size <= 2 for dtype in self.dtypes)
 
     @property
     def stored_base(self) -> mx.array:
@@ -112,9 +121,7 @@ class Recipe:
 
     def using(self, *dtypes: mx.Dtype) -> "Recipe":
         """Once floats of these dtypes have had a part in it."""
-        is_wide = self.is_wide or any(dtype.size > 2 for dtype in dtypes)
-        is_half = self.is_half or any(dtype.size <= 2 for dtype in dtypes)
-        return replace(self, is_wide=is_wide, is_half=is_half)
+        return replace(self, dtypes=self.dtypes.union(dtypes))
 
     def then(self, step: Step, dtype: mx.Dtype) -> "Recipe":
         """With a step that kernels cannot take over."""

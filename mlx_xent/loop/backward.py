@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backends.interface import accumulator
-from ..compat.arithmetic import nan_where
+from ..compat.arithmetic import is_float, nan_where
 from ..compat.autodiff import Arrays, Named, floats, tagged, untagged, vjp
 from ..heads.head import PER_ROW, Head, largest
 from .chunks import Gradients, Inputs, RowFunction, Wanted, row_gradients, sweep
@@ -187,7 +187,7 @@ def _places(x: mx.array) -> tuple[mx.array, mx.array]:
 
 def _is_close(a: mx.array, b: mx.array) -> mx.array:
     """But for rounding, which `mx.compile` may do in another order in each pass."""
-    if not mx.issubdtype(b.dtype, mx.floating):  # rounding may turn a rare tie
+    if not is_float(b):  # rounding may turn a rare tie
         return (a != b).sum() <= b.size // 100
     tolerance = max(1e-4, 4 * mx.finfo(b.dtype).eps)
     error = mx.where(mx.logical_or(a == b, mx.isnan(b)), 0, mx.abs(a - b))

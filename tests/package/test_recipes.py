@@ -52,6 +52,9 @@ FREE = {
     "a column by an array": lambda z: mx.tanh(z[..., mx.array(7)]),
     "two classes of the last position": lambda z: z[:, -1, [3, 5]],
     "codebooks": lambda z: loss(z.reshape(*ROWS, 4, -1)),
+    "by codebook": lambda z: loss(
+        z.reshape(*ROWS, 4, -1) * BY_CLASS.reshape(4, -1) / BY_CLASS[:4, None]
+    ),
     "flat codebooks": lambda z: loss(z.reshape(-1, CLASSES // 4)),
     "split": lambda z: sum(map(loss, z.split(4, axis=-1))),
     "max": lambda z: z.max(-1),
