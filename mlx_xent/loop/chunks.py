@@ -65,9 +65,7 @@ def sweep(
     sums = Gradients(inputs, wanted, len(chunks), pacer)
     if (scale := _float16_scale(fn, inputs, wanted, cotangents, chunks[0].stop)) is not None:
         cotangents, sums.unscale = {name: c * scale for name, c in cotangents.items()}, 1 / scale
-    is_alone = not inputs.heads or (sums.dw and sums.dw.is_wide)
-    many = ALL if is_alone else MANY - is_a_task(chunks[0].stop * inputs.heads[0].classes)
-    few, many = (0, 0) if len(chunks) == 1 else (FEW, many)
+    few, many = (0, 0) if len(chunks) == 1 else (FEW, _between(inputs, chunks[0].stop, sums.dw))
     per_row = [inputs.rows, cotangents, *(head.per_row for head in inputs.heads)]
     outputs, step = list[Named](), after
 
@@ -155,6 +153,15 @@ class Gradients:
             factor = factor.reshape(-1, *[1] * (like.ndim - 1))
         parts = self.parts[name]
         return ((mx.concatenate(parts) if like.ndim else parts[0]) * factor).astype(like.dtype)
+
+
+def _between(inputs: Inputs, n: int, dw: WeightSum | None) -> int:
+    """The empty tasks between two chunks of `n` rows."""
+    if not inputs.heads or (dw and dw.is_wide):
+        return ALL
+    if dw:  # a chunk ends with two matmuls, each of which reads (n, V) and (V, H)
+        return MANY - is_a_task(2 * (n + dw.head.arrays["x"].shape[1]) * dw.head.classes)
+    return MANY - is_a_task(n * inputs.heads[0].classes)
 
 
 def _float16_scale(

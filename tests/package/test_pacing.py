@@ -141,9 +141,21 @@ def test_one_chunk_is_not_paced(tuned):
     assert "CumSum" not in primitives(loss) and primitives(loss).count("CustomKernel") <= 1
 
 
+def longest_wait(queue):
+    fewest = min(map(len, queue.launches))  # the first of a run binds its step too
+    runs = "".join("." if len(bound) == fewest else " ." for bound in queue.launches).split()
+    return max(map(len, runs))
+
+
 def test_the_device_keeps_work_while_the_host_waits(queue):
     """The last op on a large chunk is a task too, and the host must not wait for that one."""
     Logits(mx.ones((2, 1)), mx.ones((3 << 20, 1)), max_logit_bytes=1).max(-1)
-    fewest = min(map(len, queue.launches))  # the first of a run binds its step too
-    runs = "".join("." if len(bound) == fewest else " ." for bound in queue.launches).split()
-    assert max(map(len, runs)) == UNFINISHED - 1
+    assert longest_wait(queue) == UNFINISHED - 1
+
+
+def test_the_device_keeps_work_with_a_trained_head(queue):
+    """Its two last matmuls are a task, although the chunk alone is too small for one."""
+    hidden, weight, targets = mx.ones((2, 3)), mx.ones((1 << 20, 3)), mx.arange(2)
+    options = {"reduction": "sum", "max_logit_bytes": 1, "precompute": "all"}
+    linear_cross_entropy(hidden, weight, targets, **options)
+    assert longest_wait(queue) == UNFINISHED - 1
