@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import command_tables
+from . import command_tables, trainer_tables
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "commands", "mlx-lm", "sharding")]
+PAGES += [ROOT / "docs" / "integrations.md"]
 Row = dict[str, Any]
 
 
@@ -128,6 +129,8 @@ def tables() -> dict[str, str]:
         "finetune": command_tables.finetune(load("finetune")),
         "dwq": command_tables.dwq(load("dwq")),
         "commands": command_tables.commands(load("commands")),
+        "trainers": trainer_tables.training(load("trainers")),
+        "generation": trainer_tables.generation(load("trainers")),
         "sharded": pivot(ranks, method, lambda r: f"{r['ranks']} ranks", "sent_mib", "peak_mib"),
     }
 

@@ -1,0 +1,84 @@
+"""Running a program on stock MLX and through `run`, and checking that the two agree."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import mlx.core as mx
+import mlx_lm
+import mlx_vlm
+import numpy as np
+from mlx.utils import tree_flatten
+
+from .trainer_jobs import Job
+
+OUTSIDE = Path(__file__).resolve().parent / "outside"
+# On the CPU, MLX's own float32 cross-entropy is off by 1e-4 for a token.
+LOSS_TOLERANCE = 1e-3
+# Adam takes a whole step even where a gradient is nothing but rounding.
+ADAPTER_TOLERANCE = 1e-2
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    stdout: str
+    stderr: str
+    cpu_s: float
+    peak_bytes: int
+
+    def losses(self) -> list[float]:
+        lines = (self.folder / "reports.jsonl").read_text().splitlines()
+        return [json.loads(line)["train_loss"] for line in lines]
+
+    def text(self) -> str:
+        return self.stdout.split("==========")[1]
+
+    def tokens_per_s(self) -> float:
+        (rate,) = re.findall(r"Generation: \d+ tokens, ([\d.]+) tokens-per-sec", self.stdout)
+        return float(rate)
+
+
+def launch(job: Job, folder: Path, hooked: bool) -> Outcome:
+    """Run the job in a process and a new folder of its own."""
+    job.write_inputs(folder)
+    command = [sys.executable]
+    if hooked:
+        command += ["-m", "mlx_xent", "run"]
+        command += ["--max-logit-bytes", str(job.max_logit_bytes)] if job.max_logit_bytes else []
+    path = os.pathsep.join(filter(None, [str(OUTSIDE), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "MEASURE_THIS_PROCESS": "1"}
+    command += job.arguments()
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr}")
+    cost = json.loads((folder / "cost.json").read_text())
+    return Outcome(folder, done.stdout, done.stderr, **cost)
+
+
+def compare(job: Job, stock: Outcome, ours: Outcome) -> dict[str, float]:
+    """How far apart the two runs are. Raises if it is more than rounding."""
+    if job.mode == "generate":
+        np.testing.assert_equal(ours.text(), stock.text())
+        return {}
+    np.testing.assert_equal(len(stock.losses()), job.steps)
+    np.testing.assert_allclose(ours.losses(), stock.losses(), rtol=0, atol=LOSS_TOLERANCE)
+    want, got = learned(job, stock), learned(job, ours)
+    apart = float(np.linalg.norm(got - want) / np.linalg.norm(want))
+    if not apart < ADAPTER_TOLERANCE:  # or NaN, if nothing was learned
+        raise AssertionError(f"the adapters are {apart:.2g} apart")
+    steps = np.abs(np.subtract(ours.losses(), stock.losses()))
+    return {"losses_apart": float(steps.max()), "adapters_apart": apart}
+
+
+def learned(job: Job, outcome: Outcome) -> np.ndarray:
+    """The half of each adapter that began as zeros, as the stock tool loads it."""
+    load = mlx_vlm.load if job.has_images else mlx_lm.load
+    model = load(job.model, adapter_path=str(outcome.folder / "adapters"), lazy=True)[0]
+    weights = dict(tree_flatten(model.parameters()))
+    halves = [weights[name].flatten() for name in sorted(weights) if name.endswith("lora_b")]
+    return np.array(mx.concatenate(halves))

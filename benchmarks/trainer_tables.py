@@ -1,0 +1,49 @@
+"""The tables of other people's programs, whose cells are stock MLX / through `run`."""
+
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def training(rows: list[Row]) -> str:
+    table = [["", "steps x batch", "last loss", "losses apart", "adapters apart"]]
+    table[0] += ["CPU time, s", "peak, MiB"]
+    for row in rows:
+        if row["mode"] != "generate":
+            sides = row["stock"], row["run"]
+            table.append(
+                [
+                    _name(row, row["mode"].upper()),
+                    f"{row['steps']} x {row['sequences']}",
+                    " / ".join(f"{side['losses'][-1]:.5f}" for side in sides),
+                    *(f"{row[key]:.0e}" for key in ("losses_apart", "adapters_apart")),
+                    *(_pair(sides, key) for key in ("cpu_s", "peak_mib")),
+                ]
+            )
+    return _markdown(table)
+
+
+def generation(rows: list[Row]) -> str:
+    table = [["", "tokens", "tokens per second", "ratio", "peak, MiB"]]
+    for row in rows:
+        if row["mode"] == "generate":
+            sides = row["stock"], row["run"]
+            stock, ours = (max(side["tokens_per_s"]) for side in sides)
+            rates = [f"{stock:.1f} / {ours:.1f}", f"{ours / stock:.3f}"]
+            table.append([_name(row), str(row["steps"]), *rates, _pair(sides, "peak_mib")])
+    return _markdown(table)
+
+
+def _name(row: Row, *details: str) -> str:
+    chunk = row["max_logit_bytes"]
+    flag = [f"`--max-logit-bytes {chunk}`"] if chunk else []
+    return ", ".join([f"`{row['program']}`", *details, row["model"], *flag])
+
+
+def _pair(sides: tuple[Row, Row], key: str) -> str:
+    return " / ".join(f"{side[key]:.0f}" for side in sides)
+
+
+def _markdown(table: list[list[str]]) -> str:
+    lines = [table[0], ["---"] * len(table[0]), *table[1:]]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
