@@ -1,6 +1,7 @@
 """Run mlx_lm.dwq, with its flags and target folders, without storing either model's logits."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,12 +24,13 @@ TOP_K = 1024  # the classes that a file of targets holds for each token
 
 
 def run(flags: list[str]) -> int:
-    return upstream.run("dwq", "quant.dwq", flags, replacements)
+    return upstream.run("dwq", flags, replacements)
 
 
 def replacements(module: ModuleType) -> dict[str, Any]:
     """mlx-lm's loop stays. Its models give a `Logits`, and its loss gets to know the mask."""
     their_quantize, their_batches = module.dwq_quantize, module.iterate_batches
+    their_kl = module.kl_div_loss
     lengths: list[mx.array] = []  # those of the last batch
 
     def iterate_batches(*args: Any, **kwargs: Any) -> Iterator[tuple[mx.array, mx.array]]:
@@ -36,22 +38,35 @@ def replacements(module: ModuleType) -> dict[str, Any]:
             lengths[:] = [spans[:, 1:]]
             yield batch, spans
 
-    def quantize(student: nn.Module, target_fn: Any, *args: Any, **kwargs: Any) -> None:
-        for cell in target_fn.__closure__ or ():  # a live teacher is handed over only in here
-            if isinstance(cell.cell_contents, nn.Module):
-                cell.cell_contents = _LogitFree(cell.cell_contents)
+    def quantize(model: nn.Module, target_fn: Any, *args: Any, **kwargs: Any) -> None:
+        # A live teacher is handed over only in here.
+        for cell in getattr(target_fn, "__closure__", None) or ():
+            with suppress(ValueError):  # an empty cell
+                if isinstance(cell.cell_contents, nn.Module):
+                    cell.cell_contents = _LogitFree(cell.cell_contents)
+        is_known = True
 
-        def targets(tokens: mx.array, index: int, split: str) -> _Targets:
+        def targets(tokens: mx.array, index: int, split: str) -> Any:
+            nonlocal is_known
+            given = target_fn(tokens, index, split=split)
+            if is_known and not isinstance(given, Logits | tuple):
+                is_known = False
+                upstream.fall_back("dwq", "mlx_lm.quant.dwq calls its teacher in another way")
+            if not is_known:
+                return given
             mask = mx.arange(tokens.shape[1]) < lengths[0] - 1  # the tokens that have a next one
-            return _Targets.evaluated(target_fn(tokens, index, split), mask, split == "train")
+            return _Targets.evaluated(given, mask, split == "train")
 
-        their_quantize(_LogitFree(student), targets, *args, **kwargs)
+        their_quantize(_LogitFree(model), targets, *args, **kwargs)
+
+    def kl(student: Logits, targets: Any) -> mx.array:
+        return (_mean_kl if isinstance(targets, _Targets) else their_kl)(student, targets)
 
     return {
         "compute_dwq_targets": partial(_save_targets, module),
         "dwq_quantize": quantize,
         "iterate_batches": iterate_batches,
-        "kl_div_loss": _mean_kl,
+        "kl_div_loss": kl,
     }
 
 
@@ -61,8 +76,8 @@ class _LogitFree:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
 
-    def __call__(self, tokens: mx.array) -> Logits:
-        return lm.logits(self._model, tokens)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return lm.logits(self._model, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -81,12 +96,8 @@ class _Targets:
     @staticmethod
     def evaluated(given: Any, mask: mx.array, is_training: bool) -> "_Targets":
         """The teacher's layers run now, so that they are done with before the student's start."""
-        if isinstance(given, Logits):
-            logits, classes = given, None
-        elif isinstance(given, tuple):
-            logits, classes = Logits(given[0], None), given[1]
-        else:
-            raise upstream.Changed("mlx_lm.quant.dwq.main calls its teacher in another way")
+        is_live = isinstance(given, Logits)
+        logits, classes = (given, None) if is_live else (Logits(given[0], None), given[1])
         if logits.shape[:-1] != mask.shape:
             raise ValueError(
                 f"--target-dir has targets shaped {logits.shape[:-1]} for a batch shaped "
@@ -128,24 +139,25 @@ def _mean_kl(student: Logits, targets: _Targets) -> mx.array:
 
 def _save_targets(
     module: ModuleType,
-    teacher: nn.Module,
-    folder: Path,
-    train: Any,
-    valid: Any,
+    model: nn.Module,
+    save_dir: Path,
+    train_data: Any,
+    valid_data: Any,
     batch_size: int,
-    **options: Any,
+    max_seq_length: int,
+    seed: int,
 ) -> None:
     """A file for each batch, with the teacher's largest logits in its dtype, and their classes."""
     writes = mx.distributed.init().rank() == 0
-    for split, data in ("valid", valid), ("train", train):
+    for split, data in ("valid", valid_data), ("train", train_data):
         label, total = f"Computing targets for {split}", len(data) // batch_size
-        batches = module.iterate_batches(data, batch_size, **options)
+        batches = module.iterate_batches(data, batch_size, max_seq_length, seed=seed)
         for index, (tokens, _) in enumerate(module.tqdm(batches, label, total, disable=not writes)):
-            logits = lm.logits(teacher, tokens[:, :-1])
+            logits = lm.logits(model, tokens[:, :-1])
             # Every rank of a pipeline takes part. It waits on the CPU, since a GPU would time out.
             mx.eval(mx.stop_gradient(logits.hidden, stream=mx.cpu))
             if writes:
                 values, classes = top_k(logits, TOP_K)
                 arrays = {"logits": values.astype(logits.dtype), "indices": classes.view(mx.uint32)}
-                (folder / split).mkdir(parents=True, exist_ok=True)
-                mx.save_safetensors(folder / split / f"{index:010}.safetensors", arrays)
+                (save_dir / split).mkdir(parents=True, exist_ok=True)
+                mx.save_safetensors(save_dir / split / f"{index:010}.safetensors", arrays)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from .. import lm
@@ -9,20 +10,23 @@ from . import upstream
 
 
 def run(flags: list[str]) -> int:
-    names = "train", "evaluate"
-    return upstream.run("lora", "lora", flags, lambda _: {name: _on_ours(name) for name in names})
+    return upstream.run("lora", flags, _replacements)
 
 
-def _on_ours(name: str) -> Callable[..., Any]:
+def _replacements(module: ModuleType) -> dict[str, Any]:
+    """Our loss and batches skip the rows that do not count, which `enable()` cannot know."""
+    return {name: _on_ours(getattr(module, name)) for name in ("train", "evaluate")}
+
+
+def _on_ours(theirs: Callable[..., Any]) -> Callable[..., Any]:
     """mlx-lm has no flag for the loss and the batches, and binds its own as default arguments."""
-    theirs = upstream.find(f"lora.{name}")
-    ours: dict[str, Any] = {"loss": lm.loss, "iterate_batches": lm.iterate_batches}
+    ours = {"loss": lm.loss, "iterate_batches": lm.iterate_batches}
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        signature = inspect.signature(theirs)
-        free = signature.parameters.keys() - signature.bind(*args, **kwargs).arguments.keys()
-        for argument in ours.keys() - free:
-            raise upstream.Changed(f"mlx_lm.lora.{name} no longer leaves {argument} to be chosen")
+        given = inspect.signature(theirs).bind(*args, **kwargs).arguments
+        if taken := " and ".join(name for name in ours if name in given):
+            upstream.fall_back("lora", f"mlx_lm.lora gives {theirs.__name__} its own {taken}")
+            return theirs(*args, **kwargs)
         return theirs(*args, **kwargs, **ours)
 
     return call

@@ -2,11 +2,14 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
+
+from mlx_xent.hooks import switch
 
 from .graphs import matmuls
 
@@ -20,6 +23,8 @@ def run(tmp_path, monkeypatch, capfd):
     """Runs a command's `main` in an empty folder, and returns what it prints."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # to undo what mlx-lm sets
+    # The general route would leave so small a head alone.
+    monkeypatch.setattr(switch, "enable", partial(switch.enable, max_logit_bytes=1024))
 
     def run(main, flags, status=0):
         capfd.readouterr()

@@ -24,7 +24,7 @@ def test_it_prints_the_same(tuned, run, texts, stored, name):
     assert set(stored()) == {False}
     theirs = run(perplexity.main, FLAGS)
     assert stored() == [True] * 3
-    assert "logit-free loss is on" in ours.err
+    assert "logit-free loss is on" in ours.err and "read by chunks; peak memory" in ours.err
 
     number = r"\d+\.\d+|(?<=per second: )\d+"
     assert re.sub(number, "", ours.out) == re.sub(number, "", theirs.out)
