@@ -2,6 +2,7 @@
 
 from . import lm, sharded
 from .divergences import js_div, kl_div
+from .hooks.switch import disable, enable
 from .logits import Logits
 from .losses import backend, cross_entropy, linear_cross_entropy, nll_loss
 from .mapping import map_logits
@@ -12,6 +13,8 @@ __all__ = [
     "TokenStats",
     "backend",
     "cross_entropy",
+    "disable",
+    "enable",
     "js_div",
     "kl_div",
     "linear_cross_entropy",

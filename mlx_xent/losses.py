@@ -12,10 +12,10 @@ from .compat.arithmetic import nan_where
 from .compat.autodiff import Arrays, Named, fused
 from .compat.objects import handle
 from .logits.array import Logits, as_recipe
+from .logits.loss import loss_of_rows
 from .logits.reading import map_rows
 from .logits.recipe import Operand, Precompute, Recipe
 from .loop.chunks import RowFunction
-from .row_loss import loss_of_rows
 from .rows import differentiable
 from .rows.formula import Objective
 from .rows.options import OnInvalid, Options, Reduction

@@ -20,7 +20,7 @@ from . import arguments
 from .backends.interface import Statistics
 from .compat.autodiff import not_differentiable
 from .logits import Logits
-from .row_loss import loss_of_rows, shard_statistics
+from .logits.loss import loss_of_rows, shard_statistics
 from .rows.formula import Objective, terms_of
 from .rows.options import Options
 from .rows.ranks import Shard, pack, unpack

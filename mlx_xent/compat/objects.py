@@ -4,6 +4,8 @@ Python's variables bind late, and assigning to an array changes what its object 
 """
 
 import copy
+import dis
+import functools
 import gc
 import math
 import types
@@ -28,6 +30,7 @@ TRANSFORMED: Any = type(mx.compile(lambda: None))
 
 _copy, _set = mx.array.__copy__, mx.array.__setitem__
 _UNCHANGING = (int, float, str, type(None), mx.Dtype)
+_HARMLESS_BUILTINS = {"abs", "float", "int", "isinstance", "len", "max", "min", "range"}
 
 
 def handle(x: Any) -> Any:
@@ -51,9 +54,16 @@ class Subclass(mx.array):
         return copy.copy, (handle(self),)
 
 
-def until_evaluated(x: mx.array, value: T) -> tuple[mx.array, "weakref.ref[T]"]:
+def until_evaluated(
+    x: mx.array, value: T, on_gradient: Callable[[T], None] = lambda _: None
+) -> tuple[mx.array, "weakref.ref[T]"]:
     """`x`, and a reference to `value` that only its graph keeps alive."""
-    return with_vjp(lambda x: x, lambda _, grad, __, kept=value: grad)(x), weakref.ref(value)
+
+    def rule(_: mx.array, grad: mx.array, __: mx.array) -> mx.array:
+        on_gradient(value)
+        return grad
+
+    return with_vjp(lambda x: x, rule)(x), weakref.ref(value)
 
 
 def random_key() -> object:
@@ -61,21 +71,46 @@ def random_key() -> object:
     return mx.random.state[0]  # type: ignore[index]
 
 
-def pure_function(transformed: Any) -> Callable[..., Any] | None:
-    """The function in what `mx.compile` returned, if it knows only its arguments and `mx`.
+def function_in(transformed: Any) -> tuple[Any, str]:
+    """The function that a transform was given, and as much as shows of the transform.
+
+    That is "stateless" for `mx.compile` without inputs and outputs, "derivative" for `mx.grad`,
+    `mx.value_and_grad` or `mx.checkpoint`, and otherwise "other".
+    """
+    *held, fn = (x for x in gc.get_referents(transformed) if x is not TRANSFORMED)
+    is_stateless = len(held) == 2 and held[0] is held[1] is None
+    return fn, "stateless" if is_stateless else "other" if held else "derivative"
+
+
+def is_pure(fn: Any) -> bool:
+    """Whether it knows only its arguments and `mx`, so that a call gives what a trace gave.
 
     Anything else may have changed since it was traced, or may draw.
     """
-    # No other transform holds two Nones before its function.
-    *_, inputs, outputs, fn = 0, 0, *gc.get_referents(transformed)
-    if inputs is not None or outputs is not None or type(fn) is not types.FunctionType:
-        return None
+    if type(fn) is not types.FunctionType:
+        return False
     code, defaults = fn.__code__, [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-    known = [fn.__globals__.get(name, mx) for name in code.co_names] + [*_cells(fn).values()]
     if "random" in code.co_names or any(isinstance(x, types.CodeType) for x in code.co_consts):
-        return None
-    is_pure = all(x is mx or x is math for x in known)
-    return fn if is_pure and all(isinstance(x, _UNCHANGING) for x in defaults) else None
+        return False
+    names = _outer_names(code) - (_HARMLESS_BUILTINS - fn.__globals__.keys())
+    known = [*map(fn.__globals__.get, names), *_cells(fn).values()]
+    is_closed = all(x is mx or x is math for x in known)
+    return is_closed and all(isinstance(x, _UNCHANGING) for x in defaults)
+
+
+@functools.lru_cache(maxsize=1024)
+def _outer_names(code: types.CodeType) -> set[str]:
+    steps = dis.get_instructions(code)
+    return {x.argval for x in steps if "GLOBAL" in x.opname or x.opname == "IMPORT_NAME"}
+
+
+def is_mlxs(fn: Any) -> bool:
+    """Whether it is one of MLX's own functions, and not another tool's wrapper of it."""
+    if type(fn).__module__ == "nanobind":
+        return True
+    # Unlike `__module__`, the globals are not copied by functools.wraps.
+    is_python = type(fn) in (types.FunctionType, TRANSFORMED)
+    return is_python and getattr(fn, "__globals__", {}).get("__name__", "").startswith("mlx.")
 
 
 def frozen(fn: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -59,6 +59,13 @@ def is_supported(module: Any) -> bool:
     return _kind(_base(module)) in ("plain", "sharded")
 
 
+def is_whole(module: Any) -> bool:
+    """Whether it has all its classes, with a row of the weight and at most one bias for each."""
+    base = _base(module)
+    is_regular = base.weight.ndim == 2 and ("bias" not in base or base.bias.shape == (width(base),))
+    return is_regular and _kind(base) == "plain"
+
+
 def is_adapter(module: Any) -> bool:
     return _kind(module) in ("lora", "dora")
 

@@ -5,6 +5,7 @@ to it, which is cheap, and only those that come back are made again as a `Logits
 """
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..compat.objects import IN_PLACE, Subclass, handle
-from ..logits.array import METHODS
+from ..logits.array import METHODS, Logits
 from ..logits.recipe import MAX_STEPS
 
 Seen = list["weakref.ref[Candidate]"]  # those of one call of a model
@@ -46,10 +47,28 @@ class Candidate(Subclass):
         trace.seen.append(weakref.ref(self))
 
 
-def forget(seen: Seen) -> None:
-    for reference in seen:
-        if (candidate := reference()) is not None:
-            candidate.trace = None
+class Call:
+    """One of a model, in which every layer with at least `narrowest` outputs gives a candidate."""
+
+    def __init__(self, is_training: bool, narrowest: int) -> None:
+        self.widths, self.seen = range(narrowest, sys.maxsize), Seen()
+        self.precompute = "hidden" if is_training else None
+
+    def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
+        return Candidate(y, Trace(Logits.of_call, (layer, snapshot, hidden), {}, self.seen))
+
+    def of_matmul(self, y: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:
+        options = {"precompute": self.precompute}
+        return Candidate(y, Trace(_of_matmul, (hidden, matrix), options, self.seen))
+
+    def forget(self) -> None:
+        for reference in self.seen:
+            if (candidate := reference()) is not None:
+                candidate.trace = None
+
+
+def _of_matmul(hidden: mx.array, matrix: mx.array, **options: Any) -> Logits:
+    return Logits(hidden, matrix.T, **options)
 
 
 def followed(fn: Callable[..., Any], real: Any, args: tuple[Any, ...], options: Any) -> Any:

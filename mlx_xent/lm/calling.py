@@ -6,6 +6,7 @@ Arrays are lazy, so the model is called as usual: its own logits are never evalu
 import copy
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -13,9 +14,10 @@ import mlx.nn as nn
 
 from .. import arguments
 from ..compat.objects import handle
-from ..hooks.candidates import Candidate, Trace
-from ..hooks.table import Call, watch
-from ..logits.array import Logits, is_like
+from ..hooks import layers
+from ..hooks.candidates import Call, Candidate, Trace
+from ..hooks.table import set_hooks
+from ..logits.array import Logits, has_head, is_like
 
 _warned: set[type] = set()
 # By a model's id, the fewest classes that its heads have had. Watching narrower layers costs time.
@@ -46,7 +48,7 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (key := id(model)) not in _narrowest:
         weakref.finalize(model, _narrowest.pop, key, None)
     narrowest = _narrowest.setdefault(key, 0)
-    result = watch(lambda: model(*args, **kwargs), finish, Call(is_training, narrowest, []))
+    result = _watch(lambda: model(*args, **kwargs), finish, Call(is_training, narrowest))
     _narrowest[key] = min([*found, narrowest] if found and narrowest else found, default=0)
     if isinstance(result, mx.array) and not isinstance(result, Logits):
         result = Logits(arguments.float_array("the model's result", result), None)
@@ -60,6 +62,28 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _watch(run: Callable[[], Any], finish: Callable[[Any], Any], call: Call) -> Any:
+    """`finish(run())`. During `run`, each layer that could be a head gives a `Candidate`."""
+    outer = layers.finder.get()
+
+    def leave() -> None:
+        layers.finder.set(outer)
+        set_hooks(call, wanted=False)
+        call.forget()
+
+    try:
+        try:
+            set_hooks(call, wanted=True)
+            layers.finder.set(call)
+            result = run()
+            layers.finder.set(layers.NOBODY)
+            return finish(result)
+        finally:
+            leave()
+    finally:
+        leave()  # again, since Ctrl-C may have come in the middle
+
+
 def _converted(x: Any, replayed: dict[Trace, Any], found: list[int]) -> Any:
     """`x` with a `Logits` for each candidate in it that can be one. `found` gets their classes."""
     if isinstance(x, dict) and not isinstance(x, nn.Module):
@@ -69,10 +93,6 @@ def _converted(x: Any, replayed: dict[Trace, Any], found: list[int]) -> Any:
         x = getattr(type(x), "_make", type(x))(_converted(item, replayed, found) for item in x)
     elif isinstance(x, Candidate):
         again: Any = x.trace and x.trace.replay(replayed)
-        x = copy.copy(again) if _has_head(again) and is_like(again, x) else handle(x)
-    found += [p.source.head.classes for p in x.recipe.projections] if _has_head(x) else []
+        x = copy.copy(again) if has_head(again) and is_like(again, x) else handle(x)
+    found += [p.source.head.classes for p in x.recipe.projections] if has_head(x) else []
     return x
-
-
-def _has_head(x: Any) -> bool:
-    return isinstance(x, Logits) and x.head is not None

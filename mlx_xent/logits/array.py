@@ -13,10 +13,12 @@ from .. import arguments
 from ..compat.arithmetic import is_float
 from ..compat.objects import IN_PLACE, Subclass, handle, overwrite, until_evaluated
 from ..heads import modules
-from ..loop.read import Projection, Source
+from ..loop.read import Projection, Source, Watcher
 from . import indexing, ops
-from .reading import by_chunks, with_joint_gradient
+from .reading import by_chunks, fits_a_chunk, with_joint_gradient
 from .recipe import MAX_STEPS, Precompute, Recipe, Settings, Step
+from .reduced import Reduced, reading
+from .scope import scope
 
 _OPTIONS = ("scale", "softcap", *Settings._fields)
 
@@ -75,7 +77,7 @@ class Logits(Subclass):
     def of_call(layer: nn.Module, snapshot: nn.Module, hidden: mx.array) -> "Logits":
         """For a call of `layer`, which was then as `snapshot` is."""
         settings = _checked(modules.own_group(snapshot), None, None)
-        return _made(_first_recipe(hidden, snapshot, None, settings, layer))
+        return made(_first_recipe(hidden, snapshot, None, settings, layer))
 
     @property
     def recipe(self) -> Recipe:
@@ -118,7 +120,7 @@ class Logits(Subclass):
         recipe = self.recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap))
         is_same = recipe is self.recipe and settings[0] is self.group
         recipe = recipe.with_settings(**_checked(*settings)._asdict())
-        return _made(recipe, handle(self) if is_same else None)
+        return made(recipe, handle(self) if is_same else None)
 
     def array(self) -> mx.array:
         """The logits as a plain array, which any transform takes."""
@@ -134,7 +136,7 @@ class Logits(Subclass):
         return (rows[i] for i in range(len(rows)))
 
     def __copy__(self) -> "Logits":
-        return _made(self.recipe, handle(self))
+        return made(self.recipe, handle(self))
 
     def _become(self, recipe: Recipe, real: mx.array | None = None) -> None:
         """Be `real`, or the array that `recipe` makes."""
@@ -142,6 +144,12 @@ class Logits(Subclass):
             real = by_chunks(recipe) if _is_narrow(recipe) else _joinable(recipe, recipe.values())
         super().__init__(real)
         self._keep(recipe)
+
+    def _adopt(self, other: Any) -> None:
+        """After an edit in place, which gave the values of `other`."""
+        if is_known := is_like(other, self):
+            overwrite(self, other)
+        self._edited(other.recipe if is_known else None)
 
     def _edited(self, recipe: Recipe | None) -> None:
         recipe = recipe if recipe and _can_keep(recipe) else None
@@ -153,7 +161,7 @@ class Logits(Subclass):
         if recipe.projections:
             is_capped = (recipe.scale, recipe.softcap) != (1, None)
             self._forgets = ("hidden", "scale", "softcap") if is_capped else ("hidden",)
-            real, self._recipe = until_evaluated(handle(self), recipe)
+            real, self._recipe = until_evaluated(handle(self), recipe, _tell_stored)
             overwrite(self, real)
 
     def _check_known(self, *names: str) -> None:
@@ -162,18 +170,41 @@ class Logits(Subclass):
 
 
 def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """`op(*args, **options)`, where that is the known op `name` and an argument is a `Logits`."""
-    real = op(*args, **options)  # with MLX's own errors, shape and dtype
-    found = ops.follow(name, op, real, args, options)
+    """`op(*args, **options)`, where that is the known op `name` and an argument has a recipe."""
+    real = op(*map(handle, args), **options)  # with MLX's own errors, shape and dtype
+    found = None if scope.get().is_plain else ops.follow(name, op, real, args, options)
     if not isinstance(found, Recipe):
         return real if found is None else found
     if not _can_keep(found):
-        return _made(Recipe.stored(real, found.settings), real)
+        return made(Recipe.stored(real, found.settings), real) if is_float(real) else real
+    if found.projections and any(map(reading, args)):
+        return made(found)  # if it is stored, the reduced array's own run is not needed
     before = args[0].recipe.projections if name == "__getitem__" else None
     if before and (found.projections != before or _is_narrow(found)):
-        return _made(found)  # a part of the old array would compute all of it
+        return made(found)  # a part of the old array would compute all of it
     is_widened = any(is_float(x) and x.itemsize <= 2 for x in args)
-    return _made(found, _joinable(found, real) if is_widened else real)
+    return made(found, _joinable(found, real) if is_widened else real)
+
+
+def of_output(
+    y: mx.array,
+    hidden: mx.array,
+    head: Any,
+    layer: Any,
+    is_training: bool,
+    watcher: Watcher,
+    max_logit_bytes: int | None,
+) -> mx.array:
+    """`y`, which `head` has made of `hidden`, with its recipe. `head` is `layer` as it was."""
+    parts = modules.take_apart(hidden, head, None)
+    parts = parts if isinstance(head, nn.Module) else dataclasses.replace(parts, trained=())
+    source = Source.of(parts, hidden, layer, is_training, watcher)
+    recipe = _of_source(source, Settings(max_logit_bytes=max_logit_bytes))
+    return made(recipe, y) if (recipe.shape, recipe.dtype) == (y.shape, y.dtype) else y
+
+
+def has_head(x: Any) -> bool:
+    return isinstance(x, Logits) and bool(x.recipe.projections)
 
 
 def is_like(x: Any, real: mx.array) -> bool:
@@ -182,7 +213,7 @@ def is_like(x: Any, real: mx.array) -> bool:
 
 
 def as_recipe(name: str, x: Any) -> Recipe:
-    if isinstance(x, Logits):
+    if isinstance(x, Logits) and is_float(x):
         return x.recipe
     return Recipe.stored(handle(arguments.float_array(name, x)), Settings())
 
@@ -194,7 +225,7 @@ def whole_recipe(name: str, x: Any) -> Recipe:
     return recipe
 
 
-def _made(recipe: Recipe, real: mx.array | None = None) -> Logits:
+def made(recipe: Recipe, real: mx.array | None = None) -> Logits:
     logits = Logits.__new__(Logits)
     logits._become(recipe, real)
     return logits
@@ -207,11 +238,22 @@ def _first_recipe(hidden: Any, head: Any, bias: Any, settings: Settings, layer: 
         arguments.reject("bias", "is given", f"None when head is {why}")
     if head is None:
         return Recipe.stored(hidden, settings)
-    parts = modules.take_apart(hidden, head, bias)
-    source = Source(parts, hidden, layer, isinstance(head, nn.Module) and head.training)
-    leaf = Projection(source, math.prod(hidden.shape[:-1]))
-    recipe = Recipe.of(leaf, (*hidden.shape[:-1], parts.classes), parts.dtype, settings)
-    return recipe.using(parts.arrays["x"].dtype)
+    parts, is_training = modules.take_apart(hidden, head, bias), getattr(head, "training", False)
+    return _of_source(Source.of(parts, hidden, layer, is_training), settings)
+
+
+def _of_source(source: Source, settings: Settings) -> Recipe:
+    head, leading = source.head, source.hidden.shape[:-1]
+    leaf = Projection(source, math.prod(leading))
+    recipe = Recipe.of(leaf, (*leading, head.classes), head.dtype, settings)
+    return recipe.using(head.arrays["x"].dtype)
+
+
+def _tell_stored(recipe: Recipe) -> None:
+    """A gradient has come through the real array."""
+    if not _is_narrow(recipe) and not fits_a_chunk(recipe):
+        for watcher in filter(None, (p.source.watcher for p in recipe.projections)):
+            watcher.was_stored()
 
 
 def _checked(group: Any, max_logit_bytes: Any, precompute: Any) -> Settings:
@@ -245,20 +287,19 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _in_place(name: str, pure: str) -> Callable[..., Any]:
-    def method(self: Logits, other: Any) -> Any:
+    def method(self: Logits | Reduced, other: Any) -> Any:
         result: Any = getattr(self, pure)(other) if pure in ops.RULES else None
         if getattr(mx.array, name)(self, other) is NotImplemented:
             return NotImplemented
-        if is_known := is_like(result, self):
-            overwrite(self, result)
-        self._edited(result.recipe if is_known else None)
+        self._adopt(result)
         return self
 
     return method
 
 
 METHODS = [name for name in ops.RULES if name in vars(mx.array)]
-for _name in METHODS:
-    setattr(Logits, _name, _method(_name))
-for _name, _pure in IN_PLACE.items():
-    setattr(Logits, _name, _in_place(_name, _pure))
+for _cls in Logits, Reduced:
+    for _name in METHODS:
+        setattr(_cls, _name, _method(_name))
+    for _name, _pure in IN_PLACE.items():
+        setattr(_cls, _name, _in_place(_name, _pure))

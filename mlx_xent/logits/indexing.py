@@ -10,7 +10,7 @@ import numpy as np
 
 from ..compat.objects import handle
 from ..loop.read import Pick, Projection
-from .reading import by_chunks
+from . import reduced
 from .recipe import Leaf, Operand, Recipe, Shape, Step
 
 Items = tuple[Any, ...]
@@ -29,7 +29,7 @@ def get(_: Any, real: mx.array, z: Any, index: Any) -> Recipe | mx.array | None:
     if not recipe.projections:
         return of_stored(recipe, lambda x: x[index], real)
     if (parts := _parts(recipe, index)) is None:
-        return None
+        return _elements(z, real, index)
     if not _is_whole(parts.rows):
         recipe = _picked(recipe, parts)
     if _is_whole(parts.classes):
@@ -37,12 +37,33 @@ def get(_: Any, real: mx.array, z: Any, index: Any) -> Recipe | mx.array | None:
 
     # An element-wise scale and cap can as well come after it.
     items, is_fused = (_ALL, *parts.classes), recipe.base is not recipe.node
-    node, base = (Step(lambda x: x[items], (x,), parts.row) for x in (recipe.node, recipe.base))
+    held = _held(items)
+    node, base = (Step(_at, (x, *held), parts.row) for x in (recipe.node, recipe.base))
     recipe = replace(recipe, node=node, base=base if is_fused else node)
     last = [item for item in items if item is not None][-1]
     if isinstance(last, int) or getattr(last, "ndim", None) == 0:  # a column
-        return by_chunks(replace(recipe, shape=(*real.shape, 1))).reshape(real.shape)
+        recipe = replace(recipe, shape=(*real.shape, 1))
+        return reduced.read(recipe.then(Step(_as_rows, (node, recipe.row)), real.dtype), real)
     return replace(recipe, shape=real.shape)
+
+
+def take(_: Any, real: mx.array, z: Any, indices: mx.array, axis: int | None = -1) -> Any:
+    """`take_along_axis`, of the classes or of whole rows."""
+    recipe, leading = z.recipe, z.shape[:-1]
+    if not recipe.projections or axis is None:
+        return None
+    if axis % z.ndim < len(leading):
+        if indices.shape[-1] > 1:
+            return None
+        ranges: list[Any] = list(mx.meshgrid(*map(mx.arange, leading), sparse=True, indexing="ij"))
+        ranges[axis % z.ndim] = indices[..., 0]
+        return z[tuple(ranges)]
+    if real.shape[:-1] != leading:
+        return None
+    recipe, taken = replace(recipe, shape=real.shape), mx.broadcast_to(indices, real.shape)
+    given = Operand(mx.stop_gradient(taken), (*z.recipe.row[:-1], real.shape[-1]))
+    step = Step(_take, (recipe.node, given), z.recipe.row)
+    return reduced.read(recipe.then(step, real.dtype), real)
 
 
 def put(recipe: Recipe, index: Any, value: Any) -> Recipe | None:
@@ -51,13 +72,14 @@ def put(recipe: Recipe, index: Any, value: Any) -> Recipe | None:
         return None
     if (parts := _parts(recipe, index)) is None or not _is_whole(parts.rows):
         return None
+    step = Step(_edited, (recipe.node, value, _ALL, *_held(parts.classes)), parts.row)
+    return recipe.then(step, recipe.dtype)
 
-    def edited(x: mx.array) -> mx.array:
-        x = handle(x)
-        x[(_ALL, *parts.classes)] = value
-        return x
 
-    return recipe.then(Step(edited, (recipe.node,), parts.row), recipe.dtype)
+def moves_nothing(index: Any) -> bool:
+    """Whether a result with all of the elements has them in their order."""
+    items = index if isinstance(index, tuple) else (index,)
+    return all(x is None or x is ... or type(x) is int or _is_whole((x,)) for x in items)
 
 
 def of_stored(recipe: Recipe, move: Pick, real: mx.array) -> Recipe | None:
@@ -66,6 +88,19 @@ def of_stored(recipe: Recipe, move: Pick, real: mx.array) -> Recipe | None:
         return None
     leaf = Operand(move(recipe.stored_base), real.shape[-1:])
     return recipe.with_leaves(lambda _: leaf, real.shape, math.prod(real.shape[:-1]))
+
+
+def _elements(z: Any, real: mx.array, index: Any) -> mx.array | None:
+    """`z[rows, ..., classes]`, with an array for each axis and no more rows than `z` has."""
+    items = [_item(item) for item in index] if isinstance(index, tuple) else []
+    if len(items) != z.ndim or real.size > z.recipe.n_rows:
+        return None
+    if not all(isinstance(item, mx.array) for item in items):
+        return None
+    *rows, classes = mx.broadcast_arrays(*items)
+    picked, column = z[tuple(rows)], real[..., None]
+    found = take(None, column, picked, classes[..., None]) if hasattr(picked, "recipe") else None
+    return None if found is None else found.squeeze(-1)
 
 
 def _picked(recipe: Recipe, index: _Index) -> Recipe:
@@ -120,6 +155,28 @@ def _item(item: Any) -> Any:
     if isinstance(item, mx.array) and mx.issubdtype(item.dtype, mx.integer):
         return mx.stop_gradient(item)
     return item if item is None or item is ... else NotImplemented
+
+
+def _held(items: Items) -> Items:
+    return tuple(Operand(item) if isinstance(item, mx.array) else item for item in items)
+
+
+def _at(x: mx.array, *items: Any) -> mx.array:
+    return x[items]
+
+
+def _edited(x: mx.array, value: float, *items: Any) -> mx.array:
+    x = handle(x)
+    x[items] = value
+    return x
+
+
+def _take(x: mx.array, indices: mx.array) -> mx.array:
+    return mx.take_along_axis(x, indices, -1)
+
+
+def _as_rows(x: mx.array, row: Shape) -> mx.array:
+    return x.reshape(len(x), *row)
 
 
 def _is_whole(items: Items) -> bool:

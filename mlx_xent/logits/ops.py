@@ -4,7 +4,6 @@ A rule gets the op, what MLX made of it, and the op's arguments. It returns a re
 result, an array to take its place, or None to leave it. When unsure, it returns None.
 """
 
-import math
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,12 +13,14 @@ import mlx.core as mx
 
 from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float
-from ..compat.autodiff import Arrays, Named
+from ..compat.autodiff import Arrays
 from ..compat.objects import handle
 from ..loop.chunks import RowFunction
-from . import indexing
+from . import indexing, reduced
+from .loss import mlx_loss
 from .reading import map_rows
-from .recipe import Node, Operand, Recipe, Step
+from .recipe import Recipe, Step
+from .reduced import reading
 
 Op = Callable[..., Any]
 
@@ -30,7 +31,14 @@ _ELEMENTWISE = """
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __pow__ __rpow__
     __floordiv__ __rfloordiv__ __mod__ __rmod__ __neg__ __abs__ add subtract multiply divide power
     negative abs square sqrt rsqrt reciprocal exp log log1p log2 log10 sin cos round tanh sigmoid
-    maximum minimum clip where
+    maximum minimum clip where expm1 logaddexp erf sign floor ceil nan_to_num stop_gradient
+    __lt__ __le__ __gt__ __ge__ __eq__ __ne__ __and__ __or__ __invert__ less less_equal greater
+    greater_equal equal not_equal logical_and logical_or logical_not isfinite isinf isnan
+"""
+# With any other keyword, such as a stream, an op is left to MLX.
+_OPTIONS = """
+    axis keepdims dtype shape start_axis end_axis indices_or_sections indices k precise a_min a_max
+    targets weights label_smoothing reduction
 """
 
 
@@ -45,7 +53,10 @@ def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe |
             return z.node
         if _is_logits(x) and other.projections and _have_the_same_rows(z, other):
             return other.node
-        return _operand(z, handle(x)) if isinstance(x, mx.array) else x
+        if (found := reading(x)) and found.recipe.shape == x.shape and found.recipe.reads_as(z):
+            recipes.append(found.recipe)
+            return found.recipe.node
+        return z.operand(handle(x)) if isinstance(x, mx.array) else x
 
     nodes, name = tuple(map(node, args)), op.__name__
     factors = args if name in _TIMES else args[1:] if name in _OVER else ()
@@ -54,25 +65,10 @@ def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe |
         factor = number if z.dtype.size > 2 else float(mx.array(number, z.dtype))
         if factor > 0 and real.dtype == z.dtype:
             return z.scaled(Step(op, nodes), factor if name in _TIMES else 1 / factor)
-    if name == "tanh":
+    if name == "tanh" and real.dtype == z.dtype:
         return z.tanh(Step(op, nodes))
     dtypes = [x.dtype for x in args if is_float(x)] + [d for r in recipes for d in r.dtypes]
     return z.using(*dtypes).then(Step(op, nodes, z.row), real.dtype)
-
-
-def _operand(z: Recipe, x: mx.array) -> Node:
-    """`x`, which broadcasts to the logits, for a chunk shaped `(n, *z.row)`."""
-    shape = (1,) * (len(z.shape) - x.ndim) + x.shape
-    row, dtype, n = (*z.row[:-1], shape[-1]), x.dtype, math.prod(shape[:-1])
-    x = x.astype(accumulator(dtype)) if is_float(x) else x
-    if n == 1:
-        return Operand(x.reshape(shape[-1]), None, dtype)
-    if shape[-1] > 1 and n < math.prod(z.shape[:-1]):  # rows or codebooks share its parts
-        table = Operand(x.reshape(n, shape[-1]), None, dtype)
-        ids = mx.broadcast_to(mx.arange(n).reshape(*shape[:-1], 1), (*z.shape[:-1], 1))
-        look_up = lambda table, ids: table[mx.stop_gradient(ids[..., 0])]  # noqa: E731
-        return Step(look_up, (table, Operand(ids, (*row[:-1], 1))))
-    return Operand(mx.broadcast_to(x, (*z.shape[:-1], shape[-1])), row, dtype)
 
 
 def _have_the_same_rows(a: Recipe, b: Recipe) -> bool:
@@ -101,22 +97,76 @@ def _split(_: Op, parts: Arrays, z: Any, indices_or_sections: Any, axis: int = 0
 
 
 def _reduce(op: Op, real: mx.array, z: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    recipe, dtype = z.recipe.unfused(), z.dtype
-    axes = range(z.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    axes = sorted(int(a) % z.ndim for a in axes)
-    is_total = len(axes) == z.ndim and op.__name__ in ("sum", "mean")
+    recipe, name, axes = z.recipe.unfused(), op.__name__, _axes(z, axis)
+    is_total = len(axes) == z.ndim and name in ("sum", "mean")
     if not recipe.projections or not (is_total or axes == [z.ndim - 1]):
         return None
+    # A sum of the logits themselves is a metric, and one of their exponentials a softmax's.
+    is_loss = isinstance(z.recipe.base, Step) and z.recipe.base.name != "exp"
+    is_loss = is_loss and name in ("sum", "mean")
+    if not is_total:
+        step = Step(op, (recipe.node, -1, True), recipe.row)
+        rows = replace(recipe, shape=(*z.shape[:-1], 1)).then(step, real.dtype)
+        return reduced.read(rows, real, is_loss)
 
-    def forward(logits: Arrays, _: Named) -> Named:
-        chunk = logits[0].astype(dtype)
-        return {"value": chunk.astype(accumulator(dtype)).sum(-1) if is_total else op(chunk, -1)}
-
-    fn = RowFunction(forward, has_value=is_float(real), cancels=["value"])
-    value = map_rows(fn, [recipe], {}, total=is_total)["value"]
-    if is_total and op.__name__ == "mean":
-        value = value / float(z.size)
+    dtype, wide = z.dtype, accumulator(z.dtype) if is_float(z) else mx.int32
+    forward = lambda chunks, _: {"value": chunks[0].astype(dtype).astype(wide).sum(-1)}  # noqa: E731
+    fn = RowFunction(forward, has_value=is_float(z), cancels=["value"])
+    value = map_rows(fn, [recipe if is_loss else recipe.as_metric()], {}, total=True)["value"]
+    value = value / float(z.size) if name == "mean" else value
     return value.astype(real.dtype).reshape(real.shape)
+
+
+def _softmax(op: Op, real: mx.array, z: Any, axis: Any = None, precise: bool = False) -> Any:
+    return _along_classes(z, axis, real, _softmax_of_rows, precise)
+
+
+def _softmax_of_rows(x: mx.array, precise: bool) -> mx.array:
+    return mx.softmax(x, -1, precise=precise)
+
+
+def _log_softmax(op: Op, real: mx.array, z: Any, axis: Any = -1) -> Recipe | None:
+    return _along_classes(z, axis, real, op, -1)
+
+
+def _topk(op: Op, real: mx.array, z: Any, k: int, axis: int | None = -1) -> mx.array | None:
+    recipe = None if axis is None else _along_classes(z, axis, real, op, k, -1)
+    return None if recipe is None else reduced.read(recipe, real)
+
+
+def _along_classes(z: Any, axis: Any, real: mx.array, fn: Op, *args: Any) -> Recipe | None:
+    if not (recipe := z.recipe).projections or _axes(z, axis) != [z.ndim - 1]:
+        return None
+    step = Step(fn, (recipe.node, *args), recipe.row)
+    return replace(recipe, shape=real.shape).then(step, real.dtype)
+
+
+def _cross_entropy(
+    op: Op,
+    real: mx.array,
+    z: Any,
+    targets: Any,
+    weights: Any = None,
+    axis: int = -1,
+    label_smoothing: float = 0.0,
+    reduction: str = "none",
+) -> mx.array | None:
+    """That of `nn.losses` or of `mx.fast`."""
+    if not z.recipe.projections or not is_float(z) or axis % z.ndim != z.ndim - 1:
+        return None
+    if not isinstance(targets, mx.array) or not isinstance(label_smoothing, numbers.Real):
+        return None
+    if targets.shape == z.shape:  # probabilities, for which it is written in ops that are known
+        return op(z, targets, weights, axis, label_smoothing, reduction)
+    if not mx.issubdtype(targets.dtype, mx.integer) or not isinstance(weights, mx.array | None):
+        return None
+    options = {"label_smoothing": label_smoothing, "reduction": reduction}
+    return mlx_loss(z.recipe, targets, weights, **options).astype(real.dtype)
+
+
+def _axes(z: mx.array, axis: Any) -> list[int]:
+    axes = range(z.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
+    return sorted(int(a) % z.ndim for a in axes)
 
 
 def _is_logits(x: Any) -> bool:
@@ -128,21 +178,39 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(["reshape", "flatten", "unflatten", "squeeze", "expand_dims"], _reshape),
     **dict.fromkeys(["sum", "mean", "max", "min", "logsumexp", "argmax", "argmin"], _reduce),
+    **dict.fromkeys(["all", "any"], _reduce),
     "astype": _cast,
     "split": _split,
     "__getitem__": indexing.get,
+    "take_along_axis": indexing.take,
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+    "topk": _topk,
+    "cross_entropy": _cross_entropy,
 }
 
 
 def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """What the rule for `name` makes of `real`, which is `op(*args, **options)`."""
     rule = RULES[name]
-    if "stream" in options or not (rule is _elementwise or _is_logits(args[0])):
+    if options and not options.keys() <= set(_OPTIONS.split()):
         return None
-    if isinstance(real, mx.array):
-        has_heads = any(_is_logits(x) and x.recipe.projections for x in args)
-        if (has_heads and not real.size) or not (is_float(real) or rule is _reduce):
-            return None
-    elif rule is not _split:  # NotImplemented
-        return None
-    return rule(op, real, *args, **options)
+    if name == "clip":
+        args, options = (*args, *(options[k] for k in ("a_min", "a_max") if k in options)), {}
+    if not isinstance(real, mx.array):  # NotImplemented, or the parts of a split
+        return rule(op, real, *args, **options) if rule is _split and _is_logits(args[0]) else None
+    if not any(map(_is_logits, args if rule is _elementwise else args[:1])):
+        return _of_reduced(rule, op, real, args, options) if is_float(real) and real.size else None
+    if any(_is_logits(x) and x.recipe.projections for x in args):
+        is_known = real.size and (is_float(real) or real.dtype == mx.bool_ or rule is _reduce)
+    else:
+        is_known = is_float(real)
+    return rule(op, real, *args, **options) if is_known else None
+
+
+def _of_reduced(rule: Op, op: Op, real: mx.array, args: Any, options: Any) -> mx.array | None:
+    if rule is _elementwise:
+        is_known = not options and all(isinstance(x, _OPERANDS) for x in args)
+        return reduced.combined(op, real, args) if is_known and any(map(reading, args)) else None
+    is_same = indexing.moves_nothing(args[1]) if rule is indexing.get else rule in (_cast, _reshape)
+    return reduced.converted(real, args[0]) if is_same and reading(args[0]) else None

@@ -98,6 +98,9 @@ class _Plan:
         self.owners = {leaf: owners[leaf] for leaf in found if isinstance(leaf, Projection)}
         operands = {i: leaf for i, leaf in enumerate(found) if isinstance(leaf, Operand)}
 
+        live = {leaf for side in sides for leaf in leaves(side.base, with_gradient=True)}
+        stopped = [i for i, p in enumerate(self.owners) if p not in live]
+
         names, n_axes = list(rows), len(self.leading)
         rows = {k: x.reshape(n_rows, *codebooks, *x.shape[n_axes:]) for k, x in rows.items()}
         rows |= {i: rows_of(x, n_rows) for i, x in operands.items() if x.row}
@@ -121,9 +124,11 @@ class _Plan:
         inputs = Inputs(heads, rows, shared, n, chunk_rows, chunk_bytes)
         is_wide = None if first.settings.group else any(side.is_wide for side in sides)
         of_heads = _of_heads(fn, sides, list(self.owners), operands, names, codebooks, total)
-        self.read = Read(of_heads, projections, inputs, is_wide)
+        self.read = Read(of_heads, projections, inputs, is_wide, stopped)
 
     def run(self) -> Named:
+        for watcher in filter(None, (p.source.watcher for p in self.owners)):
+            watcher.was_read()
         dtype = accumulator(*(side.dtype for side in self.sides))
         outputs = self.read.run(self._ahead(), dtype, self.total)
         for name, y in outputs.items():
@@ -143,7 +148,8 @@ class _Plan:
         training = [(i, "all") for i, p in enumerate(self.owners) if p.source.is_training]
         for i, level in told + [(i, level) for i, level in training if told[i][1] is None]:
             is_safe = fn.slopes[i] is not None or heads[i].arrays["x"].dtype != mx.float16
-            if level in ("hidden", "all") and is_safe and self._has_value():
+            is_wanted = level in ("hidden", "all") and i not in self.read.stopped
+            if is_wanted and is_safe and self._has_value():
                 names = [*PER_ROW, *(heads[i].trained if level == "all" and self.total else ())]
                 return Wanted(i, [name for name in floats(heads[i].arrays) if name in names])
         return Wanted()
@@ -186,18 +192,30 @@ def _of_heads(
         assert fn.with_gradient
         return fn.with_gradient(*arguments(logits, arrays), given)
 
-    # What `fn` knows of a side holds for a head only if it reads that head once, as it is.
+    # What `fn` knows of a side holds for a head only if it reads that head once, masked at most.
     def side_of(p: Projection) -> int | None:
         users = [i for i, side in enumerate(sides) if p in leaves(side.base)]
-        return users[0] if len(users) == 1 and sides[users[0]].base is p and not codebooks else None
+        is_sole = len(users) == 1 and not codebooks
+        return users[0] if is_sole and _unmasked(sides[users[0]].base) is p else None
 
     direct = [side_of(p) for p in projections]
+    is_bare = bool(projections) and direct[0] == 0 and sides[0].base is projections[0]
     return fn._replace(
         forward=forward,
-        with_gradient=with_gradient if fn.with_gradient and direct[:1] == [0] else None,
+        with_gradient=with_gradient if fn.with_gradient and is_bare else None,
         operands=operands.keys() if projections else (),
         slopes=[dict[int | None, Any](enumerate(fn.slopes)).get(i) for i in direct],
     )
+
+
+def _unmasked(node: Node) -> Node:
+    """Without the casts and masks at its end, which make no gradient larger."""
+    while isinstance(node, Step) and node.name in ("where", "_cast"):
+        first, *others = [x for x in node.args if isinstance(x, Projection | Step)] or [node]
+        if others or first is node:
+            break
+        node = first
+    return node
 
 
 def _base(side: Recipe, known: dict[Node, mx.array]) -> mx.array:
@@ -221,9 +239,18 @@ def _in_rows_of(first: Recipe, side: Recipe) -> Recipe:
 
 
 def _chunk(side: Recipe, n_sides: int) -> tuple[int, int]:
-    """Its rows and bytes. By default, enough for the matmuls to outweigh reading the head."""
+    """Its rows and bytes."""
     heads = [p.source.head for p in side.projections]
     row = max([h.classes * h.dtype.size for h in heads] or [side.width * side.dtype.size])
-    rows = max(2048 // n_sides, 512) if platform() == "cuda" else 512
-    size = side.settings.max_logit_bytes or max(128 << 20, rows * row)
+    size = side.settings.max_logit_bytes or default_chunk_bytes(row, n_sides)
     return max(size // max(row, 1), 1), size
+
+
+def default_chunk_bytes(row_bytes: int, n_sides: int = 1) -> int:
+    """Enough for the matmuls to outweigh reading the head."""
+    rows = max(2048 // n_sides, 512) if platform() == "cuda" else 512
+    return max(128 << 20, rows * row_bytes)
+
+
+def fits_a_chunk(recipe: Recipe) -> bool:
+    return recipe.n_rows <= _chunk(recipe, 1)[0]

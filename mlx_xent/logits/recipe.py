@@ -18,6 +18,8 @@ Shape = tuple[int, ...]
 
 MAX_STEPS = 100  # in a chain; a longer recipe is dropped
 
+_FLOATS = {mx.float16, mx.bfloat16, mx.float32, mx.float64}
+
 
 @dataclass(frozen=True, eq=False)
 class Operand:
@@ -33,11 +35,18 @@ class Operand:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`fn(*args)`, where the logits among `args` are shaped `(n, *row)`, if that is given."""
+    """`fn(*args)`, where the logits among `args` are shaped `(n, *row)`, if that is given.
+
+    `fn` captures nothing, and every array is an `Operand`, so that a recipe can be packed.
+    """
 
     fn: Callable[..., mx.array]
     args: tuple[Any, ...]  # nodes and constants
     row: Shape | None = None
+
+    @property
+    def name(self) -> str:
+        return self.fn.__name__
 
     @cached_property
     def depth(self) -> int:
@@ -121,7 +130,26 @@ class Recipe:
 
     def using(self, *dtypes: mx.Dtype) -> "Recipe":
         """Once floats of these dtypes have had a part in it."""
-        return replace(self, dtypes=self.dtypes.union(dtypes))
+        return replace(self, dtypes=self.dtypes.union(x for x in dtypes if x in _FLOATS))
+
+    def reads_as(self, other: "Recipe") -> bool:
+        """Whether a pass over `other` has its rows, and all its heads' outputs, at hand."""
+        is_aligned = (self.shape[:-1], self.n_rows) == (other.shape[:-1], other.n_rows)
+        is_aligned = is_aligned and self.settings.group is other.settings.group
+        return is_aligned and set(self.projections) <= set(other.projections)
+
+    def operand(self, x: mx.array) -> Node:
+        """`x`, which broadcasts to this shape, for a chunk shaped `(n, *row)`."""
+        shape = (1,) * (len(self.shape) - x.ndim) + x.shape
+        row, dtype, n = (*self.row[:-1], shape[-1]), x.dtype, math.prod(shape[:-1])
+        x, leading = x.astype(accumulator(dtype)) if dtype in _FLOATS else x, self.shape[:-1]
+        if n == 1:
+            return Operand(x.reshape(shape[-1]), None, dtype)
+        if shape[-1] > 1 and n < math.prod(leading):  # rows or codebooks share its parts
+            table = Operand(x.reshape(n, shape[-1]), None, dtype)
+            ids = mx.broadcast_to(mx.arange(n).reshape(*shape[:-1], 1), (*leading, 1))
+            return Step(_look_up, (table, Operand(ids, (*row[:-1], 1))))
+        return Operand(mx.broadcast_to(x, (*leading, shape[-1])), row, dtype)
 
     def then(self, step: Step, dtype: mx.Dtype) -> "Recipe":
         """With a step that kernels cannot take over."""
@@ -133,6 +161,8 @@ class Recipe:
     def cast(self, dtype: mx.Dtype) -> "Recipe":
         if dtype == self.dtype:
             return self
+        if not {dtype, self.dtype} <= _FLOATS:
+            return self.then(Step(mx.array.astype, (self.node, dtype)), dtype)
         after = self._with(Step(_cast, (self.node, dtype)), dtype)
         is_exact = mx.result_type(self.base_dtype, dtype) == dtype
         is_fused = is_exact and accumulator(dtype) == accumulator(self.base_dtype)
@@ -149,18 +179,16 @@ class Recipe:
 
     def capped(self, scale: float, softcap: float | None) -> "Recipe":
         """With this scale and cap in place of its own."""
-
-        def finish(z: mx.array) -> mx.array:
-            z = z.astype(mx.result_type(z, dtype))
-            z = z if scale == 1 else z * scale
-            return z if softcap is None else softcap * mx.tanh(z / softcap)
-
-        dtype, is_same = self.dtype, (scale, softcap) == (self.scale, self.softcap)
-        step = Step(finish, (self.base,))
+        is_same = (scale, softcap) == (self.scale, self.softcap)
+        step = Step(_capped, (self.base, self.dtype, scale, softcap))
         return self if is_same else replace(self, node=step, scale=scale, softcap=softcap)
 
     def with_settings(self, **settings: Any) -> "Recipe":
         return replace(self, settings=self.settings._replace(**settings))
+
+    def as_metric(self) -> "Recipe":
+        """For a read that is seldom differentiated, and so precomputes only if it is told to."""
+        return self.with_settings(precompute=self.settings.precompute or "none")
 
     def with_leaves(self, change: Callable[[Any], Leaf], shape: Shape, n_rows: int) -> "Recipe":
         known: dict[Node, Any] = {leaf: change(leaf) for leaf in leaves(self.node)}
@@ -192,14 +220,17 @@ class Recipe:
         return replace(self, node=node, dtype=dtype).using(dtype)
 
 
-def leaves(node: Node, seen: set[Node] | None = None) -> Iterator[Leaf]:
-    seen = set() if seen is None else seen
-    if node not in seen:
+def leaves(node: Node, *, with_gradient: bool = False) -> Iterator[Leaf]:
+    """In the order of their first use. If `with_gradient`, only those that a gradient reaches."""
+    seen, waiting = set[Node](), [node]
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
         seen.add(node)
         if not isinstance(node, Step):
             yield node
-        for x in node.args if isinstance(node, Step) else ():
-            yield from leaves(x, seen) if isinstance(x, Node) else ()
+        elif not (with_gradient and node.name == "stop_gradient"):
+            waiting += [x for x in reversed(node.args) if isinstance(x, Node)]
 
 
 def rows_of(operand: Operand, n_rows: int) -> mx.array:
@@ -212,9 +243,12 @@ def evaluate(node: Node, known: dict[Node, mx.array], *, rounds: bool = True) ->
     def call(step: Step, args: tuple[Any, ...]) -> mx.array:
         if step.fn is _cast and not rounds:
             return _cast(args[0], accumulator(args[1]))
-        is_shaped = [step.row and isinstance(x, Projection | Step) for x in step.args]
-        pairs, row = zip(args, is_shaped, strict=True), step.row or ()
-        return step.fn(*(x.reshape(len(x), *row) if shaped else x for x, shaped in pairs))
+        return step.fn(*(shaped(step.row, *pair) for pair in zip(step.args, args, strict=True)))
+
+    def shaped(row: Shape | None, arg: Any, x: Any) -> Any:
+        is_rows = row and isinstance(arg, Projection | Step)
+        is_whole = is_rows and math.prod(x.shape[1:]) == math.prod(row or ())  # and not reduced
+        return x.reshape(len(x), *row) if row and is_whole else x
 
     def given(leaf: Leaf) -> mx.array:
         dtype = leaf.dtype if isinstance(leaf, Operand) else leaf.source.head.dtype
@@ -225,6 +259,16 @@ def evaluate(node: Node, known: dict[Node, mx.array], *, rounds: bool = True) ->
 
 def _cast(x: mx.array, dtype: mx.Dtype) -> mx.array:
     return x.astype(dtype)
+
+
+def _capped(z: mx.array, dtype: mx.Dtype, scale: float, softcap: float | None) -> mx.array:
+    z = z.astype(mx.result_type(z, dtype))
+    z = z if scale == 1 else z * scale
+    return z if softcap is None else softcap * mx.tanh(z / softcap)
+
+
+def _look_up(table: mx.array, ids: mx.array) -> mx.array:
+    return table[mx.stop_gradient(ids[..., 0])]
 
 
 def _folded(node: Any, known: dict[Node, Any], call: Callable[[Step, tuple[Any, ...]], Any]) -> Any:

@@ -6,9 +6,9 @@ A read's rule only notes its cotangents. The source's rule runs after them all, 
 head's arrays are differentiated, and turns the notes into their gradients.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import mlx.core as mx
 
@@ -29,15 +29,33 @@ _FIRST_ORDER_ONLY = (
 _UNSUPPORTED = autodiff.unsupported(_FIRST_ORDER_ONLY)
 
 
+class Watcher(Protocol):
+    """Is told what becomes of a head's output."""
+
+    def was_read(self) -> None: ...
+
+    def was_stored(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
 class Source:
     """A head with all its rows, in their leading axes, which any number of reads share."""
 
-    def __init__(self, head: Head, hidden: mx.array, layer: Any, is_training: bool) -> None:
-        self.head, self.is_training = head, is_training
-        self.hidden, self.layer = hidden, layer  # as the user gave them
-        self.notes = notes = list[tuple[Note, Arrays]]()  # each with what its gradients depend on
+    head: Head
+    hidden: mx.array  # as the user gave it, and the layer
+    layer: Any
+    is_training: bool
+    watcher: Watcher | None
+    token: mx.array
+    note: Callable[[Note, Arrays], None]  # with what its gradients depend on
 
-        # It must not hold `self`: Python cannot collect a cycle through MLX's graph.
+    @staticmethod
+    def of(
+        head: Head, hidden: mx.array, layer: Any, is_training: bool, watcher: Watcher | None = None
+    ) -> "Source":
+        notes = list[tuple[Note, Arrays]]()
+
+        # It must not hold the source: Python cannot collect a cycle through MLX's graph.
         def rule(arrays: Named, _: Any, __: Named, wanted: set[str]) -> Named:
             taken, notes[:] = list(notes), []
             names = [name for name in arrays if name in wanted]
@@ -48,7 +66,8 @@ class Source:
         arrays = {name: head.arrays[name] for name in autodiff.floats(head.arrays)}
         token = {"token": constant((0,), mx.float32)}
         made = fused(lambda _: (token, ()), _UNSUPPORTED, arrays, rule, tapped=arrays)
-        self.token = made["token"]
+        note = lambda note, causes: notes.append((note, causes))  # noqa: E731
+        return Source(head, hidden, layer, is_training, watcher, made["token"], note)
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +88,12 @@ class Projection:
             x = pick(x)
         return x.reshape(self.n_rows, x.shape[-1])
 
+    def note(self, note: Note, causes: Arrays) -> None:
+        """Pass on to the source a note on these rows, or on some of them."""
+        rows_of, has_repeats = lambda x: note.rows_of(self.rows_of(x)), self.has_repeats
+        own = note._replace(rows_of=rows_of, has_repeats=has_repeats or note.has_repeats)
+        self.source.note(own, causes)
+
     def head(self, max_bytes: int | None = None) -> Head:
         return self.source.head.rows(self.rows_of).with_norms(max_bytes)
 
@@ -82,6 +107,7 @@ class Read:
     inputs: Inputs
     # Whether stored logits would get this read's gradient in float32. None with a group.
     is_wide: bool | None
+    stopped: Collection[int] = ()  # the projections that no gradient reaches
 
     def run(self, ahead: Wanted, dtype: mx.Dtype, total: bool) -> Named:
         """The outputs. `ahead` is what to precompute, for a "value" of this dtype."""
@@ -117,7 +143,7 @@ class Read:
             joins = None if fixed.is_wide is None or drew else cancels
             for i, p in enumerate(fixed.projections):
                 if ("token", i) in wanted:
-                    p.source.notes.append((Note(read, i, p.rows_of, p.has_repeats, joins), causes))
+                    p.note(Note(read, i, lambda x: x, False, joins), causes)
             names = [name for name in untagged("own", arrays) if ("own", name) in wanted]
             grads = tagged("own", read.gradients(Wanted(None, names)))
             # The outputs pass theirs on, to whatever `fn` has captured.
@@ -126,6 +152,7 @@ class Read:
 
         own = self.inputs.rows | self.inputs.shared
         tapped = tagged("own", {name: own[name] for name in autodiff.floats(own)})
-        tapped |= tagged("token", {i: p.source.token for i, p in enumerate(self.projections)})
+        tokens = {i: p.source.token for i, p in enumerate(self.projections)}
+        tapped |= tagged("token", tokens | constants({i: tokens[i] for i in self.stopped}))
         arrays = tapped | tagged("output", found)
         return fused(lambda a: (untagged("output", a), ()), _UNSUPPORTED, arrays, rule, tapped)

@@ -72,11 +72,11 @@ ENDINGS = {
     "clipped": (lambda m, h, _: mx.clip(m.head(h), -2, 2), 1, None),
     "scaled per class": (lambda m, h, _: m.head(h) * mx.linspace(1, 2, VOCAB), 1, None),
     "scaled by the input": (lambda m, h, tokens: m.head(h) * tokens[..., None], 1, None),
+    "capped, with no gradient": (lambda m, h, _: mx.tanh(mx.stop_gradient(m.head(h))), 1, 1),
     "squared": (lambda m, h, _: (y := m.head(h)) * y, 1, None),
 }
 UNKNOWN = {
     "a gradient of its own": lambda m, h, _: reversed_gradient(m.head(h)),
-    "capped, with no gradient": lambda m, h, _: mx.tanh(mx.stop_gradient(m.head(h))),
     "two heads": lambda m, h, _: m.head(h) + m.embed.as_linear(h),
     "summed over the positions": lambda m, h, _: mx.cumsum(m.head(h), 1),
     "last position only": lambda m, h, _: mx.broadcast_to(m.head(h[:, -1:]), (*h.shape[:2], VOCAB)),

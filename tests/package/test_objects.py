@@ -1,6 +1,7 @@
 """What the package leans on in MLX's Python objects. These fail if that changes."""
 
 import copy
+import functools
 import pickle
 
 import mlx.core as mx
@@ -57,23 +58,37 @@ def test_a_draw_replaces_the_random_key():
     assert objects.random_key() is not key
 
 
-def test_only_a_compiled_function_without_state_is_pure():
+def test_only_a_function_without_state_is_pure():
     def cap(z, limit=30.0):
         return limit * mx.tanh(z / limit)
 
-    limit, gain, state = 30.0, mx.array(2.0), [mx.array(1.0)]
-    assert objects.pure_function(mx.compile(cap)) is cap
-    assert objects.pure_function(mx.compile(cap, shapeless=True)) is cap
+    limit, gain = 30.0, mx.array(2.0)
+    assert objects.is_pure(cap) and objects.is_pure(objects.function_in(nn.softmax)[0])
     others = [
-        mx.compile(cap, inputs=state),
-        mx.compile(cap, outputs=state),
-        mx.compile(lambda z: z * gain),
-        mx.compile(lambda z: z * limit),
-        mx.compile(lambda z, gain=gain: z * gain),
-        mx.compile(lambda z: nn.Dropout()(z)),
-        mx.compile(lambda z: sum(mx.random.normal(z.shape) for _ in range(2))),
-        mx.compile(lambda z: z + mx.random.normal(z.shape)),
-        mx.compile(nn.Linear(2, 2)),
-        *(transform(cap) for transform in (mx.grad, mx.value_and_grad, mx.vmap, mx.checkpoint)),
+        lambda z: z * gain,
+        lambda z: z * limit,
+        lambda z, gain=gain: z * gain,
+        lambda z: nn.Dropout()(z),
+        lambda z: sum(mx.random.normal(z.shape) for _ in range(2)),
+        lambda z: z + mx.random.normal(z.shape),
+        lambda z: print(z),
+        nn.Linear(2, 2),
     ]
-    assert [objects.pure_function(f) for f in others] == [None] * len(others)
+    assert not any(map(objects.is_pure, others))
+
+
+def test_what_shows_of_a_transform():
+    fn, state = lambda x: x, [mx.array(1.0)]
+    kinds = {
+        "stateless": [mx.compile(fn), mx.compile(fn, shapeless=True)],
+        "derivative": [mx.grad(fn), mx.value_and_grad(fn), mx.checkpoint(fn)],
+        "other": [mx.compile(fn, inputs=state), mx.compile(fn, outputs=state), mx.vmap(fn)],
+    }
+    for kind, made in kinds.items():
+        assert [objects.function_in(x) for x in made] == [(fn, kind)] * len(made)
+
+
+def test_a_wrapper_does_not_pass_for_mlx():
+    for fn in mx.exp, mx.array.__matmul__, nn.log_softmax, nn.losses.cross_entropy:
+        assert objects.is_mlxs(fn)
+        assert not objects.is_mlxs(functools.wraps(fn)(lambda *args: None))

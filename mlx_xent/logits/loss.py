@@ -5,16 +5,17 @@ from typing import Any
 
 import mlx.core as mx
 
-from . import backends
-from .backends.interface import IGNORED, Rows, Statistics
-from .compat.autodiff import Arrays, Named, named
-from .heads.head import largest
-from .logits.reading import map_rows
-from .logits.recipe import Recipe
-from .loop.chunks import RowFunction
-from .rows import differentiable
-from .rows.formula import Objective, as_terms, row_losses, terms_of
-from .rows.ranks import Shard
+from .. import backends
+from ..backends.interface import IGNORED, Rows, Statistics
+from ..compat.autodiff import Arrays, Named, named
+from ..heads.head import largest
+from ..loop.chunks import RowFunction
+from ..rows import differentiable
+from ..rows.formula import Objective, as_terms, row_losses, terms_of
+from ..rows.options import Options
+from ..rows.ranks import Shard
+from .reading import map_rows
+from .recipe import Recipe
 
 
 def loss_of_rows(
@@ -45,6 +46,22 @@ def loss_of_rows(
     total = objective.options.reduction != "none"
     outputs = reader.map(fn, side, coefficients | known, total)
     return objective.divided(outputs["value"])
+
+
+def mlx_loss(
+    logits: Recipe, targets: mx.array, weights: mx.array | None = None, **options: Any
+) -> mx.array:
+    """The loss by MLX's rules: of this rank's classes, and a negative target wraps.
+
+    MLX reads some other number for a target outside the classes, and people mask that row's loss
+    afterwards. So it has to be finite.
+    """
+    *leading, classes = logits.shape
+    targets = targets.astype(mx.int64)
+    targets = mx.clip(mx.where(targets < 0, targets + classes, targets), 0, classes - 1)
+    given = Options(ignore_index=None, **options), targets, weights
+    objective = Objective.checked(logits.shape, logits.dtype, len(leading), classes, *given)
+    return loss_of_rows(logits, objective, Shard(classes, classes))
 
 
 def shard_statistics(logits: Recipe, objective: Objective, shard: Shard) -> Statistics:

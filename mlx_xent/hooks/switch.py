@@ -1,0 +1,101 @@
+"""`enable` and `disable`: every head in the process gives a `Logits`."""
+
+import sys
+import weakref
+from collections.abc import Callable, Container
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .. import arguments
+from ..heads import modules
+from ..logits.array import of_output
+from ..logits.reading import default_chunk_bytes
+from ..logits.scope import scope
+from . import layers, sightings, transforms
+from .table import PROCESS, set_hooks
+
+_SLACK = 32  # a head may be padded, or an embedding have more tokens, by one part in this many
+_LONE_RATIO = 8  # without an embedding, a head has this many times more outputs than inputs
+
+
+def enable(*, max_logit_bytes: int | None = None) -> None:
+    """From now on, a model's head gives a `Logits`, and MLX's functions follow its recipe.
+
+    So a loss that is written with them stores no logits. Results stay MLX's, but for rounding.
+
+    Args:
+        max_logit_bytes: As in `Logits`. A head whose output fits in one chunk is left alone. In a
+            second call, None keeps the first one's.
+
+    Example:
+        >>> mlx_xent.enable()
+        >>> loss = nn.losses.cross_entropy(model(inputs), targets).mean()
+    """
+    heads = layers.of_process or _Heads()
+    if max_logit_bytes is not None:
+        heads.max_logit_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
+    layers.of_process = heads
+    set_hooks(PROCESS, wanted=True)
+
+
+def disable() -> None:
+    """Put back every name that `enable` has replaced. What was made meanwhile stays valid."""
+    layers.of_process = None
+    set_hooks(PROCESS, wanted=False)
+    transforms.twins.clear()
+
+
+class _Heads:
+    """Takes for a head what is about as wide as an embedding is long. A wrong guess costs time."""
+
+    def __init__(self) -> None:
+        self.max_logit_bytes: int | None = None
+        self.widths: Container[int] = range(sys.maxsize)
+        self._lengths, self._n_modules = set[int](), len(sys.modules)
+        self._embedding: Callable[[], Any] = lambda: None  # the last one that was called
+
+    def saw_embedding(self, layer: nn.Module) -> None:
+        self._embedding = weakref.ref(layer)
+        if (length := modules.width(layer)) not in self._lengths:
+            self._lengths = lengths = self._lengths | {length}
+            self.widths = {n + i for n in lengths for i in range(-(n // _SLACK), n // _SLACK + 1)}
+        if self._n_modules != len(sys.modules):  # there may be new kinds of adapter
+            self._n_modules = len(sys.modules)
+            set_hooks(PROCESS, wanted=layers.of_process is self)
+
+    def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
+        is_sure = self._lengths or modules.method_name(layer) == "as_linear"
+        if not is_sure and y.shape[-1] < _LONE_RATIO * hidden.shape[-1]:
+            return y
+        return self._found(y, hidden, snapshot, layer, layer) if modules.is_whole(layer) else y
+
+    def of_matmul(self, y: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:
+        if (embedding := self._embedding()) is None:
+            return y
+        return self._found(y, hidden, matrix.T, matrix.T, embedding)
+
+    def _found(self, y: mx.array, hidden: mx.array, head: Any, layer: Any, owner: Any) -> mx.array:
+        """`owner` is the module that stands for the head: itself, or its model's embedding."""
+        if y.shape[-1] <= hidden.shape[-1]:
+            return y
+        head_seen, now = sightings.seen(owner), scope.get()
+        chunk = self.max_logit_bytes or default_chunk_bytes(y.shape[-1] * y.itemsize)
+        if y.nbytes <= chunk or y.size == y.shape[-1] or now.is_plain:
+            return y
+        is_training = now.updated is not None and not now.will_repeat
+        if is_training:  # a reference model is called inside the derivative too
+            is_training = _hold(now.updated, owner) if now.updated else owner.training
+        watcher = sightings.Output(head_seen)
+        return of_output(y, hidden, head, layer, is_training, watcher, self.max_logit_bytes)
+
+
+def _hold(models: Any, layer: nn.Module) -> bool:
+    """Whether `layer` is in one of them. A head is near the top."""
+    level, seen = {id(x): x for x in models}, set[int]()
+    while level and id(layer) not in level:
+        seen |= level.keys()
+        parts = (x for c in level.values() for x in (c.values() if isinstance(c, dict) else c))
+        level = {id(x): x for x in parts if isinstance(x, dict | list) and id(x) not in seen}
+    return bool(level)

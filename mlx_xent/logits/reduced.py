@@ -1,0 +1,108 @@
+"""What is left of logits after an op along the classes: a few numbers for each row.
+
+Each comes from a run of the loop, and remembers its recipe too. Where two of the same heads meet,
+as in `logsumexp(z) - z[target]`, one run gives the result, and theirs are never evaluated.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import mlx.core as mx
+
+from ..compat.arithmetic import is_float
+from ..compat.objects import Subclass, handle, overwrite, until_evaluated
+from ..loop.chunks import RowFunction
+from .loss import mlx_loss
+from .patterns import log_probability
+from .reading import by_chunks, map_rows
+from .recipe import MAX_STEPS, Recipe, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    recipe: Recipe  # (*leading, K). If K is 1, the array may lack that axis.
+    run: object  # of the loop, from which the array comes
+
+
+class Reduced(Subclass):
+    """An array like any other, but for the cost of what is made from it."""
+
+    _reading: Callable[[], Reading | None]
+
+    def __init__(self, value: mx.array, reading: Reading) -> None:
+        value, self._reading = until_evaluated(handle(value), reading)
+        super().__init__(value)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        super().__setitem__(index, value)
+        self._adopt(None)
+
+    def _adopt(self, other: Any) -> None:
+        """After an edit in place, which gave the values of `other`."""
+        self._reading = lambda: None
+        if isinstance(other, Reduced) and (other.shape, other.dtype) == (self.shape, self.dtype):
+            overwrite(self, other)
+            self._reading = other._reading
+
+
+def reading(x: Any) -> Reading | None:
+    """None for any other array, and once it has been evaluated."""
+    return x._reading() if isinstance(x, Reduced) else None
+
+
+def read(recipe: Recipe, real: mx.array, is_loss: bool = False) -> mx.array:
+    """`real`, from a run of the loop. Only what may be a loss precomputes its gradient unasked."""
+    recipe = recipe.unfused()
+    if not is_float(real):
+        return by_chunks(recipe).reshape(real.shape)
+    if found := log_probability(recipe):
+        loss = mlx_loss(found.logits, found.targets)
+        value = (-loss if found.sign > 0 else loss).astype(real.dtype)
+    elif recipe.shape[-1] > 1:
+        value = by_chunks(recipe)
+    else:  # a view would keep its whole chunk
+        fn = RowFunction(lambda z, _: {"value": mx.contiguous(z[0].squeeze(1))}, cancels=["value"])
+        value = map_rows(fn, [recipe if is_loss else recipe.as_metric()], {})["value"]
+    return Reduced(value.reshape(real.shape), Reading(recipe, object()))
+
+
+def combined(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.array | None:
+    """`real`, which is an element-wise `op` of `args`, some of which have a reading."""
+    known = [(x, found) for x in args if (found := reading(x))]
+    first = known[0][1].recipe
+    leading = first.shape[:-1]
+    is_flat = real.shape == leading
+    for x, found in known:
+        is_aligned = leading == (x.shape if is_flat else x.shape[:-1]) == found.recipe.shape[:-1]
+        if not is_aligned or not found.recipe.reads_as(first) or not first.reads_as(found.recipe):
+            return None
+    if not is_flat and real.shape[:-1] != leading:
+        return None
+    recipe = replace(first, shape=(*leading, 1) if is_flat else real.shape)
+
+    def node(x: Any) -> Any:
+        if found := reading(x):
+            return found.recipe.node
+        if not isinstance(x, mx.array):
+            return x
+        return recipe.operand(handle(x)[..., None] if is_flat else handle(x))
+
+    step, runs = Step(op, tuple(map(node, args))), {found.run for _, found in known}
+    if step.depth > MAX_STEPS:
+        return None
+    dtypes = [x.dtype for x in args if is_float(x)] + [d for _, r in known for d in r.recipe.dtypes]
+    recipe = recipe.using(*dtypes).then(step, real.dtype)
+    if len(runs) > 1:
+        return read(recipe, real, is_loss=True)
+    return Reduced(real, Reading(recipe, runs.pop()))
+
+
+def converted(real: mx.array, x: Reduced) -> mx.array | None:
+    """`real`, which is `x` in another dtype, or with or without its last axis of 1."""
+    found = reading(x)
+    assert found is not None
+    shape = found.recipe.shape
+    if real.shape != shape and (*real.shape, 1) != shape:
+        return None
+    return Reduced(real, Reading(found.recipe.cast(real.dtype).unfused(), found.run))
