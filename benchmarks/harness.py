@@ -1,14 +1,16 @@
 """Measuring MLX and PyTorch the same way, and keeping the results as data."""
 
 import argparse
+import contextlib
 import json
 import os
 import re
 import shlex
+import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -19,6 +21,30 @@ ON_GPU = mx.default_device() == mx.gpu
 SECONDS = 0.25 if ON_GPU else 1.0
 PACKAGES = ("mlx", "torch", "liger-kernel", "cut-cross-entropy")
 Figures = dict[str, float]
+_OF_SETTING = "MLX_MAX_", "MLX_ENABLE_TF32"
+
+
+class Rival(NamedTuple):
+    """One of several ways to do the same work, and what it runs inside."""
+
+    run: Callable[[], Any]
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+
+
+def setting() -> str:
+    """A Mac's smaller command buffers, and then matmuls as slow as a Mac's, by the environment."""
+    if os.environ.get("MLX_MAX_MB_PER_BUFFER") != "50":
+        return "default"
+    return "Mac-like" if os.environ.get("MLX_ENABLE_TF32") == "0" else "Metal's limits"
+
+
+def head_dtype() -> mx.Dtype:
+    return mx.float32 if setting() == "Mac-like" else mx.bfloat16
+
+
+def chunk_bytes(classes: int) -> int | None:
+    """With Metal's limits, a chunk has its 512 rows too."""
+    return None if setting() == "default" else 512 * classes * head_dtype().size
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -77,7 +103,7 @@ class Results:
         self.out, self.only = args.out, args.only
         spec = sys.modules["__main__"].__spec__
         flags = shlex.join(sys.argv[1:]).replace(f"--out {self.out}", "")
-        limits = [f"{k}={v}" for k, v in os.environ.items() if k.startswith("MLX_MAX_")]
+        limits = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_OF_SETTING)]
         self.data: dict[str, Any] = {
             "command": " ".join(
                 [*limits, launcher, "python -m", spec.name if spec else "", flags]
@@ -97,6 +123,29 @@ class Results:
         figures = {name: float(f"{value:.4g}") for name, value in measure(function).items()}
         print(*labels.values(), method, figures, sep="  ", flush=True)
         self.keep(labels | {"method": method} | figures)
+
+    def race(self, make: Callable[[], dict[str, Rival]], work: str, rounds: int = 7) -> None:
+        """Record rivals that take turns, unless --only leaves the work out.
+
+        Each has its median time, and the median, least and most of its ratio to the first one.
+        """
+        if not re.search(self.only, work):
+            return
+        rivals = make()
+        times: dict[str, list[float]] = {name: [] for name in rivals}
+        for _ in range(rounds):
+            for name, (run, context) in rivals.items():
+                with context():
+                    times[name].append(median_ms(lambda run=run: mx.eval(run()), 0.05))  # type: ignore[misc]
+        for (name, (run, context)), ms in zip(rivals.items(), times.values(), strict=True):
+            ratios = [a / b for a, b in zip(ms, next(iter(times.values())), strict=True)]
+            with context():
+                figures = {"ms": statistics.median(ms), "peak_gib": peak_bytes(run) / 2**30}
+            figures |= {"ratio": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
+            figures = {key: float(f"{value:.4g}") for key, value in figures.items()}
+            print(work, name, figures, sep="  ", flush=True)
+            self.keep({"work": work, "setting": setting(), "method": name} | figures)
+        mx.clear_cache()
 
     def keep(self, row: dict[str, Any]) -> None:
         """Add a row and rewrite the file, so that an interrupted run leaves its results."""

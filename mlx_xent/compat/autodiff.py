@@ -158,6 +158,11 @@ def with_vjp(function: Callable[..., Any], rule: Callable[..., Any]) -> Any:
     return custom
 
 
+def as_output(x: mx.array) -> mx.array:
+    """`x` behind an op of its own. After a bare stop_gradient, mx.vjp mixes up the cotangents."""
+    return with_vjp(lambda x: x, lambda _, grad, __: grad)(x)
+
+
 def unsupported(message: str) -> Callable[..., NoReturn]:
     """A rule that raises, where a missing one would give a zero or a wrong derivative."""
 

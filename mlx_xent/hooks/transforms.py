@@ -75,7 +75,8 @@ def call(_: str, original: Function) -> Function:
 
     def hook(transformed: Any, /, *args: Any, **options: Any) -> Any:
         fn, made_by = function_in(transformed)
-        fn, kind = fn.parts if type(fn) is FunctionType and fn.__code__ is _INSIDE else (fn, None)
+        is_ours = type(fn) is FunctionType and fn.__code__ is _INSIDE
+        fn, kind = fn.parts if is_ours else (fn, None)
         if Candidate in map(type, args) and made_by == "stateless" and is_pure(fn):
             # It stays compiled. The function is run only if its result is returned.
             return followed(fn, original(transformed, *args, **options), args, options)

@@ -1,7 +1,7 @@
 """`Logits` as plain arrays and constants, which pass into and out of MLX's transforms.
 
 Each becomes a pair: a text that spells out its recipe, by which `mx.compile` tells one trace from
-another, and the recipe's arrays.
+another, and a list. The first one's list has the arrays of them all.
 """
 
 import copy
@@ -13,6 +13,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from ..compat.arithmetic import is_float
+from ..compat.autodiff import as_output
 from ..heads.head import Head
 from ..loop.read import Projection, Source
 from .array import Logits, has_head, made
@@ -49,12 +50,15 @@ def pack(tree: Any, *, is_argument: bool) -> Any:
     def packed(x: Any) -> Any:
         if not has_head(x):
             return x
-        place = parcel.add(x.recipe)
+        is_first, place = not parcel.parts, parcel.add(x.recipe)
         label = _Label(f"{place} of {parcel.parts}")
         label.parts, label.place = parcel.parts, place
-        return label, parcel.arrays
+        return label, parcel.arrays if is_first else []
 
-    return replaced(tree, packed)
+    tree = replaced(tree, packed)
+    if not is_argument:
+        parcel.arrays[:] = map(as_output, parcel.arrays)
+    return tree
 
 
 def unpack(tree: Any) -> Any:

@@ -83,6 +83,20 @@ def test_as_a_result(name):
 
 @strict
 @crossing
+@pytest.mark.parametrize("name", WRAPS)
+def test_several_results_that_share_arrays_and_constants(name):
+    def inner(z, temperature):
+        return z * mx.stop_gradient(temperature), z / temperature, temperature
+
+    def loss(model, temperature):
+        first, second, same = WRAPS[name](inner)(model(INPUTS), temperature)
+        return loss_of(first) + 2 * loss_of(second) + 3 * same.sum()
+
+    assert_same(*both(lambda: gradients(Model().unfreeze(), loss)))
+
+
+@strict
+@crossing
 def test_beside_a_derivative():
     model = Model()
 

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+from contextlib import nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,6 +12,7 @@ import pytest
 import mlx_xent
 from mlx_xent import Logits
 
+from .enabled import enabled
 from .reference import to_numpy
 
 ROWS, SIZE, CLASSES = (2, 3, 4), 8, 24
@@ -22,7 +24,8 @@ STRIDE = -2 if mx.grad(lambda x: x[::-2].sum())(mx.ones(1)).item() else 1
 class Chain:
     """Draws each op from a seed, so it draws the same for arrays of the same shapes."""
 
-    def __init__(self, seed, gain, dtype):
+    def __init__(self, seed, gain, dtype, has_hooks):
+        self.has_hooks = has_hooks
         self.rng, self.gain, self.dtype = np.random.default_rng(seed), gain, dtype
 
     def choose(self, *options):
@@ -107,6 +110,58 @@ class Chain:
         ]
         return self.choose(*ways)()
 
+    def function(self, z, earlier):
+        """One of MLX's. Comparisons and maxima follow the rounding, so they come after a cast."""
+        axis, ids = self.choose(-1, -1, z.ndim - 1, 0), self.ids(z, self.choose(1, 1, 3))
+        other = self.choose(*(x for x in earlier if x.shape == z.shape))
+        mask = mx.array(self.rng.random((*z.shape[:-1], self.choose(1, z.shape[-1]))) < 0.7)
+        ways = [
+            lambda: nn.log_softmax(z, axis),
+            lambda: nn.log_softmax(z),
+            lambda: mx.softmax(z, axis=axis, precise=self.choose(False, True)),
+            lambda: nn.softmax(z),
+            lambda: mx.where(mask, z, self.choose(0, other, self.gain)),
+            lambda: z - mx.stop_gradient(mx.max(z, axis, keepdims=True)),
+            lambda: z - mx.logsumexp(other, axis=axis, keepdims=True),
+            lambda: mx.stop_gradient(z) + other / 2,
+            lambda: mx.where(mx.isfinite(z) & (z < 1e9), z, 0),
+            lambda: mx.logaddexp(z, self.operand(z)),
+            lambda: mx.take_along_axis(z, ids, axis=-1),
+            lambda: mx.take_along_axis(z, ids[:1, ..., :1] % len(z), 0) if z.ndim > 1 else z,
+            lambda: mx.checkpoint(lambda x, g: x * g)(z, self.gain),
+        ]
+        return self.choose(*ways)()
+
+    def ids(self, z, k):
+        classes = z.shape[-1]
+        return mx.array(self.rng.integers(-classes, classes, (*z.shape[:-1], k)).astype(np.int32))
+
+    def merged(self, z, earlier):
+        """Reads of the same rows, and what people make of them."""
+        other, keep = self.choose(*(x for x in earlier if x.shape == z.shape)), self.choose(0, 1)
+
+        def part(x):
+            ways = [
+                lambda: mx.logsumexp(x, -1, keepdims=True),
+                lambda: mx.log(mx.exp(x - x.max(-1, keepdims=True)).sum(-1))[..., None],
+                lambda: mx.take_along_axis(x, self.ids(x, 1), -1),
+                lambda: mx.take_along_axis(x, self.ids(x, 2), -1) if keep else x[..., :1],
+                lambda: mx.expand_dims(x[..., -1], -1),
+                lambda: x.mean(-1, keepdims=True).astype(mx.float32),
+                lambda: nn.losses.cross_entropy(x, self.ids(x, 1)[..., 0])[..., None],
+            ]
+            y = self.choose(*ways)()
+            return y if keep else self.choose(lambda: y.squeeze(-1), lambda: y[..., 0])()
+
+        y = part(z)
+        for _ in range(self.rng.integers(1, 4)):
+            x = self.choose(part(z), part(other), self.operand(y) if y.ndim else 2)
+            if np.shape(x) == y.shape and self.rng.random() < 0.3:
+                y -= x
+            else:
+                y = self.choose(y - x, y + x / 2, mx.stop_gradient(y) / 8 * x)
+        return y
+
     def indexed(self, z, _):
         return z[self.index(z)]
 
@@ -131,16 +186,18 @@ class Chain:
         """A weighted sum of a few reads of the arrays on the way, and those reads."""
         arrays = [z]
         steps = self.arithmetic, self.in_place, self.assigned, self.reshaped, self.unary
+        steps += (self.function,) * 4 * self.has_hooks
         for _ in range(self.rng.integers(1, 7)):
             z = self.choose(*steps, self.indexed, self.indexed)(arrays[-1], arrays)
             arrays += [z] * bool(z.ndim and z.size)
         reads = [self.read(x) for x in (arrays[-1], self.choose(*arrays), self.choose(*arrays))]
+        reads = [self.merged(arrays[-1], arrays), *reads] if self.has_hooks else reads
         reads = reads[: self.rng.integers(1, 4)]
         weights = [mx.array(self.rng.uniform(0.5, 1, y.shape).astype(np.float32)) for y in reads]
         return sum((w * y).sum() for w, y in zip(weights, reads, strict=True)), reads
 
 
-def outcome(seed, make, dtype, wrap=lambda f: f):
+def outcome(seed, make, dtype, wrap=lambda f: f, has_hooks=False):
     """The reads and the gradients, or the error."""
     keys = mx.random.split(mx.random.key(seed), 3)
     shapes = (*ROWS, SIZE), (CLASSES, SIZE), (CLASSES,)
@@ -149,7 +206,7 @@ def outcome(seed, make, dtype, wrap=lambda f: f):
 
     def loss(hidden, weight, bias, gain):
         head = nn.Linear(SIZE, CLASSES).update({"weight": weight, "bias": bias})
-        return Chain(seed, gain, dtype).run(make(hidden, head.train(seed % 2 == 0)))
+        return Chain(seed, gain, dtype, has_hooks).run(make(hidden, head.train(seed % 2 == 0)))
 
     try:
         (_, reads), grads = wrap(mx.value_and_grad(loss, (0, 1, 2)))(*arrays, mx.array(1.0))
@@ -166,8 +223,10 @@ def stored(hidden, head):
     return head(hidden)
 
 
-def check(seed, dtype, wrap=lambda f: f):
-    got, want = outcome(seed, ours, dtype, wrap), outcome(seed, stored, dtype)
+def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
+    with enabled() if has_hooks else nullcontext():
+        got = outcome(seed, ours, dtype, wrap, has_hooks)
+    want = outcome(seed, stored, dtype, has_hooks=has_hooks)
     if isinstance(want, str) or isinstance(got, str):
         assert got == want
         return
@@ -176,16 +235,20 @@ def check(seed, dtype, wrap=lambda f: f):
     for i, (x, y) in enumerate(zip(got, want, strict=True)):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         x, y = to_numpy(x), to_numpy(y)
-        assert np.linalg.norm(x - y) <= TOLERANCE[dtype] * (np.linalg.norm(y) + terms), (seed, i)
+        if np.linalg.norm(x - y) > TOLERANCE[dtype] * (np.linalg.norm(y) + terms):
+            # Then it must be the stored logits that have rounded more.
+            exact = to_numpy(outcome(seed, stored, mx.float32, has_hooks=has_hooks)[i])
+            assert np.linalg.norm(x - exact) < np.linalg.norm(y - exact), (seed, i)
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
-def test_random_chains(tuned, first, dtype):
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_random_chains(tuned, first, dtype, has_hooks):
     if mx.ones(1000, dtype).sum() != 1000:
         pytest.skip("this MLX sums in half precision, so its stored logits are no reference")
-    for seed in range(300 * first, 300 * first + 300):
-        check(seed, dtype)
+    for seed in range(300 * first, 300 * first + (60 if has_hooks else 300)):
+        check(seed, dtype, has_hooks=has_hooks)
 
 
 @pytest.mark.slow

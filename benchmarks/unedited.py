@@ -1,0 +1,88 @@
+"""Code that was written for stock MLX, with and without `enable()`: losses, and decoding."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+import mlx_xent
+from mlx_xent.commands import workloads
+
+from . import harness
+
+
+def cross_entropy(z: mx.array, targets: mx.array, mask: mx.array) -> mx.array:
+    return nn.losses.cross_entropy(z.astype(mx.float32), targets) * mask
+
+
+def by_hand(z: mx.array, targets: mx.array, mask: mx.array) -> mx.array:
+    z = mx.where(mask[:, None], z, 0).astype(mx.float32)
+    z = z - mx.stop_gradient(z.max(-1, keepdims=True))
+    chosen = mx.take_along_axis(z, targets[:, None], -1).squeeze(-1)
+    return mx.where(mask, mx.log(mx.exp(z).sum(-1)) - chosen, 0)
+
+
+LOSSES = {"`nn.losses.cross_entropy`": cross_entropy, "by hand": by_hand}
+
+
+@contextlib.contextmanager
+def enabled(max_logit_bytes: int | None = None) -> Iterator[None]:
+    mlx_xent.enable(max_logit_bytes=max_logit_bytes)
+    try:
+        yield
+    finally:
+        mlx_xent.disable()
+
+
+def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, harness.Rival]:
+    """A frozen head's forward and backward."""
+    rows, size, classes = shape
+    head, dtype = nn.Linear(size, classes, bias=False).freeze(), harness.head_dtype()
+    head.set_dtype(dtype)
+    hidden, targets = mx.random.normal((rows, size), dtype), mx.random.randint(0, classes, (rows,))
+    mx.eval(head.parameters(), hidden, targets, mask := mx.ones(rows, mx.bool_))
+
+    def step() -> Callable[[], Any]:
+        gradient = mx.value_and_grad(lambda x: loss(head(x), targets, mask).mean())
+        return partial(mx.compile(gradient) if compiled else gradient, hidden)
+
+    hooks = partial(enabled, harness.chunk_bytes(classes))
+    with hooks():
+        ours = step()
+    return {"stock": harness.Rival(step()), "enabled": harness.Rival(ours, hooks)}
+
+
+def decoding(name: str, bits: int | None, tokens: int) -> dict[str, harness.Rival]:
+    from mlx_lm.generate import generate_step
+
+    model = workloads.model(name, bits).eval()
+
+    def run() -> list[Any]:
+        return [token for token, _ in generate_step(mx.arange(8), model, max_tokens=tokens)]
+
+    with enabled():
+        ours = run()
+    assert ours == run()
+    return {"stock": harness.Rival(run), "enabled": harness.Rival(run, enabled)}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--shape", type=harness.shape, default=(8192, 2048, 128256))
+    parser.add_argument("--decode", choices=workloads.MODELS, help="time this model instead")
+    args = parser.parse_args()
+    results = harness.Results(args)
+    for bits in (None, 4) if args.decode else ():
+        work = f"64 tokens of {args.decode}, {'4-bit' if bits else 'bfloat16'}"
+        results.race(partial(decoding, args.decode, bits, 64), work, rounds=15)
+    for name, loss in () if args.decode else LOSSES.items():
+        for compiled in True, False:
+            work = name + ", compiled" * compiled
+            results.race(partial(loss_steps, loss, args.shape, compiled), work)
+
+
+if __name__ == "__main__":
+    main()
