@@ -131,8 +131,9 @@ def _console_script(name: str) -> str | None:
 
 
 def _hide_our_frames(error: BaseException | None) -> None:
-    """Those of this file and of the hooks, also in the exceptions that led to `error`."""
-    ours, seen = (__file__, os.path.dirname(switch.__file__) + os.sep), set()
+    """Those that stock MLX would not have, also in the exceptions that led to `error`."""
+    package, seen = os.path.dirname(os.path.dirname(__file__)), set()
+    ours = (__file__, *(os.path.join(package, folder, "") for folder in ("hooks", "logits")))
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         kept, entry = [], error.__traceback__

@@ -119,15 +119,19 @@ import sys, traceback
 sys.excepthook = hook = lambda *error: print(traceback.format_tb(error[2]), sys.excepthook is hook)
 1 / 0
 """
-IN_A_LAYER = """
+UNDER_HOOKS = """
+logits = embedding.as_linear(embedding(tokens))
 try:
     nn.Linear(3, 4096)(embedding(tokens))
 except ValueError:
-    mx.grad(lambda x: mx.exp(x, "no such argument"))(mx.array(1.0))
+    try:
+        logits.reshape(7)
+    except ValueError:
+        mx.grad(lambda x: nn.losses.cross_entropy(x * logits, tokens[:5]))(mx.array(1.0))
 """
 ENDINGS = {
     "an exception": (FAILS, 1),
-    "an exception under hooks": (MODEL + IN_A_LAYER, 1),
+    "an exception under hooks": (MODEL + UNDER_HOOKS, 1),
     "its own excepthook": (OWN_HOOK, 1),
     "bad syntax": ("x = (1,\ny = 2", 1),
     "a status": ("raise SystemExit(7)", 7),
@@ -141,7 +145,7 @@ ENDINGS = {
 def test_how_it_ends(ending):
     source, status = ENDINGS[ending]
     write("script.py", source)
-    assert same_as_python("script.py").returncode == status
+    assert same_as_python("script.py", flags=CHUNKS).returncode == status
 
 
 @pytest.mark.parametrize(
@@ -269,6 +273,7 @@ pathlib.Path(f"{sys.argv[1]}{group.rank()}").write_text(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     write("script.py", MODEL + RANK)
     output = mlx_launch(2, tmp_path / "script.py", tmp_path / "want")
