@@ -77,9 +77,10 @@ def function_in(transformed: Any) -> tuple[Any, str]:
     That is "stateless" for `mx.compile` without inputs and outputs, "derivative" for `mx.grad`,
     `mx.value_and_grad` or `mx.checkpoint`, and otherwise "other".
     """
-    *held, fn = (x for x in gc.get_referents(transformed) if x is not TRANSFORMED)
-    is_stateless = len(held) == 2 and held[0] is held[1] is None
-    return fn, "stateless" if is_stateless else "other" if held else "derivative"
+    held = gc.get_referents(transformed)  # its type, maybe; its two options, maybe; the function
+    if len(held) < 3:
+        return held[-1], "derivative"
+    return held[-1], "stateless" if held[-2] is held[-3] is None else "other"
 
 
 def is_pure(fn: Any) -> bool:

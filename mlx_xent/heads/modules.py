@@ -133,15 +133,18 @@ def take_apart(hidden: mx.array, head: Any, bias: mx.array | None) -> Head:
     return Head(arrays, quantization, trained)
 
 
+def kind_of_method(method: Any) -> str | None:
+    method = ORIGINALS.get(method, method) if isinstance(method, FunctionType) else None
+    # Unlike `__module__`, the globals are not copied by functools.wraps.
+    home = getattr(method, "__globals__", {}).get("__name__")
+    return _KINDS.get(f"{home}.{getattr(method, '__qualname__', '')}")
+
+
 def _kind(module: Any) -> str | None:
     if not isinstance(module, nn.Module):
         return None
     method = getattr(module, method_name(module), None)
-    method = getattr(method, "__func__", method)
-    method = ORIGINALS.get(method, method) if isinstance(method, FunctionType) else None
-    # Unlike `__module__`, the globals are not copied by functools.wraps.
-    home = getattr(method, "__globals__", {}).get("__name__")
-    kind = _KINDS.get(f"{home}.{getattr(method, '__qualname__', '')}")
+    kind = kind_of_method(getattr(method, "__func__", method))
     # A layer may compute its weight. An adapter never reads its own, and mlx-vlm's have one.
     return None if hasattr(type(module), "weight") and kind not in ("lora", "dora") else kind
 

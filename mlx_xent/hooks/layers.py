@@ -34,14 +34,14 @@ of_process: Any = None
 
 
 def layer(name: str, original: Function) -> Function:
-    def hook(self: nn.Module, *args: Any, **options: Any) -> Any:
+    def hook(self: nn.Module, x: Any) -> Any:
         found = finder.get() or of_process
-        if found is None or modules.width(self) not in found.widths:
-            return original(self, *args, **options)
-        is_head = len(args) == 1 and not options and is_float(args[0])
+        if found is None or ("weight" in self and len(self["weight"]) not in found.widths):
+            return original(self, x)
+        is_head = modules.width(self) in found.widths and is_float(x)
         if not is_head or modules.method_name(self) != name or not modules.is_supported(self):
-            return original(self, *args, **options)
-        hidden, snapshot = handle(args[0]), modules.snapshot(self)
+            return original(self, x)
+        hidden, snapshot = handle(x), modules.snapshot(self)
         if modules.is_adapter(self):  # the array and the recipe share one draw
             dropped = None if (x := self.dropout(hidden)) is hidden else x
             snapshot.dropout = lambda x: x if dropped is None else dropped
@@ -56,12 +56,14 @@ def layer(name: str, original: Function) -> Function:
 
 def matmul(_: str, original: Function) -> Function:
     def hook(a: Any, b: Any, /, **options: Any) -> Any:
-        y, found = original(a, b, **options), finder.get() or of_process
-        if found is None or type(b) is not mx.array or b.ndim != 2:
+        found = finder.get() or of_process
+        if options or found is None:
+            return original(a, b, **options)
+        y = original(a, b)
+        if type(b) is not mx.array or b.ndim != 2 or b.shape[1] not in found.widths:
             return y
-        if b.shape[1] not in found.widths or options or not (is_float(a) and is_float(b)):
-            return y
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("mlx_xent."):  # the loop's own
+        is_loops = sys._getframe(1).f_globals.get("__name__", "").startswith("mlx_xent.")
+        if is_loops or not (is_float(a) and is_float(b)):
             return y
         return found.of_matmul(y, handle(a), handle(b))
 

@@ -70,6 +70,8 @@ def _can_hook(owner: Any, name: str, make: Function, current: Function) -> bool:
     """A rule gives MLX's result in the op's place, so it would skip what a wrapper does."""
     if make in (_function, layers.matmul):
         return is_mlxs(current)
+    if make is layers.layer:
+        return modules.kind_of_method(current) is not None
     return _replaced.get((owner, name), current) is current
 
 

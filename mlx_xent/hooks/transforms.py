@@ -25,8 +25,7 @@ from .candidates import Candidate, followed
 Function = Callable[..., Any]
 
 _DERIVATIVES = "grad", "value_and_grad", "vjp"
-_PLAIN = "vmap", "jvp", "export_function", "exporter"
-NAMES = *_DERIVATIVES, *_PLAIN, "compile", "checkpoint"
+NAMES = *_DERIVATIVES, "compile", "checkpoint", "vmap", "jvp", "export_function", "exporter"
 
 _PACKED = "_mlx_xent_packed"  # the keyword by which `call` tells `inside` that it is there
 
@@ -36,6 +35,8 @@ class Kind(NamedTuple):
     free: Container[int | str] = ()  # the arguments that it differentiates
 
 
+_SHAPELESS = Kind("shapeless")
+_ORDINARY = {mx.array, int, float, bool, str, type(None)}
 # mx.compile keeps its traces by the function that it is given.
 _insides = weakref.WeakValueDictionary[tuple[int, Kind], Function]()
 twins: dict[Function, Function] = {}  # of what was compiled before the hooks were in place
@@ -61,7 +62,7 @@ def transform(name: str, original: Function) -> Function:
 
 def _kind(name: str, given: dict[Any, Any]) -> Kind:
     if name == "compile" and given.get("shapeless", given.get(3)):
-        return Kind("shapeless")
+        return _SHAPELESS
     if name not in ("grad", "value_and_grad"):
         return Kind(name)
     numbers, names = given.get("argnums", given.get(1)), given.get("argnames", given.get(2, ()))
@@ -75,15 +76,17 @@ def call(_: str, original: Function) -> Function:
 
     def hook(transformed: Any, /, *args: Any, **options: Any) -> Any:
         fn, made_by = function_in(transformed)
-        is_ours = type(fn) is FunctionType and fn.__code__ is _INSIDE
-        fn, kind = fn.parts if is_ours else (fn, None)
+        fn, kind = fn.parts if type(fn) is FunctionType and fn.__code__ is _INSIDE else (fn, None)
+        is_ordinary = not options and _ORDINARY.issuperset(map(type, args))
+        if is_ordinary and kind is _SHAPELESS:  # such as an activation
+            return original(transformed, *args)
         if Candidate in map(type, args) and made_by == "stateless" and is_pure(fn):
             # It stays compiled. The function is run only if its result is returned.
             return followed(fn, original(transformed, *args, **options), args, options)
         if layers.of_process is None or (now := scope.get()).is_plain:
             return original(transformed, *args, **options)
 
-        has_logits = holds_logits(args) or holds_logits(options)
+        has_logits = not is_ordinary and holds_logits((args, options))
         if has_logits and made_by == "stateless":
             if is_pure(fn):  # so its reads can merge with the caller's
                 args, options = replaced((args, options), _copied)
@@ -93,7 +96,7 @@ def call(_: str, original: Function) -> Function:
         if kind is None:  # it is older than the hooks, and may be a vmap or a shapeless trace
             inner = now.in_derivative() if made_by == "derivative" else PLAIN
             return _within(inner, original, (transformed, *args), options)
-        if kind.name in (*_PLAIN, "shapeless") or _scope(kind, now).is_plain:
+        if _scope(kind, now).is_plain:
             return original(transformed, *args, **options)
 
         if has_logits:  # but a gradient of logits is as large as they are
