@@ -23,6 +23,7 @@ TEXT: dict[str, Any] = {
     "num_key_value_heads": 1,
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
+    "bos_token_id": None,
     "eos_token_id": END,
 }
 LLAMA = TEXT | {"model_type": "llama"}

@@ -28,13 +28,14 @@ class Job:
     sequences: int = 1
     words: int = 8  # in a prompt, and as many in an answer
     max_logit_bytes: int | None = None
+    flags: str = ""  # any others
 
     @property
     def has_images(self) -> bool:
         return self.program.startswith("mlx_vlm")
 
     def arguments(self) -> list[str]:
-        flags = ["-m", *self.program.split(), "--model", self.model]
+        flags = ["-m", *self.program.split(), "--model", self.model, *self.flags.split()]
         if self.mode == "generate":
             flags += ["--prompt", _text(random.Random(0), self.words), "--verbose"]
             flags += ["--image", "data/image.png"] if self.has_images else ["True"]

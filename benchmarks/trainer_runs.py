@@ -31,9 +31,9 @@ class Outcome:
     cpu_s: float
     peak_bytes: int
 
-    def losses(self) -> list[float]:
+    def curve(self, name: str = "loss") -> list[float]:
         lines = (self.folder / "reports.jsonl").read_text().splitlines()
-        return [json.loads(line)["train_loss"] for line in lines]
+        return [json.loads(line)[f"train_{name}"] for line in lines]
 
     def text(self) -> str:
         return self.stdout.split("==========")[1]
@@ -65,13 +65,16 @@ def compare(job: Job, stock: Outcome, ours: Outcome) -> dict[str, float]:
     if job.mode == "generate":
         np.testing.assert_equal(ours.text(), stock.text())
         return {}
-    np.testing.assert_equal(len(stock.losses()), job.steps)
-    np.testing.assert_allclose(ours.losses(), stock.losses(), rtol=0, atol=LOSS_TOLERANCE)
+    np.testing.assert_equal(len(stock.curve()), job.steps)
+    np.testing.assert_allclose(ours.curve(), stock.curve(), rtol=0, atol=LOSS_TOLERANCE)
+    if job.mode == "grpo":  # whose loss is near 0, whatever it samples and learns
+        np.testing.assert_equal(ours.curve("checksum_mean"), stock.curve("checksum_mean"))
+        np.testing.assert_allclose(ours.curve("kl"), stock.curve("kl"), rtol=1e-2, atol=1e-9)
     want, got = learned(job, stock), learned(job, ours)
     apart = float(np.linalg.norm(got - want) / np.linalg.norm(want))
     if not apart < ADAPTER_TOLERANCE:  # or NaN, if nothing was learned
         raise AssertionError(f"the adapters are {apart:.2g} apart")
-    steps = np.abs(np.subtract(ours.losses(), stock.losses()))
+    steps = np.abs(np.subtract(ours.curve(), stock.curve()))
     return {"losses_apart": float(steps.max()), "adapters_apart": apart}
 
 

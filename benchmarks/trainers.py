@@ -42,7 +42,7 @@ def figures(job: Job, runs: list[Outcome]) -> dict[str, Any]:
     }
     if job.mode == "generate":
         return row | {"tokens_per_s": [run.tokens_per_s() for run in runs]}
-    return row | {"losses": [round(loss, 7) for loss in runs[0].losses()]}
+    return row | {"losses": [round(loss, 7) for loss in runs[0].curve()]}
 
 
 def measure(job: Job, repeats: int, scratch: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04]
-        job: [lint, tests, slow, oldest_mlx, install]
+        job: [lint, tests, slow, trainers, oldest_mlx, install]
         include:
           - { os: macos-15, job: tests }
           - { os: macos-15, job: install }

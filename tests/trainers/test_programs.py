@@ -1,0 +1,43 @@
+"""A short form of benchmarks/trainers.py: whole programs, on stock MLX and through `run`."""
+
+import re
+
+import pytest
+
+from benchmarks import tiny_models
+from benchmarks.trainer_jobs import Job
+from benchmarks.trainer_runs import compare, launch
+
+CHUNK = 16 * tiny_models.VOCAB * 4
+
+
+def both_ways(folder, program, mode, **options):
+    model = tiny_models.save(folder / "model", vision=program.startswith("mlx_vlm"))
+    job = Job(program, mode, str(model), max_logit_bytes=CHUNK, **options)
+    stock, ours = launch(job, folder / "stock", False), launch(job, folder / "ours", True)
+    compare(job, stock, ours)
+    assert "RuntimeWarning: mlx_xent" not in ours.stderr
+    return stock, ours
+
+
+@pytest.mark.parametrize(
+    ("program", "mode", "flags"),
+    [
+        ("mlx_lm_lora.train", "sft", ""),
+        ("mlx_lm_lora.train", "sft", "--qat-enable"),  # which begins after the first step
+        ("mlx_lm_lora.train", "dpo", ""),
+        ("mlx_lm_lora.train", "grpo", ""),
+        ("mlx_vlm.train", "sft", ""),
+        ("mlx_vlm.train", "dpo", ""),
+    ],
+)
+def test_training(tmp_path, program, mode, flags):
+    stock, ours = both_ways(tmp_path, program, mode, steps=2, sequences=3, flags=flags)
+    assert ours.peak_bytes < stock.peak_bytes / 2
+    assert re.search(r"([12]) heads? seen, \1 read by chunks", ours.stderr)
+
+
+@pytest.mark.parametrize("program", ["mlx_lm generate", "mlx_vlm.generate"])
+def test_generation(tmp_path, program):
+    stock, _ = both_ways(tmp_path, program, "generate", steps=16)
+    assert stock.text().count("<") >= 16
