@@ -17,9 +17,9 @@ from mlx.utils import tree_flatten
 from .trainer_jobs import Job
 
 OUTSIDE = Path(__file__).resolve().parent / "outside"
-# On the CPU, MLX's own float32 cross-entropy is off by 1e-4 for a token.
+# On the CPU, MLX's own float32 cross-entropy is off by 1e-4 for a token of SmolLM2. After three
+# steps of Adam, that puts its adapters 0.6% from those of a float64 loss.
 LOSS_TOLERANCE = 1e-3
-# Adam takes a whole step even where a gradient is nothing but rounding.
 ADAPTER_TOLERANCE = 1e-2
 
 

@@ -16,7 +16,7 @@ def training(rows: list[Row]) -> str:
                     _name(row, row["mode"].upper()),
                     f"{row['steps']} x {row['sequences']}",
                     " / ".join(f"{side['losses'][-1]:.5f}" for side in sides),
-                    *(f"{row[key]:.0e}" for key in ("losses_apart", "adapters_apart")),
+                    *(f"{row[key]:.1e}" for key in ("losses_apart", "adapters_apart")),
                     *(_pair(sides, key) for key in ("cpu_s", "peak_mib")),
                 ]
             )
