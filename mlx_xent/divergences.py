@@ -10,7 +10,7 @@ from .backends.interface import Pair, Side
 from .compat.autodiff import Arrays, Named
 from .logits.array import whole_recipe
 from .logits.reading import map_rows
-from .loop.chunks import RowFunction
+from .loop.chunks import Kernel, RowFunction
 from .rows import differentiable
 from .rows.options import Options, Reduction
 
@@ -97,16 +97,17 @@ def _divergence(
     def forward(chunks: Arrays, a: Named) -> Named:
         return differentiable.divergence(pair, inputs(chunks, a))
 
-    def with_gradient(chunks: Arrays, a: Named, cotangent: mx.array) -> tuple[Named, mx.array]:
+    def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
         given = pair(inputs(chunks, a))
         backend = backends.select(given.student)
+        if cotangent is None:
+            return {"value": backend.divergence(given).value}, None
         found, (dlogits, _) = backend.divergence_and_gradient(given, cotangent, (True, False))
-        assert dlogits is not None
         return {"value": found.value}, dlogits
 
     # KL's gradient in the teacher has no bound.
     slopes = [2 * sides[0].scale, None if beta is None else 2 * sides[1].scale]
-    fn, total = RowFunction(forward, with_gradient, slopes), reduction != "none"
+    fn, total = RowFunction(forward, Kernel(read), slopes), reduction != "none"
     value = map_rows(fn, sides, rows, counts=mask, max_rows=max_rows, total=total)["value"]
     if reduction != "mean":
         return value

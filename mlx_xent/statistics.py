@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from . import arguments, backends
+from . import arguments
 from .backends.composed import transform
-from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Terms, accumulator
+from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Statistics, accumulator
 from .compat.arithmetic import nan_where
 from .compat.autodiff import Arrays, Named
 from .logits.array import whole_recipe
+from .logits.loss import read_rows
 from .logits.reading import map_rows
 from .logits.recipe import Recipe
-from .loop.chunks import RowFunction
+from .loop.chunks import Kernel, RowFunction
 from .rows import differentiable
 from .rows.formula import Objective, terms_of
 from .rows.options import Options
@@ -77,13 +78,14 @@ def token_stats(
     def forward(chunks: Arrays, a: Named) -> Named:
         return outputs(differentiable.terms(rows(chunks[0], a), names))
 
-    def with_gradient(chunks: Arrays, a: Named, cotangent: mx.array) -> tuple[Named, mx.array]:
-        given, nll = rows(chunks[0], a), Terms(cotangent, None, None)
-        statistics, dlogits = backends.select(given).statistics_and_gradient(given, nll)
-        return outputs(terms_of(statistics, names, given.labels)), dlogits
+    def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
+        return read_rows(rows(chunks[0], a), {} if cotangent is None else {"nll": cotangent})
+
+    def finish(statistics: Named, a: Named) -> Named:
+        return outputs(terms_of(Statistics(**statistics), names, a["labels"]))
 
     slope = 2 * side.scale * math.log(side.shape[-1] + 3)  # the entropy's is the largest
-    fn = RowFunction(forward, with_gradient, [slope], targets is not None, cancels=["lse"])
+    fn = RowFunction(forward, Kernel(read, finish), [slope], targets is not None, cancels=["lse"])
     counts = labels != IGNORED
     found = map_rows(fn, [side], {"labels": labels}, counts=counts, max_rows=options.max_rows)
     logprob = None if targets is None else 0 - found["value"]

@@ -8,7 +8,8 @@ DoRA has gain = magnitude / norms (V,), where the norms are constants.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -30,7 +31,7 @@ class Head:
     def classes(self) -> int:
         return len(self.arrays["weight"])
 
-    @property
+    @cached_property
     def dtype(self) -> mx.Dtype:
         """That of the logits."""
         return mx.result_type(*(self.arrays[n] for n in ("x", "bias") if n in self.arrays))
@@ -40,7 +41,7 @@ class Head:
         return {name: self.arrays[name] for name in PER_ROW if name in self.arrays}
 
     def updated(self, arrays: Named) -> "Head":
-        return replace(self, arrays=self.arrays | arrays)
+        return Head(self.arrays | arrays, self.quantization, self.trained)
 
     def rows(self, pick: Callable[[mx.array], mx.array]) -> "Head":
         return self.updated({name: pick(x) for name, x in self.per_row.items()})

@@ -72,8 +72,8 @@ def matmul(_: str, original: Function) -> Function:
 
 def embedding(_: str, original: Function) -> Function:
     def hook(self: nn.Module, *args: Any, **options: Any) -> Any:
-        if of_process is not None:
-            of_process.saw_embedding(self)
+        if (heads := of_process) is not None:
+            heads.saw_embedding(self, args[0] if args else None)
         return original(self, *args, **options)
 
     return hook

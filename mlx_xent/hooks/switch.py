@@ -1,6 +1,7 @@
 """`enable` and `disable`: every head in the process gives a `Logits`."""
 
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Container
 from typing import Any
@@ -14,10 +15,11 @@ from ..logits.array import of_output
 from ..logits.reading import default_chunk_bytes
 from ..logits.scope import scope
 from . import layers, sightings, transforms
-from .table import PROCESS, set_hooks
+from .table import PROCESS, SEARCH, set_hooks
 
 _SLACK = 32  # a head may be padded, or an embedding have more tokens, by one part in this many
 _LONE_RATIO = 8  # without an embedding, a head has this many times more outputs than inputs
+_DECODING = 8  # after this many single tokens in a row, a thread is taken to be generating
 
 
 def enable(*, max_logit_bytes: int | None = None) -> None:
@@ -38,11 +40,13 @@ def enable(*, max_logit_bytes: int | None = None) -> None:
         heads.max_logit_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
     layers.of_process = heads
     set_hooks(PROCESS, wanted=True)
+    heads.note_step(is_decoding=False)
 
 
 def disable() -> None:
     """Put back every name that `enable` has replaced. What was made meanwhile stays valid."""
     layers.of_process = None
+    set_hooks(SEARCH, wanted=False)
     set_hooks(PROCESS, wanted=False)
     transforms.twins.clear()
 
@@ -53,17 +57,26 @@ class _Heads:
     def __init__(self) -> None:
         self.max_logit_bytes: int | None = None
         self.widths: Container[int] = range(sys.maxsize)
-        self._lengths, self._n_modules = set[int](), len(sys.modules)
+        self._lengths, self._hooked = set[int](), (False, 0)
+        self._single_tokens: dict[int, int] = {}  # in a row, by thread
         self._embedding: Callable[[], Any] = lambda: None  # the last one that was called
 
-    def saw_embedding(self, layer: nn.Module) -> None:
+    def saw_embedding(self, layer: nn.Module, ids: Any) -> None:
         self._embedding = weakref.ref(layer)
         if (length := modules.width(layer)) not in self._lengths:
             self._lengths = lengths = self._lengths | {length}
             self.widths = {n + i for n in lengths for i in range(-(n // _SLACK), n // _SLACK + 1)}
-        if self._n_modules != len(sys.modules):  # there may be new kinds of adapter
-            self._n_modules = len(sys.modules)
-            set_hooks(PROCESS, wanted=layers.of_process is self)
+        is_single = getattr(ids, "shape", (0,))[-1:] in ((), (1,))
+        self.note_step(is_decoding=is_single and scope.get().updated is None)
+
+    def note_step(self, is_decoding: bool) -> None:
+        """While every thread is generating, no head is large, and layers need no hooks."""
+        counts, thread = self._single_tokens, threading.get_ident()
+        counts[thread] = counts.get(thread, 0) + 1 if is_decoding else 0
+        # A new module may have new kinds of adapter.
+        if (state := (min(counts.values()) < _DECODING, len(sys.modules))) != self._hooked:
+            self._hooked = state
+            set_hooks(SEARCH, wanted=state[0] and layers.of_process is self)
 
     def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
         is_sure = self._lengths or modules.method_name(layer) == "as_linear"

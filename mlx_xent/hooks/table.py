@@ -18,9 +18,9 @@ from . import layers, transforms
 from .candidates import Candidate, followed
 
 Function = Callable[..., Any]
-Entry = tuple[Any, str, Function]  # the owner of a name, and what makes a hook of its value
 
-PROCESS = "the process"  # as a user of the hooks
+# The users of the hooks, but for the calls of `lm.logits`: `enable`, and its search for heads.
+PROCESS, SEARCH = "process", "search"
 
 _FUNCTIONS = [(mx, name) for name in ops.RULES if name in vars(mx)]
 _FUNCTIONS += [(mx.fast, "cross_entropy"), (nn.losses, "cross_entropy"), (nn, "log_softmax")]
@@ -36,34 +36,31 @@ def set_hooks(user: object, wanted: bool) -> None:
         _users.add(user) if wanted else _users.discard(user)
         if user is PROCESS and not wanted:
             _rebind(ORIGINALS)
-        for entries, is_on in (_table(), bool(_users)), (_of_process(), PROCESS in _users):
-            for owner, name, make in entries:
-                current = vars(owner)[name]
-                if not is_on:
-                    _replaced.pop((owner, name), None)
-                    if current in ORIGINALS:
-                        setattr(owner, name, ORIGINALS[current])
-                elif current not in ORIGINALS and _can_hook(owner, name, make, current):
-                    _replaced[owner, name] = current
-                    setattr(owner, name, _hook(make, name, current))
+        for owner, name, make, is_on in _table():
+            current = vars(owner)[name]
+            if not is_on:
+                _replaced.pop((owner, name), None)
+                if current in ORIGINALS:
+                    setattr(owner, name, ORIGINALS[current])
+            elif current not in ORIGINALS and _can_hook(owner, name, make, current):
+                _replaced[owner, name] = current
+                setattr(owner, name, _hook(make, name, current))
         if PROCESS in _users and not had_process:
             _rebind({original: hook for hook, original in ORIGINALS.items() if is_mlxs(original)})
 
 
-def _table() -> Iterator[Entry]:
-    yield from ((cls, name, layers.layer) for cls, name in modules.methods())
-    yield from ((owner, name, _function) for owner, name in _FUNCTIONS)
-    yield mx, "matmul", layers.matmul
-    yield mx.array, "__matmul__", layers.matmul
-    yield TRANSFORMED, "__call__", transforms.call
-
-
-def _of_process() -> Iterator[Entry]:
-    """Those that one call of a model does not need."""
-    yield nn.Embedding, "__call__", layers.embedding
-    yield nn.QuantizedEmbedding, "__call__", layers.embedding
-    yield from ((mx, name, transforms.transform) for name in transforms.NAMES)
-    yield nn.Module, "update", transforms.update
+def _table() -> Iterator[tuple[Any, str, Function, bool]]:
+    """The owner of each name, what makes a hook of its value, and whether anyone needs that."""
+    by_any, by_search, by_process = bool(_users), bool(_users - {PROCESS}), PROCESS in _users
+    yield from ((cls, name, layers.layer, by_search) for cls, name in modules.methods())
+    yield mx.array, "__matmul__", layers.matmul, by_search
+    yield mx, "matmul", layers.matmul, by_any
+    yield from ((owner, name, _function, by_any) for owner, name in _FUNCTIONS)
+    yield TRANSFORMED, "__call__", transforms.call, by_any
+    yield from ((mx, name, transforms.transform, by_process) for name in transforms.NAMES)
+    yield nn.Module, "update", transforms.update, by_process
+    yield nn.Embedding, "__call__", layers.embedding, by_process
+    yield nn.QuantizedEmbedding, "__call__", layers.embedding, by_process
 
 
 def _can_hook(owner: Any, name: str, make: Function, current: Function) -> bool:

@@ -76,7 +76,8 @@ def call(_: str, original: Function) -> Function:
 
     def hook(transformed: Any, /, *args: Any, **options: Any) -> Any:
         fn, made_by = function_in(transformed)
-        fn, kind = fn.parts if type(fn) is FunctionType and fn.__code__ is _INSIDE else (fn, None)
+        is_ours = type(fn) is FunctionType and fn.__code__ is _INSIDE
+        fn, kind = fn.parts if is_ours else (fn, None)
         is_ordinary = not options and _ORDINARY.issuperset(map(type, args))
         if is_ordinary and kind is _SHAPELESS:  # such as an activation
             return original(transformed, *args)
@@ -117,6 +118,8 @@ def _inside(fn: Function, kind: Kind) -> Function:
         packed = options.pop(_PACKED, None)
         if packed is None and layers.of_process is None:
             return fn(*args, **options)
+        if kind.name in _DERIVATIVES and (heads := layers.of_process):
+            heads.note_step(is_decoding=False)
         inner = _scope(kind, scope.get())
         if kind.name == "checkpoint":
             inner = PLAIN if packed is None else next(packed)

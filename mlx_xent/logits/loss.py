@@ -9,7 +9,7 @@ from .. import backends
 from ..backends.interface import IGNORED, Rows, Statistics
 from ..compat.autodiff import Arrays, Named, named
 from ..heads.head import largest
-from ..loop.chunks import RowFunction
+from ..loop.chunks import Kernel, RowFunction
 from ..rows import differentiable
 from ..rows.formula import Objective, as_terms, row_losses, terms_of
 from ..rows.options import Options
@@ -33,19 +33,30 @@ def loss_of_rows(
         terms = differentiable.terms(reader.rows(chunks[0], a), names, whole)
         return {"value": row_losses(terms, {name: a[name] for name in names})}
 
-    def with_gradient(chunks: Arrays, a: Named, cotangent: mx.array) -> tuple[Named, mx.array]:
-        rows, factors = reader.rows(chunks[0], a), {name: a[name] for name in names}
-        scaled = as_terms({name: cotangent * factor for name, factor in factors.items()})
-        statistics, dlogits = backends.select(rows).statistics_and_gradient(rows, scaled)
-        return {"value": row_losses(terms_of(statistics, names), factors)}, dlogits
+    def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
+        scaled = {} if cotangent is None else {name: cotangent * a[name] for name in names}
+        return read_rows(reader.rows(chunks[0], a), scaled)
 
-    is_fused = not whole and reader.first_cap is None
-    fn = RowFunction(forward, with_gradient if is_fused else None, [reader.slope(coefficients)])
+    def finish(statistics: Named, a: Named) -> Named:
+        terms = terms_of(Statistics(**statistics), names)
+        return {"value": row_losses(terms, {name: a[name] for name in names})}
+
+    kernel = Kernel(read, finish) if not whole and reader.first_cap is None else None
+    fn = RowFunction(forward, kernel, [reader.slope(coefficients)])
     # With known statistics, the forward pass has no logits at hand.
     side = logits.with_settings(precompute="none") if whole else logits
     total = objective.options.reduction != "none"
     outputs = reader.map(fn, side, coefficients | known, total)
     return objective.divided(outputs["value"])
+
+
+def read_rows(rows: Rows, coefficients: Named) -> tuple[Named, mx.array | None]:
+    """Their statistics, and from the same read the gradient of these `Terms`, if there are any."""
+    backend = backends.select(rows)
+    if not coefficients:
+        return named(backend.statistics(rows)), None
+    statistics, dlogits = backend.statistics_and_gradient(rows, as_terms(coefficients))
+    return named(statistics), dlogits
 
 
 def mlx_loss(
@@ -69,8 +80,7 @@ def shard_statistics(logits: Recipe, objective: Objective, shard: Shard) -> Stat
     reader = _Reader(logits, objective, shard)
 
     def forward(chunks: Arrays, a: Named) -> Named:
-        rows = reader.rows(mx.stop_gradient(chunks[0]), a)
-        return named(backends.select(rows).statistics(rows))
+        return read_rows(reader.rows(mx.stop_gradient(chunks[0]), a), {})[0]
 
     found = reader.map(RowFunction(forward, has_value=False), logits, {})
     return Statistics(**{name: mx.stop_gradient(x) for name, x in found.items()})

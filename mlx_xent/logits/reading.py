@@ -12,9 +12,9 @@ from ..compat.arithmetic import accurate_sum, is_float, nan_where
 from ..compat.autodiff import Arrays, Named, floats, with_vjp
 from ..compat.pacing import platform
 from ..heads.head import PER_ROW
-from ..loop.chunks import Inputs, RowFunction, Wanted
+from ..loop.chunks import Inputs, Kernel, RowFunction, Wanted
 from ..loop.read import Projection, Read
-from .recipe import Node, Operand, Recipe, Step, evaluate, leaves, rows_of
+from .recipe import Node, Operand, Recipe, Step, evaluate, leaves, rows_of, with_gradient
 
 
 def map_rows(
@@ -98,7 +98,7 @@ class _Plan:
         self.owners = {leaf: owners[leaf] for leaf in found if isinstance(leaf, Projection)}
         operands = {i: leaf for i, leaf in enumerate(found) if isinstance(leaf, Operand)}
 
-        live = {leaf for side in sides for leaf in leaves(side.base, with_gradient=True)}
+        live = {x for side in sides for x in with_gradient(side.base)}
         stopped = [i for i, p in enumerate(self.owners) if p not in live]
 
         names, n_axes = list(rows), len(self.leading)
@@ -188,9 +188,13 @@ def _of_heads(
             outputs = {name: mx.unflatten(y, 0, (-1, *codebooks)) for name, y in outputs.items()}
         return outputs | {"value": outputs["value"].sum(1)} if codebooks and total else outputs
 
-    def with_gradient(logits: Arrays, arrays: Named, given: mx.array) -> tuple[Named, mx.array]:
-        assert fn.with_gradient
-        return fn.with_gradient(*arguments(logits, arrays), given)
+    def read(logits: Arrays, arrays: Named, given: mx.array | None) -> tuple[Named, Any]:
+        assert fn.kernel
+        statistics, dlogits = fn.kernel.read(*arguments(logits, arrays), given)
+        if given is not None and sides[0].base is not projections[0]:  # back through the masks
+            masked = lambda z: arguments([z, *logits[1:]], arrays)[0][0]  # noqa: E731
+            dlogits = mx.vjp(masked, logits[:1], [dlogits])[1][0]
+        return statistics, dlogits
 
     # What `fn` knows of a side holds for a head only if it reads that head once, masked at most.
     def side_of(p: Projection) -> int | None:
@@ -199,10 +203,9 @@ def _of_heads(
         return users[0] if is_sole and _unmasked(sides[users[0]].base) is p else None
 
     direct = [side_of(p) for p in projections]
-    is_bare = bool(projections) and direct[0] == 0 and sides[0].base is projections[0]
     return fn._replace(
         forward=forward,
-        with_gradient=with_gradient if fn.with_gradient and is_bare else None,
+        kernel=Kernel(read, fn.kernel.finish) if fn.kernel and direct[:1] == [0] else None,
         operands=operands.keys() if projections else (),
         slopes=[dict[int | None, Any](enumerate(fn.slopes)).get(i) for i in direct],
     )

@@ -1,9 +1,9 @@
 """How the rows of a `Logits` are made: a head's output, then steps that treat each on its own."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
@@ -47,6 +47,16 @@ class Step:
     @property
     def name(self) -> str:
         return self.fn.__name__
+
+    @cached_property
+    def earlier(self) -> list["Node"]:
+        """All that it is made from, each after what that is made from in turn."""
+        lists = ([*x.earlier, x] if isinstance(x, Step) else [x] for x in self.inputs)
+        return list(dict.fromkeys(x for nodes in lists for x in nodes))
+
+    @cached_property
+    def inputs(self) -> list["Node"]:
+        return [x for x in self.args if isinstance(x, Node)]
 
     @cached_property
     def depth(self) -> int:
@@ -191,10 +201,15 @@ class Recipe:
         return self.with_settings(precompute=self.settings.precompute or "none")
 
     def with_leaves(self, change: Callable[[Any], Leaf], shape: Shape, n_rows: int) -> "Recipe":
-        known: dict[Node, Any] = {leaf: change(leaf) for leaf in leaves(self.node)}
-        remade = partial(_folded, known=known, call=lambda step, args: replace(step, args=args))
-        node, base = remade(self.node), remade(self.base)
-        return replace(self, node=node, base=base, shape=shape, n_rows=n_rows)
+        new: dict[Node, Any] = {}
+        for x in dict.fromkeys([*in_order(self.node), *in_order(self.base)]):
+            if isinstance(x, Step):
+                new[x] = replace(
+                    x, args=tuple(new[a] if isinstance(a, Node) else a for a in x.args)
+                )
+            else:
+                new[x] = change(x)
+        return replace(self, node=new[self.node], base=new[self.base], shape=shape, n_rows=n_rows)
 
     def values(self) -> mx.array:
         """All the logits at once."""
@@ -220,17 +235,21 @@ class Recipe:
         return replace(self, node=node, dtype=dtype).using(dtype)
 
 
-def leaves(node: Node, *, with_gradient: bool = False) -> Iterator[Leaf]:
-    """In the order of their first use. If `with_gradient`, only those that a gradient reaches."""
-    seen, waiting = set[Node](), [node]
-    while waiting:
-        if (node := waiting.pop()) in seen:
-            continue
-        seen.add(node)
-        if not isinstance(node, Step):
-            yield node
-        elif not (with_gradient and node.name == "stop_gradient"):
-            waiting += [x for x in reversed(node.args) if isinstance(x, Node)]
+def in_order(node: Node) -> list[Node]:
+    return [*node.earlier, node] if isinstance(node, Step) else [node]
+
+
+def leaves(node: Node) -> list[Leaf]:
+    return [x for x in in_order(node) if not isinstance(x, Step)]
+
+
+def with_gradient(node: Node) -> set[Node]:
+    """Its parts that a gradient reaches."""
+    reached = {node}
+    for x in reversed(in_order(node)):
+        if x in reached and isinstance(x, Step) and x.name != "stop_gradient":
+            reached.update(x.inputs)
+    return reached
 
 
 def rows_of(operand: Operand, n_rows: int) -> mx.array:
@@ -239,22 +258,25 @@ def rows_of(operand: Operand, n_rows: int) -> mx.array:
 
 def evaluate(node: Node, known: dict[Node, mx.array], *, rounds: bool = True) -> mx.array:
     """Its value for the rows whose leaves are `known`, with or without half precision's steps."""
+    values: dict[Node, mx.array] = {}
 
-    def call(step: Step, args: tuple[Any, ...]) -> mx.array:
-        if step.fn is _cast and not rounds:
-            return _cast(args[0], accumulator(args[1]))
-        return step.fn(*(shaped(step.row, *pair) for pair in zip(step.args, args, strict=True)))
+    def argument(x: Any, row: Shape | None) -> Any:
+        if not isinstance(x, Node):
+            return x
+        y = values[x]
+        is_other = row and not isinstance(x, Operand) and (shape := y.shape[1:]) != row
+        is_whole = row and is_other and math.prod(shape) == math.prod(row)  # and not reduced
+        return y.reshape(len(y), *row) if row and is_whole else y
 
-    def shaped(row: Shape | None, arg: Any, x: Any) -> Any:
-        is_rows = row and isinstance(arg, Projection | Step)
-        is_whole = is_rows and math.prod(x.shape[1:]) == math.prod(row or ())  # and not reduced
-        return x.reshape(len(x), *row) if row and is_whole else x
-
-    def given(leaf: Leaf) -> mx.array:
-        dtype = leaf.dtype if isinstance(leaf, Operand) else leaf.source.head.dtype
-        return known[leaf].astype(dtype) if rounds and dtype else known[leaf]
-
-    return _folded(node, {leaf: given(leaf) for leaf in leaves(node)}, call)
+    for x in in_order(node):
+        if not isinstance(x, Step):
+            dtype = x.dtype if isinstance(x, Operand) else x.source.head.dtype
+            values[x] = known[x].astype(dtype) if rounds and dtype else known[x]
+        elif x.fn is _cast and not rounds:
+            values[x] = values[x.args[0]].astype(accumulator(x.args[1]))
+        else:
+            values[x] = x.fn(*[argument(arg, x.row) for arg in x.args])
+    return values[node]
 
 
 def _cast(x: mx.array, dtype: mx.Dtype) -> mx.array:
@@ -269,10 +291,3 @@ def _capped(z: mx.array, dtype: mx.Dtype, scale: float, softcap: float | None) -
 
 def _look_up(table: mx.array, ids: mx.array) -> mx.array:
     return table[mx.stop_gradient(ids[..., 0])]
-
-
-def _folded(node: Any, known: dict[Node, Any], call: Callable[[Step, tuple[Any, ...]], Any]) -> Any:
-    """Each step is visited once, however many others share it."""
-    if isinstance(node, Step) and node not in known:
-        known[node] = call(node, tuple(_folded(x, known, call) for x in node.args))
-    return known[node] if isinstance(node, Node) else node

@@ -17,7 +17,7 @@ from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float, nan_where
 from ..compat.autodiff import Arrays, Named, floats, tagged, untagged, vjp
 from ..heads.head import PER_ROW, Head, largest
-from .chunks import Gradients, Inputs, RowFunction, Wanted, row_gradients, sweep
+from .chunks import Gradients, Inputs, Kernel, RowFunction, Wanted, row_gradients, sweep
 
 # A pass in float32 has several such arrays for each chunk, so its chunks are shorter.
 _WIDE_SHARE = 4
@@ -140,7 +140,7 @@ def _jointly(head: Head, notes: list[Note], names: Collection[str]) -> Named:
         counts = note.read.inputs.rows.get("counts")
         owners[r] = owner if counts is None else mx.where(counts[owner], owner, -1)
 
-    def with_gradient(logits: Arrays, chunk: Named, _: mx.array) -> tuple[Named, mx.array]:
+    def summed(logits: Arrays, chunk: Named, _: Any) -> tuple[Named, mx.array]:
         wide, dz = logits[0].astype(mx.float32), mx.array(0.0)  # (n, V)
         for r, (read, i) in enumerate((note.read, note.head) for note in notes):
             pick = lambda x, rows=chunk[r]: x[rows]  # noqa: E731
@@ -160,7 +160,7 @@ def _jointly(head: Head, notes: list[Note], names: Collection[str]) -> Named:
     rows = owners | {"counts": mx.stack(list(owners.values())).max(0) >= 0}
     size = max(min(note.read.inputs.chunk_rows for note in notes) // _WIDE_SHARE, 1)
     inputs = Inputs([same], rows, {}, len(taken), size, first.chunk_bytes)
-    fn, ones = RowFunction(lambda *_: {}, with_gradient), {"value": mx.array(1.0)}
+    fn, ones = RowFunction(lambda *_: {}, Kernel(summed)), {"value": mx.array(1.0)}
     whole = Note(Backward(fn, inputs, {}, ones, None, after, False), 0, rows_of, False, None)
     spoiled = sum(note.read.spoiled() for note in notes if note.read.fn.is_users)
     return {k: (g + spoiled).astype(g.dtype) for k, g in whole.gradients(head, names).items()}

@@ -19,15 +19,22 @@ from .weight_sum import WeightSum
 _TILE = 64  # rows; matmuls work in whole tiles
 
 
+class Kernel(NamedTuple):
+    """A row function in fewer reads than autodiff would take, and fewer ops for each chunk."""
+
+    # (logits, arrays, any cotangent of "value") -> statistics (n,), and any gradient of logits[0]
+    read: Callable[[Arrays, Named, mx.array | None], tuple[Named, Any]]
+    # (statistics, arrays) of all N rows -> the outputs
+    finish: Callable[[Named, Named], Named] = lambda statistics, _: statistics
+
+
 class RowFunction(NamedTuple):
     """What to compute from some logits (n, V) and other arrays."""
 
     # (logits, arrays) -> outputs with a row per row. Only the gradient of the one named "value"
     # can be precomputed.
     forward: Callable[[Arrays, Named], Named]
-    # (logits, arrays, cotangent of "value") -> the outputs and the gradient of logits[0], from
-    # fewer reads than autodiff would take.
-    with_gradient: Callable[[Arrays, Named, mx.array], tuple[Named, mx.array]] | None = None
+    kernel: Kernel | None = None
     # For each of the logits, a bound on a row's sum(abs(dlogits)) under cotangents up to 1, or
     # None. With it, float16 gradients use the dtype's range. Without, they are never precomputed.
     slopes: Sequence[mx.array | float | None] = ()
@@ -96,18 +103,21 @@ def sweep(
 
     # Whichever result is evaluated first, all the chunks are then done with.
     joined = {name: mx.concatenate([o[name] for o in outputs]) for name in found if outputs}
-    return pacer.after(joined, step, 0), sums
+    joined = pacer.after(joined, step, 0)
+    if joined and (kernel := _kernel(fn, wanted, cotangents)):
+        joined = kernel.finish(joined, inputs.rows | inputs.shared)
+    return joined, sums
 
 
 def row_gradients(
     fn: RowFunction, logits: Arrays, arrays: Named, wanted: Wanted, cotangents: Named
 ) -> tuple[Named, Named]:
-    """A chunk's outputs, and the gradient of the wanted head's "logits" or of the wanted arrays."""
+    """A chunk's outputs or statistics, and the gradient of its "logits" or of the wanted arrays."""
+    if kernel := _kernel(fn, wanted, cotangents):
+        statistics, dlogits = kernel.read(logits, arrays, cotangents.get("value"))
+        return statistics, {"logits": dlogits} if wanted.names else {}
     if not wanted.names:
         return fn.forward(logits, arrays), {}
-    if fn.with_gradient and wanted.head == 0 and list(cotangents) == ["value"]:
-        outputs, dlogits = fn.with_gradient(logits, arrays, cotangents["value"])
-        return outputs, {"logits": dlogits}
     outputs, i = {}, wanted.head
 
     def forward(free: Named) -> Named:
@@ -119,6 +129,11 @@ def row_gradients(
 
     free = {name: arrays[name] for name in wanted.names} if i is None else {"logits": logits[i]}
     return outputs, autodiff.vjp(forward, free, free, cotangents)
+
+
+def _kernel(fn: RowFunction, wanted: Wanted, cotangents: Named) -> Kernel | None:
+    is_served = not wanted.names or (wanted.head == 0 and list(cotangents) == ["value"])
+    return fn.kernel if is_served else None
 
 
 class Gradients:

@@ -255,6 +255,22 @@ def test_errors_are_mlxs(bad):
     assert got == want
 
 
+def test_layers_have_no_hooks_while_every_thread_generates():
+    model, original = Model(), nn.Linear.__call__
+
+    def generate():
+        for _ in range(10):
+            model(INPUTS[:, :1])
+        return nn.Linear.__call__ is original
+
+    with enabled(), ThreadPoolExecutor(1) as other:
+        hidden = model.hidden(INPUTS)
+        assert not other.submit(generate).result()  # this one may be on its way to a head
+        assert generate() and isinstance(model(INPUTS), Logits)
+        loss = lambda x: cross_entropy(model.head(x), TARGETS).mean()  # noqa: E731
+        assert generate() and matmuls(mx.grad(loss)(hidden)) == 2 * CHUNKS
+
+
 def test_threads():
     models = [Model(seed) for seed in range(4)]
 
