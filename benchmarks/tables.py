@@ -75,6 +75,19 @@ def steps(rows: list[Row]) -> str:
     return pivot(cells, line, lambda row: row["column"], "ms", "peak_gib")
 
 
+def races(rows: list[Row]) -> str:
+    """A line for each rival, beside the first of its race."""
+    table = [["", "setting", "ms", "ratio", "peak"], ["---"] * 5]
+    firsts: dict[tuple[str, str], Row] = {}
+    for row in rows:
+        if (first := firsts.setdefault((row["work"], row["setting"]), row)) is not row:
+            ms, peak = (f"{figures(k)(first)} / {figures(k)(row)}" for k in ("ms", "peak_gib"))
+            name = f"{row['work']}: {first['method']} / {row['method']}"
+            ratio = f"{row['ratio']:.2f} ({row['low']:.2f} to {row['high']:.2f})"
+            table.append([name, row["setting"], ms, ratio, peak])
+    return "\n".join("| " + " | ".join(line) + " |" for line in table)
+
+
 def tables() -> dict[str, str]:
     def method(row: Row) -> str:
         return row["method"] + (f", {row['chunk_mib']} MiB" if "chunk_mib" in row else "")
@@ -116,6 +129,7 @@ def tables() -> dict[str, str]:
         "cpu": loss("loss-cpu", False, "ms"),
         "cpu-options": loss("loss-cpu", True, "ms"),
         "step": steps(load("step")),
+        "unedited": races(load("unedited", "unedited-mac-like", "decoding")),
         "linear": heads("linear", lambda row: row["work"] in whole),
         "linear-more": heads("linear", lambda row: row["work"] not in whole),
         "linear-256000": heads("linear-256000"),
