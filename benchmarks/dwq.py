@@ -6,6 +6,7 @@ import gc
 import io
 import statistics
 import time
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -70,6 +71,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="in place of the model's own number")
     parser.add_argument("--batch", type=harness.shape, default="4x1024", help="sequences x tokens")
     parser.add_argument("--steps", type=int, default=5, help="how many to time")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     results = harness.Results(args)
     results.data["versions"] = {name: version(name) for name in ("mlx", "mlx-lm")}
@@ -84,14 +86,9 @@ def main() -> None:
     tokens = np.random.default_rng(0).integers(0, student.args.vocab_size, (sequences, length + 1))
 
     def compare(targets: str, teacher: Any) -> None:
-        for method in "mlx-lm", "mlx_xent":
-            results.add(
-                lambda ours: measure(student, teacher, tokens, args.steps, ours),
-                method == "mlx_xent",
-                method,
-                targets=targets,
-                shape=args.batch,
-            )
+        run = partial(measure, student, teacher, tokens, args.steps)
+        rivals: Any = {"mlx-lm": partial(run, False), "mlx_xent": partial(run, True)}
+        results.race(lambda: rivals, f"DWQ, {sequences}x{length}, {targets}", args.rounds)
 
     compare("live teacher", teacher)
     values, classes = mlx_xent.top_k(

@@ -1,16 +1,17 @@
 """Measuring MLX and PyTorch the same way, and keeping the results as data."""
 
 import argparse
-import contextlib
+import gc
 import json
 import os
 import re
 import shlex
 import statistics
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -22,13 +23,7 @@ SECONDS = 0.25 if ON_GPU else 1.0
 PACKAGES = ("mlx", "torch", "liger-kernel", "cut-cross-entropy")
 Figures = dict[str, float]
 _OF_SETTING = "MLX_MAX_", "MLX_ENABLE_TF32"
-
-
-class Rival(NamedTuple):
-    """One of several ways to do the same work, and what it runs inside."""
-
-    run: Callable[[], Any]
-    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+Rival = Callable[[], Figures]  # measures one way to do some work: its "ms" and "peak_gib"
 
 
 def setting() -> str:
@@ -80,6 +75,14 @@ def measure_mlx(function: Callable[[], Any]) -> Figures:
     return figures
 
 
+def measure_run(function: Callable[[], Any]) -> Figures:
+    """One turn of a race. On the CPU a single call has to do."""
+    start, peak = time.perf_counter(), peak_bytes(function)
+    ms = 1e3 * (time.perf_counter() - start)
+    ms = median_ms(lambda: mx.eval(function()), 0.05, warm_up=0) if ON_GPU else ms
+    return {"ms": ms, "peak_gib": peak / 2**30}
+
+
 def measure_torch(function: Callable[[], Any]) -> Figures:
     import torch
 
@@ -127,24 +130,21 @@ class Results:
     def race(self, make: Callable[[], dict[str, Rival]], work: str, rounds: int = 7) -> None:
         """Record rivals that take turns, unless --only leaves the work out.
 
-        Each has its median time, and the median, least and most of its ratio to the first one.
+        Each has its median figures, and the median, least and most of its ratio to the first one.
         """
         if not re.search(self.only, work):
             return
         rivals = make()
-        times: dict[str, list[float]] = {name: [] for name in rivals}
-        for _ in range(rounds):
-            for name, (run, context) in rivals.items():
-                with context():
-                    times[name].append(median_ms(lambda run=run: mx.eval(run()), 0.05))  # type: ignore[misc]
-        for (name, (run, context)), ms in zip(rivals.items(), times.values(), strict=True):
-            ratios = [a / b for a, b in zip(ms, next(iter(times.values())), strict=True)]
-            with context():
-                figures = {"ms": statistics.median(ms), "peak_gib": peak_bytes(run) / 2**30}
+        turns = [{name: measure() for name, measure in rivals.items()} for _ in range(rounds)]
+        for name in rivals:
+            ratios = [turn[name]["ms"] / next(iter(turn.values()))["ms"] for turn in turns]
+            figures = {k: statistics.median(t[name][k] for t in turns) for k in turns[0][name]}
             figures |= {"ratio": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
             figures = {key: float(f"{value:.4g}") for key, value in figures.items()}
             print(work, name, figures, sep="  ", flush=True)
             self.keep({"work": work, "setting": setting(), "method": name} | figures)
+        del rivals
+        gc.collect()
         mx.clear_cache()
 
     def keep(self, row: dict[str, Any]) -> None:

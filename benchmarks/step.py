@@ -1,42 +1,56 @@
 """Whole LoRA steps through mlx-lm's trainer, with its loss and with ours, on random weights."""
 
-import itertools
 from functools import partial
 from typing import Any
+from unittest.mock import patch
+
+from mlx_lm.tuner.trainer import grad_checkpoint
 
 from mlx_xent.commands import workloads
 
 from . import harness
 
-RUNS = [
-    "Qwen3-0.6B:bfloat16:4x2048",
-    "Qwen3-0.6B:4-bit:2x2048",
-    "Gemma 3 1B:bfloat16:2x2048",
-    "Gemma 3 1B:4-bit:2x2048",
-]
-BITS = {"bfloat16": None, "4-bit": 4}
-# By default mlx-lm frees MLX's cache after each step, so a step pays for what it allocates.
-CACHES = {"cleared": 0, "kept": 1 << 50}
+RUNS = {
+    "default": [
+        "Qwen3-0.6B, dense, 4x2048",
+        "Qwen3-0.6B, 4-bit, 2x2048",
+        "Qwen3-0.6B, 4-bit, 2x2048, a quarter count",
+        "Qwen3-0.6B, 4-bit, 1x128",
+    ],
+    "Metal's limits": ["Qwen3-0.6B, 4-bit, 4x2048, checkpointed"],
+    "Mac-like": ["Qwen3-0.6B, dense, 4x512", "Qwen3-0.6B, dense, 4x512, sparse at 1/8"],
+}
 
 
-def measure(train: Any) -> harness.Figures:
-    figures = train()
-    return {"ms": figures["ms"], "peak_gib": figures["peak_bytes"] / 2**30}
+def rivals(run: str, steps: int) -> dict[str, harness.Rival]:
+    name, weights, size, *flags = run.split(", ")
+    model = workloads.model(name, {"dense": None, "4-bit": 4}[weights])
+    model.set_dtype(harness.head_dtype())
+    workloads.with_lora(model)
+    options: Any = {"max_logit_bytes": harness.chunk_bytes(model.args.vocab_size)}
+    options["sparse_gradient"] = 1 / 8 if "sparse at 1/8" in flags else None
+    share, block = 0.25 if "a quarter count" in flags else 1.0, type(model.layers[0])
+
+    def measure(ours: Any) -> harness.Figures:
+        with patch.object(block, "__call__", block.__call__):  # mlx-lm changes the class for good
+            if "checkpointed" in flags:
+                grad_checkpoint(model.layers[0])
+            given = model, harness.shape(size), share, ours, steps
+            figures = workloads.train(*given, clear_cache_threshold=1 << 50)
+        return {"ms": figures["ms"], "peak_gib": figures["peak_bytes"] / 2**30}
+
+    return {"mlx-lm": partial(measure, None), "mlx_xent": partial(measure, options)}
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--runs", nargs="+", default=RUNS, help="model:weights:sequences x tokens")
-    parser.add_argument("--steps", type=int, default=11)
+    parser.add_argument("--runs", nargs="+", default=RUNS[harness.setting()])
+    parser.add_argument("--steps", type=int, default=5, help="how many to time in each round")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     results = harness.Results(args)
-    for name, weights, size in (run.split(":") for run in args.runs):
-        model = workloads.with_lora(workloads.model(name, BITS[weights]))
-        labels = {"model": name, "weights": weights, "shape": harness.shape(size)}
-        for cache, share, method in itertools.product(CACHES, (1.0, 0.25), ("mlx-lm", "mlx_xent")):
-            given = model, harness.shape(size), share, method == "mlx_xent", args.steps
-            train = partial(workloads.train, *given, clear_cache_threshold=CACHES[cache])
-            results.add(measure, train, method, **labels, cache=cache, share=share)
+    for run in args.runs:
+        results.race(partial(rivals, run, args.steps), run, args.rounds)
 
 
 if __name__ == "__main__":

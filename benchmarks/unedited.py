@@ -37,6 +37,14 @@ def enabled(max_logit_bytes: int | None = None) -> Iterator[None]:
         mlx_xent.disable()
 
 
+def rivals(stock: Any, ours: Any, max_logit_bytes: int | None = None) -> dict[str, harness.Rival]:
+    def measure() -> harness.Figures:
+        with enabled(max_logit_bytes):
+            return harness.measure_run(ours)
+
+    return {"stock": partial(harness.measure_run, stock), "enabled": measure}
+
+
 def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, harness.Rival]:
     """A frozen head's forward and backward."""
     rows, size, classes = shape
@@ -49,10 +57,9 @@ def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, h
         gradient = mx.value_and_grad(lambda x: loss(head(x), targets, mask).mean())
         return partial(mx.compile(gradient) if compiled else gradient, hidden)
 
-    hooks = partial(enabled, harness.chunk_bytes(classes))
-    with hooks():
+    with enabled():
         ours = step()
-    return {"stock": harness.Rival(step()), "enabled": harness.Rival(ours, hooks)}
+    return rivals(step(), ours, harness.chunk_bytes(classes))
 
 
 def decoding(name: str, bits: int | None, tokens: int) -> dict[str, harness.Rival]:
@@ -66,7 +73,7 @@ def decoding(name: str, bits: int | None, tokens: int) -> dict[str, harness.Riva
     with enabled():
         ours = run()
     assert ours == run()
-    return {"stock": harness.Rival(run), "enabled": harness.Rival(run, enabled)}
+    return rivals(run, run)
 
 
 def main() -> None:
@@ -77,7 +84,7 @@ def main() -> None:
     results = harness.Results(args)
     for bits in (None, 4) if args.decode else ():
         work = f"64 tokens of {args.decode}, {'4-bit' if bits else 'bfloat16'}"
-        results.race(partial(decoding, args.decode, bits, 64), work, rounds=15)
+        results.race(partial(decoding, args.decode, bits, 64), work, rounds=9)
     for name, loss in () if args.decode else LOSSES.items():
         for compiled in True, False:
             work = name + ", compiled" * compiled

@@ -64,6 +64,12 @@ def softcap(x: Any) -> float | None:
     return None if x is None else positive("softcap", x, "positive, or None for no cap")
 
 
+def sparse_gradient(x: Any) -> float | None:
+    if x is not None and not 0 < number("sparse_gradient", x) <= 1:
+        reject("sparse_gradient", f"is {x}", "a share of the classes in (0, 1], or None")
+    return None if x is None else float(x)
+
+
 def choice(name: str, x: Any, choices: tuple[str, ...]) -> str:
     if not isinstance(x, str) or x not in choices:
         reject(name, f"is {x!r}", "one of " + ", ".join(map(repr, choices)))

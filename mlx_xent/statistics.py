@@ -86,7 +86,7 @@ def token_stats(
 
     slope = 2 * side.scale * math.log(side.shape[-1] + 3)  # the entropy's is the largest
     fn = RowFunction(forward, Kernel(read, finish), [slope], targets is not None, cancels=["lse"])
-    counts = labels != IGNORED
+    fn, counts = fn._replace(sparse=side.sparse_share), labels != IGNORED
     found = map_rows(fn, [side], {"labels": labels}, counts=counts, max_rows=options.max_rows)
     logprob = None if targets is None else 0 - found["value"]
     return TokenStats(logprob, found["lse"], found["entropy"], found["argmax"])

@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments
+from ..compat.pacing import platform
+from ..heads.weight import DENSE_ROWS
 from ..losses import cross_entropy
 from . import machine, workloads
 from .measure import median_ms, peak_bytes
@@ -19,6 +23,8 @@ LOSSES: dict[str, Callable[..., mx.array]] = {
     "mlx_xent": cross_entropy,
     "mlx": nn.losses.cross_entropy,
 }
+# For a quantized head, the rows from which on it is dequantized.
+_WAYS = {"dequantized first": 0, "quantized matmul": math.inf}
 
 
 class Size(NamedTuple):
@@ -100,6 +106,9 @@ def _heads(size: Size) -> list[dict[str, Any]]:
             steps += [(f"{work}, 64 chunks", "mlx_xent", ours(rows * classes * 2 // 64))]
         for name, loss, step in steps:
             results.append({"work": name, "loss": loss} | _measure(step))
+        for way, least in _WAYS.items() if work == "4-bit" else ():
+            with patch.dict(DENSE_ROWS, {platform(): least}):
+                results.append({"work": f"{work}, {way}", "loss": "mlx_xent"} | _measure(ours()))
         del ours, stored, steps, step  # or they would count towards the next peak
     return results
 
@@ -109,8 +118,8 @@ def _steps(size: Size) -> list[dict[str, Any]]:
     for bits in None, 4:
         model = workloads.with_lora(workloads.model(size.model, bits))
         for share, counted in (1.0, "all"), (0.25, "a quarter"):
-            for loss in "mlx_xent", "mlx":
-                figures = workloads.train(model, size.batch, share, loss == "mlx_xent", steps=5)
+            for loss, ours in ("mlx_xent", dict[str, Any]()), ("mlx", None):
+                figures = workloads.train(model, size.batch, share, ours, steps=5)
                 work = f"{'4-bit' if bits else 'bfloat16'}, {counted} count"
                 results.append({"work": work, "loss": loss} | figures)
     return results

@@ -1,31 +1,44 @@
 """Run mlx_lm.lora, with its flags and config files, on the logit-free loss."""
 
+import argparse
 import inspect
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from .. import lm
+from .. import arguments, lm
 from . import upstream
+from .run import add_sparse_gradient
 
 
 def run(flags: list[str]) -> int:
-    return upstream.run("lora", flags, _replacements)
+    parser = argparse.ArgumentParser("python -m mlx_xent lora", add_help=False, allow_abbrev=False)
+    add_sparse_gradient(parser)
+    args, flags = parser.parse_known_args(flags)
+    try:
+        share = arguments.sparse_gradient(args.sparse_gradient)
+    except ValueError as error:
+        parser.error(str(error))
+    if {"-h", "--help"} & set(flags):
+        print(f"{parser.format_help()}\nAll else is mlx-lm's:\n")
+    return upstream.run("lora", flags, partial(_replacements, share), share)
 
 
-def _replacements(module: ModuleType) -> dict[str, Any]:
+def _replacements(share: float | None, module: ModuleType) -> dict[str, Any]:
     """Our loss and batches skip the rows that do not count, which `enable()` cannot know."""
-    return {name: _on_ours(getattr(module, name)) for name in ("train", "evaluate")}
+    return {name: _on_ours(getattr(module, name), share) for name in ("train", "evaluate")}
 
 
-def _on_ours(theirs: Callable[..., Any]) -> Callable[..., Any]:
+def _on_ours(theirs: Callable[..., Any], share: float | None) -> Callable[..., Any]:
     """mlx-lm has no flag for the loss and the batches, and binds its own as default arguments."""
-    ours = {"loss": lm.loss, "iterate_batches": lm.iterate_batches}
+    ours = {"loss": partial(lm.loss, sparse_gradient=share), "iterate_batches": lm.iterate_batches}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(theirs).bind(*args, **kwargs).arguments
         if taken := " and ".join(name for name in ours if name in given):
-            upstream.fall_back("lora", f"mlx_lm.lora gives {theirs.__name__} its own {taken}")
+            change = f"mlx_lm.lora gives {theirs.__name__} its own {taken}"
+            upstream.fall_back("lora", change, share)
             return theirs(*args, **kwargs)
         return theirs(*args, **kwargs, **ours)
 

@@ -28,7 +28,7 @@ def run(words: list[str]) -> int:
     parser, n_ours = _parser(), _count_ours(words)
     args = parser.parse_args(words[:n_ours])
     try:
-        switch.enable(max_logit_bytes=args.max_logit_bytes)
+        switch.enable(max_logit_bytes=args.max_logit_bytes, sparse_gradient=args.sparse_gradient)
     except ValueError as error:
         parser.error(str(error))
     # Handlers run last to first, after the program's threads have ended.
@@ -59,16 +59,22 @@ def summary(peak: int) -> str:
     return f"mlx_xent: {heads}; peak memory {size}."
 
 
+def add_sparse_gradient(parser: argparse.ArgumentParser) -> None:
+    meaning = "the share of the classes that the gradient takes exactly, such as 0.125"
+    parser.add_argument("--sparse-gradient", type=float, metavar="S", help=meaning)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m mlx_xent run",
-        usage="%(prog)s [--max-logit-bytes N] (SCRIPT | -m MODULE) [ARGS...]",
+        usage="%(prog)s [--max-logit-bytes N] [--sparse-gradient S] (SCRIPT | -m MODULE) [ARGS...]",
         description=__doc__,
         epilog="All that follows SCRIPT or MODULE goes to the program.",
     )
     parser.add_argument(
         "--max-logit-bytes", type=int, metavar="N", help="the size of a chunk of logits"
     )
+    add_sparse_gradient(parser)
     program = parser.add_mutually_exclusive_group(required=True)
     program.add_argument(
         "script", nargs="?", metavar="SCRIPT", help="a file, folder or zip, or a console script"

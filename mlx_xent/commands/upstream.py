@@ -54,7 +54,9 @@ def commands() -> list[str]:
     return sorted(name.removeprefix("mlx_lm.") for name in scripts if name.startswith("mlx_lm."))
 
 
-def run(command: str, flags: list[str], replace: Replace | None = None) -> int:
+def run(
+    command: str, flags: list[str], replace: Replace | None = None, sparse: float | None = None
+) -> int:
     """`python -m mlx_lm <command>`. `replace` gives a special route's names for its module."""
     try:
         importlib.import_module("mlx_lm")
@@ -69,7 +71,7 @@ def run(command: str, flags: list[str], replace: Replace | None = None) -> int:
         try:
             special = replace and _special_route(command, replace)
         except _Changed as what:
-            fall_back(command, str(what))
+            fall_back(command, str(what), sparse)
         if special:
             stack.enter_context(special)
         else:
@@ -86,10 +88,10 @@ def run(command: str, flags: list[str], replace: Replace | None = None) -> int:
     return 0
 
 
-def fall_back(command: str, change: str) -> None:
+def fall_back(command: str, change: str, sparse: float | None = None) -> None:
     """Takes the general route from here on. A special route calls it if it cannot go on."""
     _say(f"mlx-lm {version('mlx-lm')} has changed, so {command} takes the general route: {change}.")
-    switch.enable()
+    switch.enable(sparse_gradient=sparse)
 
 
 def fingerprint(function: Callable[..., Any]) -> str:

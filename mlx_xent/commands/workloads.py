@@ -17,7 +17,8 @@ import mlx.optimizers as optim
 import numpy as np
 
 from .. import lm
-from ..losses import linear_cross_entropy
+from ..logits import Logits
+from ..losses import cross_entropy
 
 Step = Callable[[], Any]
 
@@ -40,25 +41,25 @@ MODELS: dict[str, tuple[dict[str, Any], tuple[int, ...]]] = {
 
 
 def head_steps(
-    work: str, shape: tuple[int, ...], compiled: bool = True
+    work: str, shape: tuple[int, ...], compiled: bool = True, dtype: mx.Dtype = mx.bfloat16
 ) -> tuple[Callable[..., Step], Step]:
-    """Forward plus backward in bfloat16: ours, given a `max_logit_bytes`, and on stored logits."""
+    """Forward plus backward: ours, given the options of its `Logits`, and on stored logits."""
     rows, size, classes = shape
     head: Any = nn.Linear(size, classes, bias=False)
-    head.weight = (mx.random.normal((classes, size)) * size**-0.5).astype(mx.bfloat16)
+    head.weight = (mx.random.normal((classes, size)) * size**-0.5).astype(dtype)
     head = head.to_quantized() if work == "4-bit" else head if work == "trained" else head.freeze()
-    hidden = mx.random.normal((rows, size)).astype(mx.bfloat16)
+    hidden = mx.random.normal((rows, size)).astype(dtype)
     targets, factors = mx.random.randint(0, classes, (rows,)), mx.random.normal((rows,))
     max_rows = rows // 4 if work == "a quarter count" else None
     if max_rows:
         targets = mx.where(mx.random.permutation(rows) < max_rows, targets, -100)
     mx.eval(head.parameters(), hidden, targets, factors)
 
-    def ours(hidden: mx.array, max_logit_bytes: int | None) -> mx.array:
-        options: Any = {"max_rows": max_rows, "max_logit_bytes": max_logit_bytes}
+    def ours(hidden: mx.array, **options: Any) -> mx.array:
+        logits = Logits(hidden, head, **options)
         if work == "per token":
-            return (factors * linear_cross_entropy(hidden, head, targets, **options)).sum()
-        return linear_cross_entropy(hidden, head, targets, reduction="mean", **options)
+            return (factors * cross_entropy(logits, targets)).sum()
+        return cross_entropy(logits, targets, reduction="mean", max_rows=max_rows)
 
     def stored(hidden: mx.array) -> mx.array:
         losses = mx.fast.cross_entropy(head(hidden), mx.maximum(targets, 0))
@@ -77,7 +78,7 @@ def head_steps(
         return partial(mx.compile(gradients) if compiled else gradients, hidden, trained)
 
     trained = head.trainable_parameters()
-    return lambda size=None: step(partial(ours, max_logit_bytes=size)), step(stored)
+    return lambda size=None, **more: step(partial(ours, max_logit_bytes=size, **more)), step(stored)
 
 
 def model(name: str, bits: int | None = None, layers: int | None = None) -> nn.Module:
@@ -109,9 +110,12 @@ def with_lora(model: nn.Module) -> nn.Module:
 
 
 def train(
-    model: nn.Module, batch: tuple[int, ...], share: float, ours: bool, steps: int, **flags: Any
+    model: nn.Module, batch: tuple[int, ...], share: float, ours: Any, steps: int, **flags: Any
 ) -> dict[str, Any]:
-    """The median time and the peak of mlx-lm's training step, where `share` of the tokens count."""
+    """The median time and the peak of mlx-lm's training step, where `share` of the tokens count.
+
+    `ours` has the options of `lm.loss`, or is None for mlx-lm's own loss.
+    """
     from mlx_lm.tuner import trainer
 
     sequences, length = batch
@@ -124,8 +128,9 @@ def train(
         if len(seconds) == 2:  # the first two trace and compile
             mx.reset_peak_memory()
 
-    choices: Any = {"loss": lm.loss, "iterate_batches": lm.iterate_batches} if ours else {}
-    choices["training_callback"] = SimpleNamespace(on_train_loss_report=report)
+    choices: Any = {"training_callback": SimpleNamespace(on_train_loss_report=report)}
+    if ours is not None:
+        choices |= {"loss": partial(lm.loss, **ours), "iterate_batches": lm.iterate_batches}
     gc.collect()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         sizes: Any = {"batch_size": sequences, "max_seq_length": length + 1, "iters": steps + 2}

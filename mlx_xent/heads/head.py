@@ -16,6 +16,8 @@ import mlx.core as mx
 
 from ..compat.autodiff import Named
 from ..compat.pacing import ALL, Pacer
+from . import sparse
+from .weight import Weight
 
 PER_ROW = ("x", "dropped")
 FLOAT16_ROOM = 2.0**15  # half of its range
@@ -26,6 +28,7 @@ class Head:
     arrays: Named
     quantization: dict[str, Any] | None = None  # group_size, bits and mode
     trained: Collection[str] = ()
+    ready: Weight | None = None  # for one pass
 
     @property
     def classes(self) -> int:
@@ -40,8 +43,19 @@ class Head:
     def per_row(self) -> Named:
         return {name: self.arrays[name] for name in PER_ROW if name in self.arrays}
 
+    @property
+    def weight(self) -> Weight:
+        if self.ready is not None:
+            return self.ready
+        arrays = {k: self.arrays[k] for k in ("weight", "scales", "biases") if k in self.arrays}
+        return Weight(arrays, self.quantization, self.arrays["x"].dtype)
+
+    def for_pass(self, chunk_rows: int, chunk_bytes: int, pacer: Pacer) -> "Head":
+        ready = self.weight.for_pass(self.arrays["x"], chunk_rows, chunk_bytes, pacer)
+        return Head(self.arrays, self.quantization, self.trained, ready)
+
     def updated(self, arrays: Named) -> "Head":
-        return Head(self.arrays | arrays, self.quantization, self.trained)
+        return Head(self.arrays | arrays, self.quantization, self.trained, self.ready)
 
     def rows(self, pick: Callable[[mx.array], mx.array]) -> "Head":
         return self.updated({name: pick(x) for name, x in self.per_row.items()})
@@ -53,16 +67,19 @@ class Head:
         if bias is not None and bias.dtype == x.dtype and not (self.quantization or "norms" in a):
             product, bias = mx.addmm(bias, x, a["weight"].T), None  # rounds once, as nn.Linear
         else:
-            product = self._matmul(x, transpose=True)
+            product = self.weight.times(x, transpose=True)
         if "up" in a:
             product = mx.addmm(product, self._down().astype(x.dtype), a["up"].astype(x.dtype))
         logits = product * self._gain().astype(x.dtype) if "norms" in a else product
         return logits if bias is None else logits + bias, product
 
     def backward(
-        self, product: mx.array, dlogits: mx.array, wanted: Collection[str]
+        self, product: mx.array, dlogits: mx.array, wanted: Collection[str], share: float | None
     ) -> tuple[Named, mx.array]:
-        """This chunk's part of the gradients but `dense`'s, and the product's gradient."""
+        """This chunk's part of the gradients but `dense`'s, and the product's gradient.
+
+        With a `share` of the classes, that of x is sparse.
+        """
         a, x, grads, ones = self.arrays, self.arrays["x"], {}, mx.ones((len(dlogits), 1))
         if "bias" in wanted:
             grads["bias"] = sum_over_rows(dlogits, ones)[:, 0]
@@ -74,7 +91,7 @@ class Head:
 
         dproduct = dz * self._gain().astype(x.dtype) if "norms" in a else dz
         if "x" in wanted:
-            grads["x"] = self._matmul(dproduct, transpose=False)  # (n, H)
+            grads["x"] = sparse.times(dproduct, self.weight, share or 1)  # (n, H)
         if "up" in wanted:
             grads["up"] = sum_over_rows(dproduct, self._down()).T
         if "up" in a:
@@ -100,17 +117,14 @@ class Head:
         """With DoRA's: that of each row of the adapted weight, a block of classes at a time."""
         if "magnitude" not in self.arrays:
             return self
-        names = "weight", *self._factors(), "first", "up"
+        names = *self.weight.arrays, "first", "up"
         a = {name: mx.stop_gradient(self.arrays[name]) for name in names}
         # A block takes four float32 arrays.
         block = max(max_bytes // (16 * len(a["first"])), 1) if max_bytes else self.classes
         pacer, norms = Pacer(), list[mx.array]()
         for start in range(0, self.classes, block):
             a, classes = pacer.after(a, norms[-1:], ALL), slice(start, start + block)
-            weight = a["weight"][classes]
-            if self.quantization:
-                factors: Any = {name: a[name][classes] for name in self._factors()}
-                weight = mx.dequantize(weight, **factors, **self.quantization)
+            weight = self.updated(a).weight.of(classes).dense()
             norms.append(mx.linalg.norm(weight + a["up"][:, classes].T @ a["first"].T, axis=1))
         return self.updated({"norms": mx.concatenate(norms)})
 
@@ -134,17 +148,6 @@ class Head:
 
     def _gain(self) -> mx.array:
         return self.arrays["magnitude"] / self.arrays["norms"]
-
-    def _matmul(self, x: mx.array, transpose: bool) -> mx.array:
-        """`x @ weight.T`, or `x @ weight`."""
-        weight = self.arrays["weight"]
-        if self.quantization is None:
-            return x @ (weight.T if transpose else weight)
-        options = self._factors() | self.quantization
-        return mx.quantized_matmul(x, weight, transpose=transpose, **options)
-
-    def _factors(self) -> dict[str, Any]:
-        return {name: self.arrays[name] for name in ("scales", "biases") if name in self.arrays}
 
 
 def largest(x: mx.array) -> mx.array:

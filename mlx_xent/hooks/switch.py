@@ -9,10 +9,10 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from .. import arguments
 from ..heads import modules
-from ..logits.array import of_output
+from ..logits.array import checked, of_output
 from ..logits.reading import default_chunk_bytes
+from ..logits.recipe import Settings
 from ..logits.scope import scope
 from . import layers, sightings, transforms
 from .table import PROCESS, SEARCH, set_hooks
@@ -22,22 +22,22 @@ _LONE_RATIO = 8  # without an embedding, a head has this many times more outputs
 _DECODING = 8  # after this many single tokens in a row, a thread is taken to be generating
 
 
-def enable(*, max_logit_bytes: int | None = None) -> None:
+def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None = None) -> None:
     """From now on, a model's head gives a `Logits`, and MLX's functions follow its recipe.
 
     So a loss that is written with them stores no logits. Results stay MLX's, but for rounding.
 
     Args:
-        max_logit_bytes: As in `Logits`. A head whose output fits in one chunk is left alone. In a
-            second call, None keeps the first one's.
+        max_logit_bytes: As in `Logits`. A head whose output fits in one chunk is left alone.
+        sparse_gradient: As in `Logits`. In a second call, None keeps the first one's options.
 
     Example:
         >>> mlx_xent.enable()
         >>> loss = nn.losses.cross_entropy(model(inputs), targets).mean()
     """
     heads = layers.of_process or _Heads()
-    if max_logit_bytes is not None:
-        heads.max_logit_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
+    given = checked(None, max_logit_bytes, None, sparse_gradient)._asdict()
+    heads.settings = heads.settings._replace(**{k: x for k, x in given.items() if x is not None})
     layers.of_process = heads
     set_hooks(PROCESS, wanted=True)
     heads.note_step(is_decoding=False)
@@ -55,7 +55,7 @@ class _Heads:
     """Takes for a head what is about as wide as an embedding is long. A wrong guess costs time."""
 
     def __init__(self) -> None:
-        self.max_logit_bytes: int | None = None
+        self.settings = Settings()
         self.widths: Container[int] = range(sys.maxsize)
         self._lengths, self._hooked = set[int](), (False, 0)
         self._single_tokens: dict[int, int] = {}  # in a row, by thread
@@ -94,14 +94,14 @@ class _Heads:
         if y.shape[-1] <= hidden.shape[-1]:
             return y
         head_seen, now = sightings.seen(owner), scope.get()
-        chunk = self.max_logit_bytes or default_chunk_bytes(y.shape[-1] * y.itemsize)
+        chunk = self.settings.max_logit_bytes or default_chunk_bytes(y.shape[-1] * y.itemsize)
         if y.nbytes <= chunk or y.size == y.shape[-1] or now.is_plain:
             return y
         is_training = now.updated is not None and not now.will_repeat
         if is_training:  # a reference model is called inside the derivative too
             is_training = _hold(now.updated, owner) if now.updated else owner.training
         watcher = sightings.Output(head_seen)
-        return of_output(y, hidden, head, layer, is_training, watcher, self.max_logit_bytes)
+        return of_output(y, hidden, head, layer, is_training, watcher, self.settings)
 
 
 def _hold(models: Any, layer: nn.Module) -> bool:

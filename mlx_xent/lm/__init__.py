@@ -17,6 +17,7 @@ __all__ = ["iterate_batches", "logits", "loss", "token_losses"]
 
 _IGNORED = -100
 _BOUNDS_PER_SHAPE = 8
+_OF_LOGITS = "max_logit_bytes", "precompute", "sparse_gradient"
 
 
 def loss(
@@ -52,12 +53,11 @@ def loss(
 def token_losses(model: nn.Module, inputs: mx.array, targets: mx.array, **options: Any) -> mx.array:
     """`cross_entropy(model(inputs), targets)`: one loss per token, and 0 for a target of -100.
 
-    `options` are those of `cross_entropy`, and `max_logit_bytes` and `precompute` of `Logits`.
+    `options` are those of `cross_entropy`, and `max_logit_bytes`, `precompute` and
+    `sparse_gradient` of `Logits`.
     """
     arguments.array("targets", targets, arguments.array("inputs", inputs).shape, "that of inputs")
-    costs = {
-        name: options.pop(name) for name in ("max_logit_bytes", "precompute") if name in options
-    }
+    costs = {name: options.pop(name) for name in _OF_LOGITS if name in options}
     found = logits(model, inputs)
     if not isinstance(found, Logits):
         raise ValueError(f"model returned a {type(found).__name__}; it needs to return logits.")

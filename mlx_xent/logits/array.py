@@ -46,6 +46,9 @@ class Logits(Subclass):
         precompute: Which gradients the forward pass takes while a chunk is at hand: "none",
             "hidden" or "all". It changes cost, never a result. By default "none" for an array
             or after `.eval()`, else "hidden" and those of the head's trainable parameters.
+        sparse_gradient: A share of the classes, such as 1/8, or None for the exact gradient. A
+            loss of class indices then takes only those exactly into the gradient of `hidden`,
+            which saves most of a matmul. It is for a model that has been trained already.
 
     Example:
         >>> logits = Logits(hidden, model.lm_head)
@@ -67,16 +70,17 @@ class Logits(Subclass):
         group: mx.distributed.Group | None = None,
         max_logit_bytes: int | None = None,
         precompute: Precompute | None = None,
+        sparse_gradient: float | None = None,
     ) -> None:
         group = modules.own_group(head) if group is None else group
-        settings = _checked(group, max_logit_bytes, precompute)
+        settings = checked(group, max_logit_bytes, precompute, sparse_gradient)
         recipe = _first_recipe(hidden, head, bias, settings, handle(head))
         self._become(recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap)))
 
     @staticmethod
     def of_call(layer: nn.Module, snapshot: nn.Module, hidden: mx.array) -> "Logits":
         """For a call of `layer`, which was then as `snapshot` is."""
-        settings = _checked(modules.own_group(snapshot), None, None)
+        settings = Settings(arguments.group(modules.own_group(snapshot)))
         return made(_first_recipe(hidden, snapshot, None, settings, layer))
 
     @property
@@ -110,6 +114,7 @@ class Logits(Subclass):
     group = property(lambda self: self._settings.group)
     max_logit_bytes = property(lambda self: self._settings.max_logit_bytes)
     precompute = property(lambda self: self._settings.precompute)
+    sparse_gradient = property(lambda self: self._settings.sparse_gradient)
 
     def replace(self, **options: Any) -> "Logits":
         """The same, with other keyword options."""
@@ -119,7 +124,7 @@ class Logits(Subclass):
         scale, softcap, *settings = (options.get(k, getattr(self, k)) for k in _OPTIONS)
         recipe = self.recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap))
         is_same = recipe is self.recipe and settings[0] is self.group
-        recipe = recipe.with_settings(**_checked(*settings)._asdict())
+        recipe = recipe.with_settings(**checked(*settings)._asdict())
         return made(recipe, handle(self) if is_same else None)
 
     def array(self) -> mx.array:
@@ -193,13 +198,13 @@ def of_output(
     layer: Any,
     is_training: bool,
     watcher: Watcher,
-    max_logit_bytes: int | None,
+    settings: Settings,
 ) -> mx.array:
     """`y`, which `head` has made of `hidden`, with its recipe. `head` is `layer` as it was."""
     parts = modules.take_apart(hidden, head, None)
     parts = parts if isinstance(head, nn.Module) else dataclasses.replace(parts, trained=())
     source = Source.of(parts, hidden, layer, is_training, watcher)
-    recipe = _of_source(source, Settings(max_logit_bytes=max_logit_bytes))
+    recipe = _of_source(source, settings)
     return made(recipe, y) if (recipe.shape, recipe.dtype) == (y.shape, y.dtype) else y
 
 
@@ -256,12 +261,13 @@ def _tell_stored(recipe: Recipe) -> None:
             watcher.was_stored()
 
 
-def _checked(group: Any, max_logit_bytes: Any, precompute: Any) -> Settings:
+def checked(group: Any, max_logit_bytes: Any, precompute: Any, sparse: Any) -> Settings:
     if max_logit_bytes is not None:
         max_logit_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
     if precompute is not None:
         arguments.choice("precompute", precompute, get_args(Precompute))
-    return Settings(arguments.group(group), max_logit_bytes, precompute)
+    sparse = arguments.sparse_gradient(sparse)
+    return Settings(arguments.group(group), max_logit_bytes, precompute, sparse)
 
 
 def _can_keep(recipe: Recipe) -> bool:

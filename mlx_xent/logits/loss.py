@@ -42,7 +42,9 @@ def loss_of_rows(
         return {"value": row_losses(terms, {name: a[name] for name in names})}
 
     kernel = Kernel(read, finish) if not whole and reader.first_cap is None else None
-    fn = RowFunction(forward, kernel, [reader.slope(coefficients)])
+    # Only a softmax is left for the mean to stand in for, if no other class has a target weight.
+    sparse = None if objective.has_spread else logits.sparse_share
+    fn = RowFunction(forward, kernel, [reader.slope(coefficients)], sparse=sparse)
     # With known statistics, the forward pass has no logits at hand.
     side = logits.with_settings(precompute="none") if whole else logits
     total = objective.options.reduction != "none"

@@ -71,6 +71,7 @@ class Settings(NamedTuple):
     group: mx.distributed.Group | None = None
     max_logit_bytes: int | None = None
     precompute: Precompute | None = None
+    sparse_gradient: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +116,11 @@ class Recipe:
     def is_half(self) -> bool:
         """Whether any part of it is in half precision."""
         return any(dtype.size <= 2 for dtype in self.dtypes)
+
+    @property
+    def sparse_share(self) -> float | None:
+        """With a second head, such as an adapter's, a hidden state may be a trained weight's."""
+        return self.settings.sparse_gradient if len(self.projections) == 1 else None
 
     @property
     def stored_base(self) -> mx.array:

@@ -45,6 +45,8 @@ class RowFunction(NamedTuple):
     operands: Collection[Any] = ()
     # Whether it is a user's: its first output is unknown, and a second pass may find others.
     is_users: bool = False
+    # If the gradient of "value" may be sparse, the share of the classes that it takes exactly.
+    sparse: float | None = None
 
 
 class Inputs(NamedTuple):
@@ -73,6 +75,9 @@ def sweep(
     if (scale := _float16_scale(fn, inputs, wanted, cotangents, chunks[0].stop)) is not None:
         cotangents, sums.unscale = {name: c * scale for name, c in cotangents.items()}, 1 / scale
     few, many = (0, 0) if len(chunks) == 1 else (FEW, _between(inputs, chunks[0].stop, sums.dw))
+    share = fn.sparse if list(cotangents) == ["value"] else None
+    waiting = [head.updated(pacer.after(head.per_row, after, 0)) for head in inputs.heads]
+    ready = [head.for_pass(chunks[0].stop, inputs.chunk_bytes, pacer) for head in waiting]
     per_row = [inputs.rows, cotangents, *(head.per_row for head in inputs.heads)]
     outputs, step = list[Named](), after
 
@@ -80,7 +85,7 @@ def sweep(
         # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
         sliced = [{k: x[chunk] for k, x in arrays.items()} for arrays in per_row]
         rows, given, *xs = pacer.after(sliced, step, many)
-        heads = [head.updated(x) for head, x in zip(inputs.heads, xs, strict=True)]
+        heads = [head.updated(x) for head, x in zip(ready, xs, strict=True)]
         if i is not None and "counts" in rows and set(wanted.names) - set(PER_ROW):
             # In a sum over the rows, a NaN would get past its row's gradient of 0.
             zeroed = {k: mx.where(rows["counts"][:, None], x, 0) for k, x in xs[i].items()}
@@ -92,7 +97,7 @@ def sweep(
         found, grads = row_gradients(fn, logits, rows | inputs.shared, wanted, given)
         grads = pacer.after(grads, grads.values(), few)
         if i is not None:  # dx (n, H), and dz (n, V) for the weight's gradient
-            grads, dz = heads[i].backward(projected[i][1], grads["logits"], wanted.names)
+            grads, dz = heads[i].backward(projected[i][1], grads["logits"], wanted.names, share)
 
         step = sums.add(grads)
         if not after or fn.is_users:

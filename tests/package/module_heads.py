@@ -14,8 +14,6 @@ OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0}
 
 
 def make_base(kind, mode):
-    if mode == "affine" and mx.cuda.is_available() and mx.default_device() == mx.gpu:
-        pytest.skip("MLX 0.32.5's own affine quantized_matmul is wrong in float32 on Hopper GPUs")
     mx.random.seed(0)
     layer = nn.Linear(SIZE, CLASSES) if kind == "linear" else nn.Embedding(CLASSES, SIZE)
     return layer.to_quantized(mode=mode) if mode else layer
@@ -58,7 +56,8 @@ def compare(head, reduction, mask=None, max_rows=None):
     x = to_torch(model.hidden, grad=True)
     logits = torch_logits(head, x, exact, None if mask is None else x * to_torch(mask))
     if mask is None:
-        assert_near(getattr(head, "as_linear", head)(model.hidden), logits, 1e-5)
+        with mx.stream(mx.cpu):  # MLX 0.32.5's quantized matmul is wrong in float32 on Hopper GPUs
+            assert_near(getattr(head, "as_linear", head)(model.hidden), logits, 1e-5)
     want = torch_loss(logits, to_torch(targets), **options).square().sum()
     want.backward()
 

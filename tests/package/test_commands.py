@@ -110,7 +110,7 @@ def test_bench_of_heads_and_steps(tuned, command, monkeypatch, request):
     mx.disable_compile(), request.addfinalizer(mx.enable_compile)
     data = json.loads(command("bench", "--json", "--rows", "1", "--head", "--step")[1])
     peaks = {(r["work"], r["loss"]): r["peak_bytes"] for r in data["heads"] + data["steps"]}
-    assert len(peaks) == 12 + 8
+    assert len(peaks) == 14 + 8
     if tuned == "cpu":  # on a GPU, the ballast outweighs such a head
         assert peaks["4-bit, 64 chunks", "mlx_xent"] < peaks["4-bit", "mlx"] - 64 * 512 * 2
         assert peaks["4-bit, a quarter count", "mlx_xent"] < peaks["4-bit, a quarter count", "mlx"]

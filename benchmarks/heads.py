@@ -1,0 +1,57 @@
+"""A head and its loss, forward plus backward, in turns with the same on stored logits."""
+
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_xent.commands import workloads
+
+from . import harness, openblas
+
+# Each line's work, as `workloads.head_steps` knows it, and what differs.
+LINES: dict[str, tuple[str, dict[str, Any]]] = {
+    "frozen": ("frozen", {}),
+    "frozen, not compiled": ("frozen", {"compiled": False}),
+    "frozen, quarter chunks": ("frozen", {"share_of_chunk": 1 / 4}),
+    "frozen, sparse at 1/8": ("frozen", {"sparse_gradient": 1 / 8}),
+    "frozen, a quarter count": ("a quarter count", {}),
+    "4-bit": ("4-bit", {}),
+    "trained": ("trained", {}),
+}
+
+
+def rivals(
+    work: str,
+    shape: tuple[int, ...],
+    dtype: mx.Dtype,
+    compiled: bool = True,
+    share_of_chunk: float | None = None,
+    **options: Any,
+) -> dict[str, harness.Rival]:
+    ours, stored = workloads.head_steps(work, shape, compiled, dtype)
+    size = harness.chunk_bytes(shape[2])
+    if share_of_chunk:
+        size = int(share_of_chunk * (size or 2048 * shape[2] * dtype.size))
+    steps = {"stored": stored, "mlx_xent": ours(size, **options)}
+    if options and not harness.ON_GPU:  # where MLX's own loss is too slow to be the rival
+        steps = {"exact": ours(size), "sparse": steps["mlx_xent"]}
+    return {name: partial(harness.measure_run, step) for name, step in steps.items()}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--shape", type=harness.shape, default=(8192, 2048, 128256))
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: the setting's")
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    openblas.restart_with_openblas()
+    results = harness.Results(args)
+    dtype = getattr(mx, args.dtype) if args.dtype else harness.head_dtype()
+    for line, (work, options) in LINES.items():
+        name = line + (f", {args.dtype}" if args.dtype else "")
+        results.race(partial(rivals, work, args.shape, dtype, **options), name, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
