@@ -36,6 +36,8 @@ def rivals(
     steps = {"stored": stored, "mlx_xent": ours(size, **options)}
     if options and not harness.ON_GPU:  # where MLX's own loss is too slow to be the rival
         steps = {"exact": ours(size), "sparse": steps["mlx_xent"]}
+    for step in steps.values():
+        mx.eval(step())  # which compiles
     return {name: partial(harness.measure_run, step) for name, step in steps.items()}
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -60,7 +61,7 @@ class Weight:
     def times(self, x: mx.array, transpose: bool) -> mx.array:
         """`x @ weight.T`, or `x @ weight`."""
         if self.quantization is None or (self.block is None and self._is_faulty()):
-            return x @ (self.dense().T if transpose else self.dense())
+            return x @ (self._transposed if transpose else self.dense())
         if self.block is None or not self._pays(len(x)):
             packed = self.arrays["weight"]
             return mx.quantized_matmul(x, packed, transpose=transpose, **self._packing())
@@ -72,6 +73,11 @@ class Weight:
             else:
                 parts = [sum(parts, (x[:, classes] @ w).astype(mx.float32))]  # (n, H)
         return mx.concatenate(parts, axis=1) if transpose else parts[0].astype(self.dtype)
+
+    @cached_property
+    def _transposed(self) -> mx.array:
+        """One for all chunks: mx.compile takes quadratic time to merge equal ops."""
+        return self.dense().T
 
     def _packing(self) -> dict[str, Any]:
         factors = {name: x for name, x in self.arrays.items() if name != "weight"}
