@@ -158,8 +158,12 @@ def with_vjp(function: Callable[..., Any], rule: Callable[..., Any]) -> Any:
     return custom
 
 
-def as_output(x: mx.array) -> mx.array:
-    """`x` behind an op of its own. After a bare stop_gradient, mx.vjp mixes up the cotangents."""
+def apart(x: mx.array) -> mx.array:
+    """`x` behind an op of its own, to pass through a transform.
+
+    mx.compile refuses an input that its function also captures, and mx.vjp mixes up the cotangents
+    after an output that is a bare stop_gradient.
+    """
     return with_vjp(lambda x: x, lambda _, grad, __: grad)(x)
 
 

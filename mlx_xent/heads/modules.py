@@ -52,7 +52,8 @@ def method_name(module: Any) -> str:
 
 def width(layer: nn.Module) -> int:
     """The outputs of a layer, or of the one inside an adapter. It is quick, and checks nothing."""
-    return len(layer.get("linear", layer.get("embedding", layer)).get("weight", ()))
+    base = layer if "weight" in layer else layer.get("linear", layer.get("embedding"))
+    return len(base.get("weight", ())) if isinstance(base, nn.Module) else 0
 
 
 def is_supported(module: Any) -> bool:

@@ -1,8 +1,8 @@
 """Hooks on MLX's transforms, which strip a `Logits` from their arguments and results.
 
-    the caller -> `call` packs -> MLX's transform -> `inside` unpacks -> the user's function
+    the caller -> `call` packs -> MLX's transform -> `Inside` unpacks -> the user's function
 
-and the other way round for the result. `inside` also sets the scope. What a transform returns is
+and the other way round for the result. `Inside` also sets the scope. What a transform returns is
 MLX's own object, so after `disable()` nothing is packed.
 """
 
@@ -10,8 +10,9 @@ import copy
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Container, Iterable
-from types import FunctionType
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -27,7 +28,9 @@ Function = Callable[..., Any]
 _DERIVATIVES = "grad", "value_and_grad", "vjp"
 NAMES = *_DERIVATIVES, "compile", "checkpoint", "vmap", "jvp", "export_function", "exporter"
 
-_PACKED = "_mlx_xent_packed"  # the keyword by which `call` tells `inside` that it is there
+_PACKED = "_mlx_xent_packed"  # the keyword by which `call` tells `Inside` that it is there
+_MAX_TRACES = 4  # of logits of one shape. With yet another recipe, they are stored.
+_SHOWN = "__class__", "__code__", "__defaults__", "__globals__", "__func__", "__self__"
 
 
 class Kind(NamedTuple):
@@ -53,7 +56,8 @@ def transform(name: str, original: Function) -> Function:
         if name in ("grad", "value_and_grad"):
             original(*args, **options)  # for its errors
         fn, kind = given[key], _kind(name, given)
-        given[key] = _insides.setdefault((id(fn), kind), _inside(fn, kind))
+        cls: Any = type(fn)
+        given[key] = _insides.setdefault((id(fn), kind), _disguise(cls)(Inside(fn, kind)))
         args, options = _as_call(given)
         return original(*args, **options)
 
@@ -76,11 +80,11 @@ def call(_: str, original: Function) -> Function:
 
     def hook(transformed: Any, /, *args: Any, **options: Any) -> Any:
         fn, made_by = function_in(transformed)
-        is_ours = type(fn) is FunctionType and fn.__code__ is _INSIDE
-        fn, kind = fn.parts if is_ours else (fn, None)
+        inside = fn._mlx_xent if issubclass(type(fn), _Disguised) else None
         is_ordinary = not options and _ORDINARY.issuperset(map(type, args))
-        if is_ordinary and kind is _SHAPELESS:  # such as an activation
+        if is_ordinary and inside and inside.kind is _SHAPELESS:  # such as an activation
             return original(transformed, *args)
+        fn = inside.fn if inside else fn
         if Candidate in map(type, args) and made_by == "stateless" and is_pure(fn):
             # It stays compiled. The function is run only if its result is returned.
             return followed(fn, original(transformed, *args, **options), args, options)
@@ -92,51 +96,88 @@ def call(_: str, original: Function) -> Function:
             if is_pure(fn):  # so its reads can merge with the caller's
                 args, options = replaced((args, options), _copied)
                 return fn(*args, **options)
-            if kind is None:
+            if not inside:
                 return twins.setdefault(transformed, mx.compile(fn))(*args, **options)
-        if kind is None:  # it is older than the hooks, and may be a vmap or a shapeless trace
+        if not inside:  # it is older than the hooks, and may be a vmap or a shapeless trace
             inner = now.in_derivative() if made_by == "derivative" else PLAIN
             return _within(inner, original, (transformed, *args), options)
-        if _scope(kind, now).is_plain:
+        if _scope(inside.kind, now).is_plain:
             return original(transformed, *args, **options)
-
-        if has_logits:  # but a gradient of logits is as large as they are
-            given = _by_place(args, options)
-            given |= pack({k: x for k, x in given.items() if k not in kind.free}, is_argument=True)
-            args, options = _as_call(given)
-        # mx.checkpoint calls the function again for its gradient, in this scope.
-        scopes = itertools.chain([now._replace(will_repeat=True)], itertools.repeat(now))
-        options[_PACKED] = scopes if kind.name == "checkpoint" else 1
+        args, options = _as_call(inside.packed(_by_place(args, options), has_logits))
         return unpack(original(transformed, *args, **options))
 
     return hook
 
 
-def _inside(fn: Function, kind: Kind) -> Function:
-    @functools.wraps(fn)
-    def inside(*args: Any, **options: Any) -> Any:
-        packed = options.pop(_PACKED, None)
-        if packed is None and layers.of_process is None:
-            return fn(*args, **options)
-        if kind.name in _DERIVATIVES and (heads := layers.of_process):
+@dataclass
+class _Aside:
+    """What goes around a transform that keeps no trace."""
+
+    scopes: Iterator[Scope]  # for each time that it calls the function
+    held: dict[Any, Any]  # arguments, by their place
+
+
+class Inside:
+    """A transform's function, and the two ends of the way to it."""
+
+    def __init__(self, fn: Function, kind: Kind) -> None:
+        self.fn, self.kind = fn, kind
+        self._traced = defaultdict[Any, set[Any]](set)  # recipes, by the shapes of their logits
+
+    def packed(self, given: dict[Any, Any], has_logits: bool) -> dict[Any, Any]:
+        """The arguments for the transform."""
+        name, now = self.kind.name, scope.get()
+        if name in _DERIVATIVES:  # a gradient of logits is as large as they are
+            held = {k: x for k, x in given.items() if has_logits and holds_logits(x)}
+            held = {k: _copied(x) for k, x in held.items() if k not in self.kind.free}
+            aside = _Aside(itertools.repeat(now.in_derivative()), held)
+            return given | dict.fromkeys(held) | {_PACKED: aside}
+        packed, labels = pack(given, is_argument=True) if has_logits else (given, ())
+        if name == "checkpoint":  # which calls the function again for its gradient
+            scopes = itertools.chain([now._replace(will_repeat=True)], itertools.repeat(now))
+            return packed | {_PACKED: _Aside(scopes, {})}
+        if labels and now.updated is None:  # a number in a recipe may differ in every step
+            traced = self._traced[tuple(label.shape for label in labels)]
+            if len(traced) < _MAX_TRACES:
+                traced.add(hash(labels))
+            packed = packed if hash(labels) in traced else given
+        return packed | {_PACKED: 1}
+
+    def run(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        name, aside = self.kind.name, options.pop(_PACKED, None)
+        if name in _DERIVATIVES and (heads := layers.of_process):
             heads.note_step(is_decoding=False)
-        inner = _scope(kind, scope.get())
-        if kind.name == "checkpoint":
-            inner = PLAIN if packed is None else next(packed)
-        if packed is None:
-            return _within(inner, fn, args, options)
-        result = _within(inner, fn, *unpack((args, options)))
+        if aside is None:  # the hooks are off, or MLX has called it past `call`
+            inner = PLAIN if name == "checkpoint" else _scope(self.kind, scope.get())
+            return _within(inner if layers.of_process else scope.get(), self.fn, args, options)
+        given = _by_place(args, options)
+        given = given | aside.held if name in _DERIVATIVES else unpack(given)
+        inner = scope.get() if name == "compile" else next(aside.scopes)
+        result = _within(inner, self.fn, *_as_call(given))
         # A derivative's first result is a scalar, or MLX's to refuse.
         is_loss_first = isinstance(result, tuple) and not holds_logits(result[:1])
-        if holds_logits(result) and (is_loss_first or kind.name not in _DERIVATIVES):
-            return pack(result, is_argument=False)
+        if holds_logits(result) and (is_loss_first or name not in _DERIVATIVES):
+            return pack(result, is_argument=False)[0]
         return result
 
-    vars(inside)["parts"] = fn, kind
-    return inside
+
+class _Disguised:
+    """Passes for the function, whose attributes a transform shows as its own."""
+
+    def __init__(self, inside: Inside) -> None:
+        functools.update_wrapper(self, inside.fn)
+        self._mlx_xent = inside
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        return self._mlx_xent.run(args, options)
 
 
-_INSIDE = _inside(print, Kind("")).__code__
+@functools.lru_cache(maxsize=256)
+def _disguise(cls: type) -> type[_Disguised]:
+    """With a property for each of its attributes, since MLX looks past `__getattr__`."""
+    names = [*_SHOWN, *(name for name in dir(cls) if not name.startswith("__"))]
+    shown = {k: property(lambda self, k=k: getattr(self._mlx_xent.fn, k)) for k in names}  # type: ignore[misc]
+    return type(cls.__name__, (_Disguised,), shown)
 
 
 def _scope(kind: Kind, outer: Scope) -> Scope:

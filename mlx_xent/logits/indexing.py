@@ -10,7 +10,7 @@ import numpy as np
 
 from ..compat.objects import handle
 from ..loop.read import Pick, Projection
-from . import reduced
+from . import patterns, reduced
 from .recipe import Leaf, Operand, Recipe, Shape, Step
 
 Items = tuple[Any, ...]
@@ -62,8 +62,14 @@ def take(_: Any, real: mx.array, z: Any, indices: mx.array, axis: int | None = -
         return None
     recipe, taken = replace(recipe, shape=real.shape), mx.broadcast_to(indices, real.shape)
     given = Operand(mx.stop_gradient(taken), (*z.recipe.row[:-1], real.shape[-1]))
-    step = Step(_take, (recipe.node, given), z.recipe.row)
+    step = Step(patterns.take, (recipe.node, given), z.recipe.row)
     return reduced.read(recipe.then(step, real.dtype), real)
+
+
+def take_from(_: Any, real: mx.array, z: Any, indices: Any, axis: int | None = None) -> Any:
+    """`mx.take`."""
+    is_index = axis is not None and isinstance(indices, int | mx.array) and z.recipe.projections
+    return z[(*[_ALL] * (axis % z.ndim), indices)] if axis is not None and is_index else None
 
 
 def put(recipe: Recipe, index: Any, value: Any) -> Recipe | None:
@@ -91,13 +97,13 @@ def of_stored(recipe: Recipe, move: Pick, real: mx.array) -> Recipe | None:
 
 
 def _elements(z: Any, real: mx.array, index: Any) -> mx.array | None:
-    """`z[rows, ..., classes]`, with an array for each axis and no more rows than `z` has."""
+    """`z[rows, ..., classes]`, with no slice, and no more rows than `z` has."""
     items = [_item(item) for item in index] if isinstance(index, tuple) else []
     if len(items) != z.ndim or real.size > z.recipe.n_rows:
         return None
-    if not all(isinstance(item, mx.array) for item in items):
+    if not all(isinstance(item, int | mx.array) for item in items):
         return None
-    *rows, classes = mx.broadcast_arrays(*items)
+    *rows, classes = mx.broadcast_arrays(*(mx.array(x) if type(x) is int else x for x in items))
     picked, column = z[tuple(rows)], real[..., None]
     found = take(None, column, picked, classes[..., None]) if hasattr(picked, "recipe") else None
     return None if found is None else found.squeeze(-1)
@@ -111,7 +117,8 @@ def _picked(recipe: Recipe, index: _Index) -> Recipe:
     def change(leaf: Leaf) -> Leaf:
         if isinstance(leaf, Projection):
             pick = lambda x: x.reshape(*leading, x.shape[-1])[rows]  # noqa: E731
-            return leaf.picked(pick, math.prod(shape), may_repeat)
+            key = None if may_repeat else repr((leading, rows))
+            return leaf.picked(pick, math.prod(shape), may_repeat, key)
         if leaf.row is None:
             return leaf
         return replace(leaf, array=leaf.array.reshape(*leading, *leaf.row)[rows])
@@ -169,10 +176,6 @@ def _edited(x: mx.array, value: float, *items: Any) -> mx.array:
     x = handle(x)
     x[items] = value
     return x
-
-
-def _take(x: mx.array, indices: mx.array) -> mx.array:
-    return mx.take_along_axis(x, indices, -1)
 
 
 def _as_rows(x: mx.array, row: Shape) -> mx.array:

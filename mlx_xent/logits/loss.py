@@ -64,17 +64,21 @@ def read_rows(rows: Rows, coefficients: Named) -> tuple[Named, mx.array | None]:
 def mlx_loss(
     logits: Recipe, targets: mx.array, weights: mx.array | None = None, **options: Any
 ) -> mx.array:
-    """The loss by MLX's rules: of this rank's classes, and a negative target wraps.
-
-    MLX reads some other number for a target outside the classes, and people mask that row's loss
-    afterwards. So it has to be finite.
-    """
+    """The loss by MLX's rules, of this rank's classes."""
     *leading, classes = logits.shape
-    targets = targets.astype(mx.int64)
-    targets = mx.clip(mx.where(targets < 0, targets + classes, targets), 0, classes - 1)
-    given = Options(ignore_index=None, **options), targets, weights
+    given = Options(ignore_index=None, **options), wrapped(targets, classes), weights
     objective = Objective.checked(logits.shape, logits.dtype, len(leading), classes, *given)
     return loss_of_rows(logits, objective, Shard(classes, classes))
+
+
+def wrapped(targets: mx.array, classes: int) -> mx.array:
+    """In MLX a negative target wraps, and one outside the classes reads some other number.
+
+    People mask that row's loss afterwards, so it has to be finite.
+    """
+    targets = targets.astype(mx.int64)
+    targets = mx.where(targets < 0, targets + classes, targets)
+    return mx.stop_gradient(mx.clip(targets, 0, classes - 1))
 
 
 def shard_statistics(logits: Recipe, objective: Objective, shard: Shard) -> Statistics:

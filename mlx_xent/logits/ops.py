@@ -37,9 +37,14 @@ _ELEMENTWISE = """
 """
 # With any other keyword, such as a stream, an op is left to MLX.
 _OPTIONS = """
-    axis keepdims dtype shape start_axis end_axis indices_or_sections indices k precise a_min a_max
-    targets weights label_smoothing reduction
+    axis keepdims dtype shape start_axis end_axis indices_or_sections indices k precise targets
+    weights label_smoothing reduction
 """
+# A step has no keywords.
+_BY_PLACE: dict[str, dict[str, Any]] = {
+    "clip": {"a_min": None, "a_max": None},
+    "nan_to_num": {"nan": 0.0, "posinf": None, "neginf": None},
+}
 
 
 def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe | None:
@@ -99,8 +104,17 @@ def _split(_: Op, parts: Arrays, z: Any, indices_or_sections: Any, axis: int = 0
 def _reduce(op: Op, real: mx.array, z: Any, axis: Any = None, keepdims: bool = False) -> Any:
     recipe, name, axes = z.recipe.unfused(), op.__name__, _axes(z, axis)
     is_total = len(axes) == z.ndim and name in ("sum", "mean")
-    if not recipe.projections or not (is_total or axes == [z.ndim - 1]):
+    if (
+        not recipe.projections
+        or z.ndim - 1 not in axes
+        or (name == "logsumexp" and not is_float(z))
+    ):
         return None
+    if len(axes) > 1 and not is_total:
+        if name not in ("sum", "mean") or not is_float(z):
+            return None
+        rows = getattr(z.astype(accumulator(z.dtype)), name)(-1, keepdims=True)
+        return op(handle(rows), axes, keepdims).astype(real.dtype)
     # A sum of the logits themselves is a metric, and one of their exponentials a softmax's.
     is_loss = isinstance(z.recipe.base, Step) and z.recipe.base.name != "exp"
     is_loss = is_loss and name in ("sum", "mean")
@@ -135,7 +149,7 @@ def _topk(op: Op, real: mx.array, z: Any, k: int, axis: int | None = -1) -> mx.a
 
 
 def _along_classes(z: Any, axis: Any, real: mx.array, fn: Op, *args: Any) -> Recipe | None:
-    if not (recipe := z.recipe).projections or _axes(z, axis) != [z.ndim - 1]:
+    if not (recipe := z.recipe).projections or not is_float(z) or _axes(z, axis) != [z.ndim - 1]:
         return None
     step = Step(fn, (recipe.node, *args), recipe.row)
     return replace(recipe, shape=real.shape).then(step, real.dtype)
@@ -160,8 +174,10 @@ def _cross_entropy(
         return op(z, targets, weights, axis, label_smoothing, reduction)
     if not mx.issubdtype(targets.dtype, mx.integer) or not isinstance(weights, mx.array | None):
         return None
-    options = {"label_smoothing": label_smoothing, "reduction": reduction}
-    return mlx_loss(z.recipe, targets, weights, **options).astype(real.dtype)
+    options = {"label_smoothing": float(label_smoothing), "reduction": reduction}
+    loss = mlx_loss(z.recipe, targets, weights, **options).astype(real.dtype)
+    is_bare = weights is None and not label_smoothing and reduction == "none"
+    return reduced.of_loss(loss, z.recipe, targets) if is_bare else loss
 
 
 def _axes(z: mx.array, axis: Any) -> list[int]:
@@ -179,10 +195,11 @@ RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["reshape", "flatten", "unflatten", "squeeze", "expand_dims"], _reshape),
     **dict.fromkeys(["sum", "mean", "max", "min", "logsumexp", "argmax", "argmin"], _reduce),
     **dict.fromkeys(["all", "any"], _reduce),
-    "astype": _cast,
+    **dict.fromkeys(["astype", "asarray", "contiguous"], _cast),
     "split": _split,
     "__getitem__": indexing.get,
     "take_along_axis": indexing.take,
+    "take": indexing.take_from,
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "topk": _topk,
@@ -193,10 +210,11 @@ RULES: dict[str, Callable[..., Any]] = {
 def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """What the rule for `name` makes of `real`, which is `op(*args, **options)`."""
     rule = RULES[name]
+    options = {k: x for k, x in options.items() if k != "stream" or x is not None}
+    for key, default in list(_BY_PLACE.get(name, {}).items())[len(args) - 1 :]:
+        args += (options.pop(key, default),)
     if options and not options.keys() <= set(_OPTIONS.split()):
         return None
-    if name == "clip":
-        args, options = (*args, *(options[k] for k in ("a_min", "a_max") if k in options)), {}
     if not isinstance(real, mx.array):  # NotImplemented, or the parts of a split
         return rule(op, real, *args, **options) if rule is _split and _is_logits(args[0]) else None
     if not any(map(_is_logits, args if rule is _elementwise else args[:1])):

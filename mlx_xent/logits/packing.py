@@ -6,14 +6,14 @@ another, and a list. The first one's list has the arrays of them all.
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..compat.arithmetic import is_float
-from ..compat.autodiff import as_output
+from ..compat.autodiff import apart
 from ..heads.head import Head
 from ..loop.read import Projection, Source
 from .array import Logits, has_head, made
@@ -43,22 +43,22 @@ def holds_logits(tree: Any) -> bool:
     return isinstance(tree, (tuple, list)) and any(map(holds_logits, tree))
 
 
-def pack(tree: Any, *, is_argument: bool) -> Any:
-    """The reads of an argument still sum their gradients with those of the caller."""
-    parcel = _Parcel(is_argument)
+def pack(tree: Any, *, is_argument: bool) -> tuple[Any, tuple["_Label", ...]]:
+    """The new tree and its texts. An argument's reads still sum gradients with the caller's."""
+    parcel, labels = _Parcel(is_argument), []
 
     def packed(x: Any) -> Any:
         if not has_head(x):
             return x
         is_first, place = not parcel.parts, parcel.add(x.recipe)
         label = _Label(f"{place} of {parcel.parts}")
-        label.parts, label.place = parcel.parts, place
+        label.parts, label.place, label.shape = parcel.parts, place, x.shape
+        labels.append(label)
         return label, parcel.arrays if is_first else []
 
     tree = replaced(tree, packed)
-    if not is_argument:
-        parcel.arrays[:] = map(as_output, parcel.arrays)
-    return tree
+    parcel.arrays[:] = map(apart, parcel.arrays)
+    return tree, tuple(labels)
 
 
 def unpack(tree: Any) -> Any:
@@ -86,6 +86,7 @@ class _Part(NamedTuple):
 class _Label(str):
     parts: list[tuple[Any, ...]]
     place: _Part
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class _Origin:
     is_training: bool
     layer: nn.Module | None = field(repr=False)
     watcher: Any = field(repr=False)
-    outer: Projection | None = field(repr=False)
+    note: Any = field(repr=False)  # for an argument, the way to its source
 
 
 class _Parcel:
@@ -133,9 +134,9 @@ class _Parcel:
             source.is_training,
             source.layer if isinstance(source.layer, nn.Module) else None,
             source.watcher,
-            x if self.is_argument else None,
+            x.noter() if self.is_argument else None,
         )
-        return _projection, origin, source.token if origin.outer else None, *head.arrays.values()
+        return _projection, origin, source.token if origin.note else None, *head.arrays.values()
 
 
 def _build(parts: list[tuple[Any, ...]], arrays: list[mx.array]) -> list[Any]:
@@ -154,7 +155,7 @@ def _step(fn: Callable[..., mx.array], row: Any, *args: Any) -> Step:
 def _projection(origin: _Origin, token: mx.array, *arrays: mx.array) -> Projection:
     head = Head(dict(zip(origin.names, arrays, strict=True)), origin.quantization, origin.trained)
     x, layer = head.arrays["x"], head.arrays["weight"] if origin.layer is None else origin.layer
-    if (outer := origin.outer) is None:
-        return Projection(Source.of(head, x, layer, origin.is_training, origin.watcher), len(x))
-    source = replace(outer.source, head=head, hidden=x, layer=layer, token=token, note=outer.note)
-    return Projection(source, len(x))
+    same = head, x, layer, origin.is_training, origin.watcher
+    return Projection(
+        Source(*same, token, origin.note) if origin.note else Source.of(*same), len(x)
+    )

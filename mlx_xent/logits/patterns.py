@@ -23,13 +23,18 @@ class LogProbability(NamedTuple):
     targets: mx.array  # (*leading)
 
 
+def take(x: mx.array, indices: mx.array) -> mx.array:
+    """The step that gathers along the classes."""
+    return mx.take_along_axis(x, indices, -1)
+
+
 def log_probability(recipe: Recipe) -> LogProbability | None:
     """What `recipe`, which is shaped `(*leading, 1)`, is the log-probability of."""
     if recipe.shape[-1] != 1 or mx.float64 in recipe.dtypes:
         return None
     a, b = _args(recipe.node, _MINUS) or (recipe.node, None)
     for sign, gather, other in (1, _bare(a), b), (-1, _bare(b), a):
-        if not (args := _args(gather, ["_take"])):
+        if not (args := _args(gather, ["take"])):
             continue
         y, index, row = _bare(args[0]), args[1], gather.row
         y = _normalized(y, row) if other is None else y if _is_lse(other, y, row) else None

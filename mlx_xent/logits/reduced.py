@@ -10,13 +10,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float
 from ..compat.objects import Subclass, handle, overwrite, until_evaluated
 from ..loop.chunks import RowFunction
-from .loss import mlx_loss
-from .patterns import log_probability
+from .loss import mlx_loss, wrapped
+from .patterns import log_probability, take
 from .reading import by_chunks, map_rows
-from .recipe import MAX_STEPS, Recipe, Step
+from .recipe import MAX_STEPS, Operand, Recipe, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +71,12 @@ def read(recipe: Recipe, real: mx.array, is_loss: bool = False) -> mx.array:
 def combined(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.array | None:
     """`real`, which is an element-wise `op` of `args`, some of which have a reading."""
     known = [(x, found) for x in args if (found := reading(x))]
-    first = known[0][1].recipe
+    first = max((found.recipe for _, found in known), key=lambda recipe: len(recipe.projections))
     leading = first.shape[:-1]
     is_flat = real.shape == leading
     for x, found in known:
         is_aligned = leading == (x.shape if is_flat else x.shape[:-1]) == found.recipe.shape[:-1]
-        if not is_aligned or not found.recipe.reads_as(first) or not first.reads_as(found.recipe):
+        if not is_aligned or not found.recipe.reads_as(first):
             return None
     if not is_flat and real.shape[:-1] != leading:
         return None
@@ -99,10 +100,24 @@ def combined(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.
 
 
 def converted(real: mx.array, x: Reduced) -> mx.array | None:
-    """`real`, which is `x` in another dtype, or with or without its last axis of 1."""
+    """`real`, which is `x` in another dtype or shape."""
     found = reading(x)
     assert found is not None
-    shape = found.recipe.shape
-    if real.shape != shape and (*real.shape, 1) != shape:
-        return None
-    return Reduced(real, Reading(found.recipe.cast(real.dtype).unfused(), found.run))
+    recipe = found.recipe.cast(real.dtype).unfused()
+    if recipe.shape not in (real.shape, (*real.shape, 1)):
+        if recipe.shape[-1] > 1 or real.size != x.size:
+            return None
+        recipe = replace(recipe, shape=real.shape if real.shape[-1:] == (1,) else (*real.shape, 1))
+    return Reduced(real, Reading(recipe, found.run))
+
+
+def of_loss(value: mx.array, logits: Recipe, targets: mx.array) -> mx.array:
+    """`value`, which is the cross-entropy of each row, so that it can meet a z-loss."""
+    wide, row = logits.cast(accumulator(logits.dtype)), logits.row
+    given = Operand(wrapped(targets, row[-1])[..., None], (*row[:-1], 1))
+    parts = (
+        Step(mx.array.logsumexp, (wide.node, -1, True), row),
+        Step(take, (wide.node, given), row),
+    )
+    recipe = replace(wide, shape=(*value.shape, 1)).then(Step(mx.array.__sub__, parts), wide.dtype)
+    return Reduced(value, Reading(recipe.cast(value.dtype).unfused(), object()))

@@ -4,7 +4,7 @@ The loop knows heads, chunks, pacing and gradients, and nothing about any loss. 
 n to a chunk, and a head takes H hidden units to V classes.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -17,6 +17,7 @@ from ..heads.head import FLOAT16_ROOM, PER_ROW, Head, largest, power_of_two
 from .weight_sum import WeightSum
 
 _TILE = 64  # rows; matmuls work in whole tiles
+_GROUP = 32  # chunks
 
 
 class Kernel(NamedTuple):
@@ -81,9 +82,8 @@ def sweep(
     per_row = [inputs.rows, cotangents, *(head.per_row for head in inputs.heads)]
     outputs, step = list[Named](), after
 
-    for chunk in chunks:
+    for sliced in _sliced(per_row, chunks):
         # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
-        sliced = [{k: x[chunk] for k, x in arrays.items()} for arrays in per_row]
         rows, given, *xs = pacer.after(sliced, step, many)
         heads = [head.updated(x) for head, x in zip(ready, xs, strict=True)]
         if i is not None and "counts" in rows and set(wanted.names) - set(PER_ROW):
@@ -157,9 +157,9 @@ class Gradients:
 
     def add(self, grads: Named) -> Arrays:
         for name, grad in grads.items():
-            parts = self.parts.get(name, [])
+            parts = self.parts.setdefault(name, [])
             if name in self.per_row:
-                self.parts[name] = [*parts, grad]
+                parts.append(grad)
             else:
                 self.parts[name] = [sum(parts, grad.astype(mx.result_type(grad, mx.float32)))]
         return [self.parts[name][-1] for name in grads]
@@ -197,6 +197,18 @@ def _float16_scale(
     # In a long chunk, leave room to scale the other factor of a sum over its rows.
     room = min(FLOAT16_ROOM, 2.0**29 / n)
     return mx.stop_gradient(power_of_two(room / bound.astype(mx.float32)))
+
+
+def _sliced(per_row: list[Named], chunks: list[slice]) -> Iterator[list[Named]]:
+    """Each chunk's rows. mx.compile compares all slices of an array, so they go by groups."""
+
+    def cut(tree: list[Named], start: int, stop: int) -> list[Named]:
+        return [{name: x[start:stop] for name, x in arrays.items()} for arrays in tree]
+
+    for group in (chunks[i : i + _GROUP] for i in range(0, len(chunks), _GROUP)):
+        first = group[0].start
+        rows = cut(per_row, first, group[-1].stop) if len(chunks) > _GROUP else per_row
+        yield from (cut(rows, chunk.start - first, chunk.stop - first) for chunk in group)
 
 
 def _slices(n_rows: int, most: int) -> list[slice]:

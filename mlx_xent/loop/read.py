@@ -6,8 +6,9 @@ A read's rule only notes its cotangents. The source's rule runs after them all, 
 head's arrays are differentiated, and turns the notes into their gradients.
 """
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+import weakref
+from collections.abc import Callable, Collection, MutableMapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import mlx.core as mx
@@ -78,24 +79,44 @@ class Projection:
     n_rows: int
     picks: tuple[Pick, ...] = ()
     has_repeats: bool = False
+    # By a key that says which rows, so that reads of the same ones are seen to be.
+    _parts: MutableMapping[Any, "Projection"] = field(default_factory=weakref.WeakValueDictionary)
 
-    def picked(self, pick: Pick, n_rows: int, may_repeat: bool = False) -> "Projection":
-        return Projection(self.source, n_rows, (*self.picks, pick), self.has_repeats or may_repeat)
+    def picked(
+        self, pick: Pick, n_rows: int, may_repeat: bool = False, key: Any = None
+    ) -> "Projection":
+        new = Projection(self.source, n_rows, (*self.picks, pick), self.has_repeats or may_repeat)
+        return new if key is None else self._parts.setdefault(key, new)
 
     def rows_of(self, x: mx.array) -> mx.array:
         """From the source's rows (..., c) to these (N, c)."""
-        for pick in self.picks:
-            x = pick(x)
-        return x.reshape(self.n_rows, x.shape[-1])
+        return _rows(self.picks, self.n_rows, x)
 
-    def note(self, note: Note, causes: Arrays) -> None:
-        """Pass on to the source a note on these rows, or on some of them."""
-        rows_of, has_repeats = lambda x: note.rows_of(self.rows_of(x)), self.has_repeats
-        own = note._replace(rows_of=rows_of, has_repeats=has_repeats or note.has_repeats)
-        self.source.note(own, causes)
+    def noter(self) -> Callable[[Note, Arrays], None]:
+        """Passes on to the source a note on some of these rows. It keeps no array of the head's."""
+        picks, n_rows, has_repeats, outer = (
+            self.picks,
+            self.n_rows,
+            self.has_repeats,
+            self.source.note,
+        )
+
+        def note(note: Note, causes: Arrays) -> None:
+            rows_of = lambda x: note.rows_of(_rows(picks, n_rows, x))  # noqa: E731
+            outer(
+                note._replace(rows_of=rows_of, has_repeats=has_repeats or note.has_repeats), causes
+            )
+
+        return note
 
     def head(self, max_bytes: int | None = None) -> Head:
         return self.source.head.rows(self.rows_of).with_norms(max_bytes)
+
+
+def _rows(picks: tuple[Pick, ...], n_rows: int, x: mx.array) -> mx.array:
+    for pick in picks:
+        x = pick(x)
+    return x.reshape(n_rows, x.shape[-1])
 
 
 @dataclass(frozen=True)
@@ -143,7 +164,7 @@ class Read:
             joins = None if fixed.is_wide is None or drew else cancels
             for i, p in enumerate(fixed.projections):
                 if ("token", i) in wanted:
-                    p.note(Note(read, i, lambda x: x, False, joins), causes)
+                    p.noter()(Note(read, i, lambda x: x, False, joins), causes)
             names = [name for name in untagged("own", arrays) if ("own", name) in wanted]
             grads = tagged("own", read.gradients(Wanted(None, names)))
             # The outputs pass theirs on, to whatever `fn` has captured.

@@ -1,5 +1,9 @@
 """How many matmuls a head takes, and how much graph is built for it."""
 
+import io
+import re
+from collections import Counter
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -33,6 +37,17 @@ def per_chunk(head, loss, wrap, differentiate=True):
 
     step = mx.value_and_grad(function, (0, 1)) if differentiate else function
     return matmuls(wrap(step)(hidden, parameters)) / CHUNKS
+
+
+def test_no_array_is_sliced_for_every_chunk():
+    """mx.compile compares all the ops on one array with each other."""
+    hidden, targets, head = mx.ones((1024, 4)), mx.zeros(1024, mx.int32), nn.Linear(4, 8, False)
+    loss = lambda x: linear_cross_entropy(x, head.freeze(), targets, max_logit_bytes=1).sum()  # noqa: E731
+    mx.export_to_dot(text := io.StringIO(), *mx.value_and_grad(loss)(hidden))
+    names = dict(re.findall(r'(\d+) \[label ="(\w+)', text.getvalue()))
+    edges = re.findall(r'"(\w+)" -> (\d+)', text.getvalue())
+    users = Counter((x, names[op]) for x, op in edges if names[op] in ("Slice", "Transpose"))
+    assert 32 <= max(users.values()) <= 64
 
 
 def make(kind):

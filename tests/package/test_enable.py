@@ -186,6 +186,12 @@ def test_heads(name):
     assert_same(got, want)
 
 
+def test_a_layer_may_have_an_attribute_that_an_adapter_has():
+    model = Model()
+    model.embed.embedding, model.head.linear = [1], mx.ones(3)
+    assert_same(*both(lambda: cross_entropy(model(INPUTS), TARGETS)))
+
+
 def test_a_head_without_an_embedding():
     with enabled(1):
         assert isinstance(nn.Linear(4, 32)(mx.ones((2, 4))), Logits)

@@ -71,6 +71,17 @@ OTHERS = {
     "entropy": lambda z, t, m: -(mx.softmax(z, axis=-1) * nn.log_softmax(z)).sum(-1),
     "log of softmax": lambda z, t, m: mx.log(gather(nn.softmax(z), t)) - z[..., 0],
     "probabilities": lambda z, t, m: nn.losses.cross_entropy(z, mx.full(z.shape, 1 / z.shape[-1])),
+    "loss and z-loss": lambda z, t, m: (
+        nn.losses.cross_entropy(z, t) + mx.logsumexp(z, -1) ** 2 / 99
+    ),
+    "sliced twice": lambda z, t, m: mx.logsumexp(z[:, ::-1], -1) - gather(z[:, ::-1], t),
+    "reshaped back": lambda z, t, m: (
+        z.max(-1) - gather(z.flatten(0, 1), t.flatten()).reshape(t.shape)
+    ),
+    "per sequence": lambda z, t, m: (mx.softmax(z, -1) * z).sum(axis=(1, 2)),
+    "odd spellings": lambda z, t, m: mx.fast.cross_entropy(
+        mx.nan_to_num(mx.contiguous(mx.asarray(z)), posinf=9.0), t, stream=None
+    ),
     "a margin": lambda z, t, m: mx.clip(z, a_min=-1, a_max=None).mean(-1) - gather(z, t),
 }
 EVERY = FUSED | OTHERS | {"top-k": top_k_filtered}
@@ -176,11 +187,14 @@ def test_a_reference_model_takes_one_matmul(head):
     assert_same(got, want)
 
 
-def test_kl_takes_stocks_matmuls():
+@pytest.mark.parametrize("as_targets", [False, True])
+def test_distillation_takes_stocks_matmuls(as_targets):
     student, teacher = Model(0), Model(1)
 
     def loss(z, *_):
         p = mx.stop_gradient(teacher(INPUTS))
+        if as_targets:
+            return nn.losses.cross_entropy(z, mx.softmax(p, -1))
         p, q = (x - mx.logsumexp(x, axis=-1, keepdims=True) for x in (p, z))
         return nn.losses.kl_div_loss(q, p, axis=-1)
 
@@ -247,6 +261,20 @@ def test_a_masked_target_outside_the_classes_does_no_harm():
 )
 def test_what_only_looks_like_a_log_probability_is_not_taken_for_one(lookalike):
     assert_same(*both(lambda: step(Model(), lookalike)))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda z, t, m: nn.log_softmax(z)[1, mx.arange(8), t[1]],
+        lambda z, t, m: nn.log_softmax(z)[mx.arange(3), -1, t[:, -1]],
+        lambda z, t, m: nn.losses.cross_entropy(mx.take(z, mx.array([1, 1]), axis=1), t[:, :2]),
+        lambda z, t, m: nn.losses.cross_entropy(z, t, label_smoothing=False),
+        lambda z, t, m: gather(nn.log_softmax(mx.stop_gradient(z) > 0), t) * z.max(-1),
+    ],
+)
+def test_rarer_forms(loss):
+    assert_same(*both(lambda: step(Model(), loss)))
 
 
 def test_a_sum_that_overflows_in_mlx_still_does():

@@ -9,9 +9,11 @@ import pytest
 from mlx.core import jvp, vmap  # bound before the hooks are in place
 
 from mlx_xent import Logits
+from mlx_xent.compat.pacing import ballast_bytes
 
 from .enabled import CHUNK, CHUNKS, INPUTS, TARGETS, VOCAB, Model, assert_same, both, enabled
 from .graphs import matmuls
+from .memory import settled_memory
 
 pytestmark = pytest.mark.usefixtures("tuned")
 strict = pytest.mark.filterwarnings("error:mlx_xent")
@@ -121,7 +123,7 @@ def test_the_gradient_of_the_logits_themselves(options):
 
 @crossing
 @pytest.mark.parametrize("when", ["before", "after"])
-def test_a_compiled_function_is_traced_once_for_each_recipe(when):
+def test_a_compiled_function_is_traced_once_for_each_of_a_few_recipes(when):
     traces, model = [], Model()
     make = lambda: mx.compile(lambda z: traces.append(is_lazy(z)) or loss_of(z))  # noqa: E731
     compiled = make()
@@ -131,12 +133,15 @@ def test_a_compiled_function_is_traced_once_for_each_recipe(when):
         lambda z: z * 2,
         lambda z: z * 3,
         lambda z: z + 3,
+        lambda z: z + 4,  # and no more
+        lambda z: z + 5,
+        lambda z: z * 2,
     ]
     want = [loss_of(case(model(INPUTS))) for case in cases]
     with enabled():
         compiled = compiled if when == "before" else make()
         assert_same([compiled(case(model(INPUTS))) for case in cases], want)
-    assert traces == [True] * 4
+    assert traces == [True] * 4 + [False]
 
 
 @crossing
@@ -144,10 +149,38 @@ def test_a_compiled_model_gives_each_call_its_own_logits_and_is_plain_afterwards
     model = Model()
     with enabled():
         compiled = mx.compile(model)
+        assert isinstance(compiled, Model) and compiled.eval() is model and not compiled.training
         for tokens in INPUTS, TARGETS:
             assert is_lazy(z := compiled(tokens))
             assert_same(loss_of(z), loss_of(model(tokens).array()))
     assert type(compiled(INPUTS)) is mx.array
+
+
+@crossing
+def test_a_compiled_function_may_capture_the_head_of_its_argument():
+    model = Model()
+    run = lambda: mx.compile(lambda z: model.head.weight[z.argmax(-1)])(model(INPUTS))  # noqa: E731
+    assert_same(*both(run))
+
+
+@crossing
+def test_a_trace_keeps_no_hidden_states():
+    model, tokens = Model(size=64, vocab=128), mx.zeros((64, 64), mx.int32)
+    with enabled(1 << 20):
+        compiled = mx.compile(lambda z: nn.losses.cross_entropy(z, tokens).mean())
+        before = settled_memory()
+        mx.eval(compiled(model(tokens)))
+        assert settled_memory() - before < tokens.size * 64 * 4 / 2 + ballast_bytes()
+
+
+def test_a_derivative_may_edit_a_container_that_holds_logits():
+    def loss(temperature, batch):
+        batch["seen"] = True
+        return loss_of(batch.pop("z") / temperature)
+
+    with enabled():
+        mx.grad(loss)(mx.array(0.7), batch := {"z": Model()(INPUTS)})
+    assert batch == {"seen": True}
 
 
 @crossing
