@@ -64,6 +64,8 @@ def compare(job: Job, stock: Outcome, ours: Outcome) -> dict[str, float]:
     """How far apart the two runs are. Raises if it is more than rounding."""
     if job.mode == "generate":
         np.testing.assert_equal(ours.text(), stock.text())
+        if f"Generation: {job.steps} tokens" not in stock.stdout:
+            raise AssertionError("the generation ended early")
         return {}
     np.testing.assert_equal(len(stock.curve()), job.steps)
     np.testing.assert_allclose(ours.curve(), stock.curve(), rtol=0, atol=LOSS_TOLERANCE)

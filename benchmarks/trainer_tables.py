@@ -1,5 +1,6 @@
 """The tables of other people's programs, whose cells are stock MLX / through `run`."""
 
+import statistics
 from typing import Any
 
 Row = dict[str, Any]
@@ -24,13 +25,12 @@ def training(rows: list[Row]) -> str:
 
 
 def generation(rows: list[Row]) -> str:
-    table = [["", "tokens", "tokens per second", "ratio", "peak, MiB"]]
+    table = [["", "tokens", "tokens per second: median (range)", "peak, MiB"]]
     for row in rows:
         if row["mode"] == "generate":
             sides = row["stock"], row["run"]
-            stock, ours = (max(side["tokens_per_s"]) for side in sides)
-            rates = [f"{stock:.1f} / {ours:.1f}", f"{ours / stock:.3f}"]
-            table.append([_name(row), str(row["steps"]), *rates, _pair(sides, "peak_mib")])
+            rates = " / ".join(_spread(side["tokens_per_s"]) for side in sides)
+            table.append([_name(row), str(row["steps"]), rates, _pair(sides, "peak_mib")])
     return _markdown(table)
 
 
@@ -42,6 +42,10 @@ def _name(row: Row, *details: str) -> str:
 
 def _pair(sides: tuple[Row, Row], key: str) -> str:
     return " / ".join(f"{side[key]:.0f}" for side in sides)
+
+
+def _spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
 
 
 def _markdown(table: list[list[str]]) -> str:

@@ -5,6 +5,7 @@ It needs the packages that ci/trainers.sh installs: use build/venvs/trainers/bin
 
 import os
 import re
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -35,9 +36,8 @@ def jobs(smol: str, vision: str) -> list[Job]:
 
 
 def figures(job: Job, runs: list[Outcome]) -> dict[str, Any]:
-    """The best of each, since whatever disturbs a run only slows it."""
     row: dict[str, Any] = {
-        "cpu_s": round(min(run.cpu_s for run in runs), 1),
+        "cpu_s": round(statistics.median(run.cpu_s for run in runs), 1),
         "peak_mib": round(runs[0].peak_bytes / 2**20, 1),
     }
     if job.mode == "generate":

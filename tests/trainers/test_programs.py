@@ -40,4 +40,4 @@ def test_training(tmp_path, program, mode, flags):
 @pytest.mark.parametrize("program", ["mlx_lm generate", "mlx_vlm.generate"])
 def test_generation(tmp_path, program):
     stock, _ = both_ways(tmp_path, program, "generate", steps=16)
-    assert stock.text().count("<") >= 16
+    assert len(set(re.findall(r"<\d+>", stock.text()))) > 4  # so that the text is what is compared
