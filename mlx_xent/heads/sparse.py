@@ -23,13 +23,12 @@ def times(dz: mx.array, weight: Weight, share: float) -> mx.array:
     if k >= classes or not n:
         return weight.times(dz, transpose=False)
 
-    # The sums are matmuls, which accumulate in float32 on every device.
-    size = (mx.full((1, n), 1 / n, dz.dtype) @ mx.abs(dz))[0].astype(mx.float32)  # (V,)
+    size = mx.maximum(dz.max(0), -dz.min(0)).astype(mx.float32)  # (V,), without a copy of dz
     kept = mx.sort(mx.argpartition(-size, k - 1)[:k])  # (k,)
     is_rest = mx.ones(classes).at[kept].add(-1)  # (V,)
     size = size * is_rest
     shares = size * (_MEAN_SCALE / mx.maximum(size.sum(), 1e-30))
     mean = weight.times(shares.astype(dz.dtype)[None], transpose=False) / _MEAN_SCALE  # (1, H)
-    rest = dz @ is_rest.astype(dz.dtype)[:, None]  # (n, 1)
-    exact = weight.of(kept).times(mx.take(dz, kept, axis=1), transpose=False)
+    rest = dz @ is_rest.astype(dz.dtype)[:, None]  # (n, 1); a matmul sums in float32
+    exact = weight.of(kept).times(mx.take_along_axis(dz, kept[None], axis=1), transpose=False)
     return exact + rest * mean

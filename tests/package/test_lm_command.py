@@ -10,6 +10,8 @@ import mlx.core as mx
 import pytest
 
 from mlx_xent import __main__, lm
+from mlx_xent.commands import lora as lora_command
+from mlx_xent.heads import sparse
 
 from . import tiny_lm
 from .lm_commands import run  # noqa: F401
@@ -84,6 +86,16 @@ def test_it_writes_the_same_adapters(tuned, folder, calls, run, extra, compiled)
     )
     assert got == want
     assert (got["iters"], got["optimizer"]) == (4, "sgd")
+
+
+def test_sparse_gradient(tuned, folder, run, monkeypatch, capfd):
+    shares, times = set(), sparse.times
+    monkeypatch.setattr(sparse, "times", lambda *args: shares.add(args[-1]) or times(*args))
+    run(__main__.main, f"lora {FLAGS} --sparse-gradient 0.25 --train")
+    assert shares == {0.25}
+    with pytest.raises(SystemExit):
+        lora_command.run(["--sparse-gradient=2"])
+    assert "sparse_gradient is 2.0" in capfd.readouterr().err
 
 
 def test_testing_alone(tuned, folder, calls, run):

@@ -248,12 +248,18 @@ def test_a_console_script_on_the_path(tmp_path):
     assert refused.returncode == 2 and "other is not a Python script" in refused.stderr
 
 
+def test_sparse_gradient():
+    write("script.py", MODEL + "print(embedding.as_linear(embedding(tokens)).sparse_gradient)")
+    assert python(*RUN, "--sparse-gradient", "0.125", *CHUNKS, "script.py").stdout == "0.125\n"
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
         ("", "SCRIPT -m is required"),
         ("-m", "expected one argument"),
         ("--max-logit-bytes -1 script.py", "max_logit_bytes"),
+        ("--sparse-gradient 8 script.py", "sparse_gradient"),
         ("--other 1 script.py", "unrecognized arguments: --other"),
     ],
 )

@@ -40,7 +40,7 @@ def reference(hidden, head, targets, factors):
     dz = np.exp(z) / np.exp(z).sum(1, keepdims=True) - np.eye(CLASSES)[np.array(targets)]
     dz, parts = dz * factors[:, None], []
     for chunk in np.split(dz, ROWS // CHUNK_ROWS):
-        size = np.abs(chunk).sum(0)
+        size = np.abs(chunk).max(0)
         rest, kept = np.split(np.argsort(size), [-int(SHARE * CLASSES)])
         mean = size[rest] @ w[rest] / size[rest].sum()
         parts.append(chunk[:, kept] @ w[kept] + np.outer(chunk[:, rest].sum(1), mean))
