@@ -88,7 +88,7 @@ def main() -> None:
     for name, loss in () if args.decode else LOSSES.items():
         for compiled in True, False:
             work = name + ", compiled" * compiled
-            results.race(partial(loss_steps, loss, args.shape, compiled), work)
+            results.race(partial(loss_steps, loss, args.shape, compiled), work, rounds=5)
 
 
 if __name__ == "__main__":
