@@ -60,14 +60,14 @@ def js_div(
         m = beta * teacher + (1 - beta) * student
         js = beta * KL(teacher || m) + (1 - beta) * KL(student || m)
 
-    `beta` is strictly between 0 and 1. The other arguments and the result are as in `kl_div`.
+    `beta` is from 0 to 1. The formula is 0 at the ends, so, as in TRL's GKD, 0 gives
+    `kl_div(student, teacher)` and 1 the reverse. The other arguments are as in `kl_div`.
 
     Example:
         >>> loss = js_div(student, teacher, beta=0.1, reduction="mean")
     """
-    if not 1 / arguments.LARGEST <= arguments.number("beta", beta) < 1:
-        needs = "between 0 and 1. At either end JS is 0, and kl_div is the limit that others use"
-        arguments.reject("beta", f"is {beta}", needs)
+    if arguments.number("beta", beta) != 0 and not 1 / arguments.LARGEST <= beta <= 1:
+        arguments.reject("beta", f"is {beta}", f"0, or from {1 / arguments.LARGEST:.0e} to 1")
     return _divergence(student, teacher, float(beta), mask, reduction, max_rows)
 
 
@@ -85,14 +85,17 @@ def _divergence(
             arguments.reject("mask", f"has dtype {mask.dtype}", needs)
         mask = mx.stop_gradient(mask != 0)
     rows = {} if mask is None else {"mask": mask}
-    transforms = [(side.scale, side.softcap) for side in sides]
+    # For the reverse KL, the kernels' student is the teacher. Ours stays the loop's first head.
+    ours = int(beta == 1)
+    beta = None if beta in (0, 1) else beta
+    transforms = [(side.scale, side.softcap) for side in (sides[ours], sides[1 - ours])]
 
     def pair(a: Named) -> Pair:
         q, p = Side(a["student"], *transforms[0]), Side(a["teacher"], *transforms[1])
         return Pair(q, p, a.get("mask"), beta)
 
     def inputs(chunks: Arrays, a: Named) -> Named:
-        return {"student": chunks[0], "teacher": chunks[1]} | {name: a[name] for name in rows}
+        return {"student": chunks[ours], "teacher": chunks[1 - ours]} | {k: a[k] for k in rows}
 
     def forward(chunks: Arrays, a: Named) -> Named:
         return differentiable.divergence(pair, inputs(chunks, a))
@@ -102,11 +105,11 @@ def _divergence(
         backend = backends.select(given.student)
         if cotangent is None:
             return {"value": backend.divergence(given).value}, None
-        found, (dlogits, _) = backend.divergence_and_gradient(given, cotangent, (True, False))
-        return {"value": found.value}, dlogits
+        found, grads = backend.divergence_and_gradient(given, cotangent, (ours == 0, ours == 1))
+        return {"value": found.value}, grads[ours]
 
     # KL's gradient in the teacher has no bound.
-    slopes = [2 * sides[0].scale, None if beta is None else 2 * sides[1].scale]
+    slopes = [2 * side.scale if beta or i == ours else None for i, side in enumerate(sides)]
     fn, total = RowFunction(forward, Kernel(read), slopes), reduction != "none"
     value = map_rows(fn, sides, rows, counts=mask, max_rows=max_rows, total=total)["value"]
     if reduction != "mean":

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import warnings
 
 import mlx.core as mx
@@ -11,13 +12,15 @@ from .composed import Composed
 from .interface import Backend, Rows, Side
 
 reference = Composed()
+_first_use = threading.RLock()
 
 
 def current() -> Backend:
     """The back end for the default device."""
     forced = os.environ.get("MLX_XENT_BACKEND")
     if not forced:
-        return _tuned(on_gpu=mx.default_device() == mx.gpu)
+        with _first_use:  # or each thread would load it, and warn, for itself
+            return _tuned(on_gpu=mx.default_device() == mx.gpu)
     if forced != "composed":
         raise ValueError(f"MLX_XENT_BACKEND is {forced!r}; it needs to be 'composed' or unset.")
     return reference

@@ -1,12 +1,15 @@
 """Run mlx_lm.dwq, with its flags and target folders, without storing either model's logits."""
 
+import importlib
+import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -24,7 +27,27 @@ TOP_K = 1024  # the classes that a file of targets holds for each token
 
 
 def run(flags: list[str]) -> int:
-    return upstream.run("dwq", flags, replacements)
+    with ExitStack() as stack:
+        with suppress(ImportError, AttributeError):  # `upstream.run` says what is missing
+            module = importlib.import_module("mlx_lm.quant.dwq")
+            checked = partial(_quantize_student, module.quantize_model)
+            stack.enter_context(patch.object(module, "quantize_model", checked))
+        return upstream.run("dwq", flags, replacements)
+
+
+def _quantize_student(theirs: Any, model: nn.Module, config: Any, *args: Any, **asked: Any) -> Any:
+    """mlx-lm leaves a quantized layer as it is, whatever the flags say."""
+    has = config.get("quantization") or {}
+    for name in ("bits", "group_size") if has.get("mode", "affine") == "affine" else ("bits",):
+        if name in has and has[name] != asked.get(name, has[name]):
+            flag = "--" + name.replace("_", "-")
+            message = (
+                f"--model is already quantized with {flag} {has[name]}, so it cannot give a "
+                f"student with {flag} {asked[name]}. Pass an unquantized --model, or keep this one "
+                "as the teacher and name the student with --quantized-model."
+            )
+            sys.exit(upstream.stop(message))
+    return theirs(model, config, *args, **asked)
 
 
 def replacements(module: ModuleType) -> dict[str, Any]:

@@ -61,7 +61,7 @@ def run(
     try:
         importlib.import_module("mlx_lm")
     except ModuleNotFoundError as error:
-        return _stop(f"{command} needs mlx-lm, from the `lm` extra: {error}")
+        return stop(f"{command} needs mlx-lm, from the `lm` extra: {error}")
 
     with contextlib.ExitStack() as stack:
         stack.callback(switch.disable)
@@ -82,7 +82,7 @@ def run(
         except ModuleNotFoundError as error:
             if error.name != "datasets":
                 raise
-            return _stop(f"{command} reads this data with `datasets`: run `pip install datasets`.")
+            return stop(f"{command} reads this data with `datasets`: run `pip install datasets`.")
     if not special:
         print(summary(mx.get_peak_memory()), file=sys.stderr)
     return 0
@@ -120,6 +120,6 @@ def _say(message: str) -> None:
     print(f"mlx_xent: {message}", file=sys.stderr)
 
 
-def _stop(message: str) -> int:
+def stop(message: str) -> int:
     _say(message)
     return 2

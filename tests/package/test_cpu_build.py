@@ -298,3 +298,22 @@ def test_narrower_vectors(flag, tmp_path):
     command += ["-k", "cpu"]
     environment = os.environ | {"CXXFLAGS": flag, "MLX_XENT_CACHE": str(tmp_path)}
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
+
+
+def test_threads_that_start_together_load_it_once():
+    script = """
+import sys, sysconfig, threading, mlx_xent
+from mlx_xent.backends import cpu
+sys.setswitchinterval(1e-5)
+sysconfig.get_config_var = lambda name: None  # as while another thread sets it up
+loads, load, found = [], cpu.load, []
+cpu.load = lambda: loads.append(1) or load()
+threads = [threading.Thread(target=lambda: found.append(mlx_xent.backend())) for _ in range(4)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print(len(loads), *found)
+"""
+    cpu.load()  # so it is cached, and a second build would fail for want of a compiler
+    script = f"import mlx.core as mx; mx.set_default_device(mx.cpu)\n{script}"
+    environment = os.environ | {"PATH": "", "CXX": ""}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert result.stdout.split() == [b"1", *[b"cpu"] * 4], result.stderr

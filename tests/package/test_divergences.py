@@ -237,11 +237,31 @@ LOGITS = mx.zeros((2, 5))
         ({"mask": mx.ones(2)}, "mask has dtype"),
         ({"reduction": "batchmean"}, "reduction is 'batchmean'"),
         ({"max_rows": 1.5}, "max_rows is 1.5"),
-        ({"beta": 0}, "beta is 0.*kl_div"),
-        ({"beta": 1.0}, "beta is 1.0"),
+        ({"beta": -0.1}, "beta is -0.1"),
+        ({"beta": 1.5}, "beta is 1.5"),
         ({"beta": None}, "beta is None"),
     ],
 )
 def test_bad_arguments(options, message):
     with pytest.raises(ValueError, match=message):
         js_div(**{"student": LOGITS, "teacher": LOGITS} | options)
+
+
+@pytest.mark.parametrize("beta", [0, 1e-6, 1 - 1e-6, 1])
+def test_gkds_ends(lazy_backend, beta):
+    """There it is a KL, and the student still takes only its own two matmuls."""
+    heads = [nn.Linear(16, 301, bias=False).freeze() for _ in range(2)]
+    x, y = 4 * mx.random.normal((2, 6, 16))
+
+    def loss(x):
+        return js_div(Logits(x, heads[0], **STUDENT), Logits(y, heads[1], **TEACHER), beta=beta)
+
+    (value,), (grad,) = mx.vjp(loss, [x], [mx.ones(6)])
+    assert matmuls(value, grad) == 3
+    exact = to_torch(x, grad=True)
+    q = torch_z(exact @ to_torch(heads[0].weight).T, **STUDENT)
+    p = torch_z(to_torch(y) @ to_torch(heads[1].weight).T, **TEACHER)
+    want = torch_divergence(*((p, q) if beta == 1 else (q, p)), None if beta in (0, 1) else beta)
+    want.sum().backward()
+    assert_near(value, want, 1e-5)
+    assert_near(grad, exact.grad, 1e-5)

@@ -169,3 +169,14 @@ def test_its_peak_is_below_the_logits(run, monkeypatch, extra):
     mx.reset_peak_memory()
     run(__main__.main, f"dwq {FLAGS} {extra} --batch-size 8 --max-seq-length 65")
     assert mx.get_peak_memory() - before < 8 * 64 * 16384 * 2  # the student's, in bfloat16
+
+
+@pytest.mark.parametrize(
+    ("bits", "size", "flag"), [(8, 32, "--bits 8"), (2, 64, "--group-size 64")]
+)
+def test_a_model_that_is_already_quantized(run, bits, size, flag):
+    save_model("granite")
+    mlx_lm.convert("model", "teacher", quantize=True, q_bits=bits, q_group_size=size)
+    printed = run(__main__.main, f"dwq {FLAGS} --model teacher --mlx-path student", status=2)
+    assert f"already quantized with {flag}" in printed.err and "--quantized-model" in printed.err
+    assert not Path("student").exists()

@@ -5,7 +5,7 @@ import os
 import platform
 import subprocess
 import sys
-import sysconfig
+from importlib import machinery
 from pathlib import Path
 from types import ModuleType
 
@@ -66,7 +66,7 @@ def _key() -> str:
         build.MLX_VERSION,
         [build.stamp(path) for path in mlx_files],
         build.require("nanobind").__version__,
-        sysconfig.get_config_var("EXT_SUFFIX"),
+        machinery.EXTENSION_SUFFIXES[0],  # sysconfig is empty while another thread sets it up
         [path.read_bytes() for path in (*sorted(sources), build.FORMULA)],
         os.environ.get("CXXFLAGS"),
         platform.libc_ver(),
