@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -14,15 +15,16 @@ from .compat.autodiff import Arrays, Named
 from .logits.array import whole_recipe
 from .logits.loss import read_rows
 from .logits.reading import map_rows
-from .logits.recipe import Recipe
+from .logits.recipe import Operand, Recipe, Step
+from .logits.reduced import Reading, Reduced
 from .loop.chunks import Kernel, RowFunction
-from .rows import differentiable
+from .rows import differentiable, several
 from .rows.formula import Objective, terms_of
 from .rows.options import Options
 
 
 class TokenStats(NamedTuple):
-    """Each is shaped like the logits without their last axis."""
+    """Each is shaped like the logits without their last axis, but `logprob` like the targets."""
 
     logprob: mx.array | None
     logsumexp: mx.array
@@ -47,8 +49,9 @@ def token_stats(
 
     Args:
         logits: Shaped `(..., classes)`.
-        targets: Class indices shaped `(...)`. Without them, `logprob` is None.
-        ignore_index: Rows with this target give 0 in all four, and no gradient.
+        targets: Class indices shaped `(...)`, or `(..., K)` for several in each row, which may
+            repeat. Without them, `logprob` is None.
+        ignore_index: This target gives 0 and no gradient. So do all four in a row with no other.
         max_rows: As in `cross_entropy`.
 
     Returns:
@@ -61,6 +64,8 @@ def token_stats(
     """
     side = whole_recipe("logits", logits)
     options = Options(ignore_index=ignore_index, max_rows=max_rows)
+    if targets is not None and arguments.array("targets", targets).ndim == len(side.shape):
+        return _several(side, targets, options)
     if targets is None:
         names, labels = ["lse", "entropy"], mx.full(side.shape[:-1], ABSENT)
     else:
@@ -156,6 +161,30 @@ def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
 
     found = map_rows(_gathering(forward, side, k), [side], {})
     return found["values"], found["indices"]
+
+
+def _several(side: Recipe, targets: mx.array, options: Options) -> TokenStats:
+    if targets.shape[:-1] != side.shape[:-1] or not (k := targets.shape[-1]):
+        needs = f"{side.shape[:-1]}, with or without one more axis of at least one class"
+        arguments.reject("targets", f"has shape {targets.shape}", needs)
+    ids, transform = _labels(targets, side, options), (side.scale, side.softcap)
+
+    def forward(chunks: Arrays, a: Named) -> Named:
+        return several.terms(chunks[0], a["ids"], *transform)
+
+    slope = 2 * side.scale * max(math.log(side.shape[-1] + 3), k)
+    fn = RowFunction(forward, None, [slope], has_value=False, cancels=["lse"])
+    counts = several.row_labels(ids) != IGNORED
+    found = map_rows(fn, [side], {"ids": ids}, counts=counts, max_rows=options.max_rows)
+    logprob = found["logprob"]
+    if side.projections and options.max_rows is None and logprob.size:
+        # What is made of it, down to one number a row, can then take its gradient in one pass.
+        step = Step(
+            several.logprob, (side.base, Operand(ids, (*side.row[:-1], k)), *transform), side.row
+        )
+        recipe = replace(side, shape=logprob.shape).then(step, logprob.dtype)
+        logprob = Reduced(logprob, Reading(replace(recipe, dtypes=side.dtypes), object()))
+    return TokenStats(logprob, found["lse"], found["entropy"], found["argmax"])
 
 
 def _labels(targets: mx.array, side: Recipe, options: Options) -> mx.array:

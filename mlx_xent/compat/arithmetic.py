@@ -27,6 +27,15 @@ def accurate_sum(x: mx.array) -> mx.array:
     return x.sum(-1)
 
 
+def places(x: mx.array) -> tuple[mx.array, mx.array]:
+    """Where each element comes in a sort of the last axis, and where the first equal one does."""
+    order, place = mx.argsort(x, -1), mx.arange(x.shape[-1])
+    ordered = mx.take_along_axis(x, order, -1)
+    first = mx.cummax(mx.where(ordered != mx.roll(ordered, 1, -1), place, 0), -1)
+    own = mx.argsort(order, -1).astype(mx.int32)
+    return own, mx.take_along_axis(first, own, -1)
+
+
 def weigh(weight: mx.array, x: mx.array) -> mx.array:
     """`weight * x`, in which `0 * inf` is 0 and NaN stays NaN."""
     # Not `&`, which under vmap does not broadcast an unmapped operand.

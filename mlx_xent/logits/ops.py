@@ -230,5 +230,8 @@ def _of_reduced(rule: Op, op: Op, real: mx.array, args: Any, options: Any) -> mx
     if rule is _elementwise:
         is_known = not options and all(isinstance(x, _OPERANDS) for x in args)
         return reduced.combined(op, real, args) if is_known and any(map(reading, args)) else None
+    if rule is _reduce and op.__name__ in ("sum", "mean", "logsumexp") and reading(args[0]):
+        axis = args[1] if len(args) > 1 else options.get("axis")
+        return reduced.summed(op, real, args[0], _axes(args[0], axis))
     is_same = indexing.moves_nothing(args[1]) if rule is indexing.get else rule in (_cast, _reshape)
     return reduced.converted(real, args[0]) if is_same and reading(args[0]) else None

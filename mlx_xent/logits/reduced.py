@@ -99,6 +99,22 @@ def combined(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.
     return Reduced(real, Reading(recipe, runs.pop()))
 
 
+def summed(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) -> mx.array | None:
+    """`real`, which reduces `x` along these axes. One number a row may be a loss."""
+    found = reading(x)
+    assert found is not None
+    recipe = found.recipe
+    if recipe.shape != x.shape or x.shape[-1] == 1 or x.ndim - 1 not in axes:
+        return None
+    if len(axes) > 1 and x.itemsize <= 2:  # it would round twice
+        return None
+    rows = replace(recipe, shape=(*x.shape[:-1], 1))
+    rows = rows.then(Step(op, (recipe.node, -1, True), recipe.row), real.dtype)
+    if len(axes) == 1:
+        return read(rows, real, is_loss=True)
+    return op(handle(read(rows, x[..., :1], is_loss=True)), axes).reshape(real.shape)
+
+
 def converted(real: mx.array, x: Reduced) -> mx.array | None:
     """`real`, which is `x` in another dtype or shape."""
     found = reading(x)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..backends.interface import accumulator
-from ..compat.arithmetic import is_float, nan_where
+from ..compat.arithmetic import is_float, nan_where, places
 from ..compat.autodiff import Arrays, Named, floats, tagged, untagged, vjp
 from ..heads.head import PER_ROW, Head, largest
 from .chunks import Gradients, Inputs, Kernel, RowFunction, Wanted, row_gradients, sweep
@@ -171,18 +171,10 @@ def _slots(indices: Arrays, n: int) -> tuple[mx.array, Arrays]:
 
     Reads share the slot of a row. If they have it again, they share another.
     """
-    keys = [i + n * mx.subtract(*_places(i)).astype(mx.int64) for i in indices]
-    own, first = _places(mx.concatenate(keys))
+    keys = [i + n * mx.subtract(*places(i)).astype(mx.int64) for i in indices]
+    own, first = places(mx.concatenate(keys))
     ends = list(itertools.accumulate(map(len, indices)))
     return mx.concatenate(indices)[mx.argsort(own)], list(mx.split(first, ends[:-1]))
-
-
-def _places(x: mx.array) -> tuple[mx.array, mx.array]:
-    """Where each element comes in a sort, and where the first one that equals it does."""
-    order, place = mx.argsort(x), mx.arange(len(x))
-    first = mx.cummax(mx.where(x[order] != x[order[place - 1]], place, 0))
-    own = mx.argsort(order).astype(mx.int32)
-    return own, first[own]
 
 
 def _is_close(a: mx.array, b: mx.array) -> mx.array:

@@ -21,12 +21,12 @@ Gradient = Callable[[Backend, Named, Named, Named, list[str]], Named]
 
 SIDES = "student", "teacher"
 # For transforms but the first vjp: the reference, but not the object that may be a back end too.
-_EXACT = Composed()
+EXACT = Composed()
 
 _ACROSS_RANKS = unsupported("With a group, the loss supports first derivatives only, and no vmap.")
 
 
-def _op(
+def op(
     backend: Backend,
     inputs: Named,
     forward: Forward,
@@ -44,8 +44,8 @@ def _op(
 
     # The statistics are taken afresh, so that a second derivative sees them move.
     def exact(gradient: Gradient, names: list[str], a: Named) -> Named:
-        saved = forward(_EXACT, a)[1]
-        return gradient(_EXACT, a, saved, untagged("cotangent", a), names)
+        saved = forward(EXACT, a)[1]
+        return gradient(EXACT, a, saved, untagged("cotangent", a), names)
 
     def rule(inputs: Named, saved: Named, cotangents: Named, wanted: set[str]) -> Named:
         arrays, grads = inputs | tagged("saved", saved) | tagged("cotangent", cotangents), Named()
@@ -55,7 +55,7 @@ def _op(
                 grads |= fused(partial(fast, gradient, names), slow, arrays)
         return grads
 
-    reference = _ACROSS_RANKS if is_shard else lambda a: forward(_EXACT, a)[0]
+    reference = _ACROSS_RANKS if is_shard else lambda a: forward(EXACT, a)[0]
     return fused(partial(forward, backend), reference, inputs, rule, tapped)
 
 
@@ -69,14 +69,14 @@ def loss(objective: Objective, logits: mx.array) -> mx.array:
         return {"loss": _loss_in_ops(replace(objective, arrays=a), a["logits"])}
 
     def forward(backend: Backend, a: Named) -> tuple[Named, Named]:
-        if backend is _EXACT:
+        if backend is EXACT:
             return in_ops(a), {}
         given = replace(objective, arrays=a)
         loss, *saved = backend.loss(given.rows(a["logits"], True), given.formula())
         return {"loss": loss}, dict(enumerate(saved))
 
     def gradient(backend: Backend, a: Named, saved: Named, c: Named, names: list[str]) -> Named:
-        if backend is _EXACT or names != ["logits"]:
+        if backend is EXACT or names != ["logits"]:
             return vjp(in_ops, a, names, c)
         given, known = replace(objective, arrays=a), [saved[i] for i in range(len(saved))]
         rows = given.rows(a["logits"], True)
@@ -84,7 +84,7 @@ def loss(objective: Objective, logits: mx.array) -> mx.array:
 
     rare = tuple(name for name in inputs if name not in ("logits", "targets"))
     gradients = {("logits",): gradient, rare: gradient}
-    return _op(backends.current(), inputs, forward, gradients, rare)["loss"]
+    return op(backends.current(), inputs, forward, gradients, rare)["loss"]
 
 
 def _loss_in_ops(objective: Objective, logits: mx.array) -> mx.array:
@@ -107,13 +107,13 @@ def terms(rows: Rows, names: Collection[str], whole: Statistics | None = None) -
 
     def of_others(backend: Backend, a: Named, saved: Named, c: Named, wanted: list[str]) -> Named:
         cotangent = c.get("spread", mx.zeros(rows.labels.shape))
-        gradients = spread.gradients if backend is _EXACT else spread.gradients_in_parts
+        gradients = spread.gradients if backend is EXACT else spread.gradients_in_parts
         return gradients(given(a), whole and Statistics(**saved), cotangent, wanted)
 
     inputs = named(rows)
     rare = tuple(name for name in ("probabilities", "class_weights") if name in inputs)
     gradients = {("logits",): of_logits, rare: of_others}
-    return _op(backends.select(rows), inputs, forward, gradients, rare, whole is not None)
+    return op(backends.select(rows), inputs, forward, gradients, rare, whole is not None)
 
 
 def divergence(pair: Callable[[Named], Pair], inputs: Named) -> Named:
@@ -128,4 +128,4 @@ def divergence(pair: Callable[[Named], Pair], inputs: Named) -> Named:
         grads = backend.divergence_gradient(pair(a), Divergence(**saved), c["value"], which)
         return {name: g for name, g in zip(SIDES, grads, strict=True) if g is not None}
 
-    return _op(backends.select(pair(inputs).student), inputs, forward, {SIDES: gradient}, SIDES)
+    return op(backends.select(pair(inputs).student), inputs, forward, {SIDES: gradient}, SIDES)

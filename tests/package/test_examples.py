@@ -5,11 +5,14 @@ import re
 import sys
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
+import torch
 
 from . import tiny_lm
 from .architectures import VOCAB, build
+from .graphs import matmuls
 from .reference import assert_loss, to_numpy, to_torch
 from .stored import assert_same_tree, both_ways, uncompiled  # noqa: F401
 
@@ -89,6 +92,21 @@ def test_distillation(folder):
         q, p = ((to_torch(m(tokens)[0]) / distill.TEMPERATURE).log_softmax(-1) for m in models())
         rows += (p.exp() * (p - q)).sum(-1).tolist()
     assert losses[0] == pytest.approx(distill.TEMPERATURE**2 * np.mean(rows), rel=1e-5)
+
+
+def test_distillation_from_stored_targets():
+    student, teacher = build("llama", tied=True).freeze(), build("gemma2").eval()
+    student.model.norm.unfreeze()
+    tokens, mask = mx.random.randint(0, VOCAB, (2, 6)), mx.arange(6) < mx.array([[6], [4]])
+    mx.eval(targets := distill.top_k_targets(teacher, tokens, 8), student.parameters())
+    step = nn.value_and_grad(student, distill.top_k_loss)(student.train(), targets, tokens, mask)
+    assert matmuls(step) == matmuls(student.model(tokens)) + 2
+
+    q, p = ((to_torch(m(tokens)) / distill.TEMPERATURE).softmax(-1) for m in (student, teacher))
+    q, p = (x.gather(-1, p.topk(8).indices) for x in (q, p))
+    q, p = (torch.cat([x, 1 - x.sum(-1, keepdim=True)], -1) for x in (q, p))
+    want = distill.TEMPERATURE**2 * (p * (p / q).log()).sum(-1)[to_torch(mask).bool()].mean()
+    assert step[0].item() == pytest.approx(want.item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(

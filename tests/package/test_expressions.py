@@ -160,6 +160,8 @@ class Chain:
                 y -= x
             else:
                 y = self.choose(y - x, y + x / 2, mx.stop_gradient(y) / 8 * x)
+        if keep:
+            y = self.choose(y, y.sum(-1), mx.mean(y, axis=(0, y.ndim - 1) if y.ndim > 1 else 0))
         return y
 
     def indexed(self, z, _):

@@ -213,7 +213,9 @@ LOGITS, INTEGERS = mx.zeros((2, 5)), mx.zeros((2, 5), mx.int32)
     ("call", "message"),
     [
         (lambda: token_stats(INTEGERS), "logits has dtype"),
-        (lambda: token_stats(LOGITS, LOGITS), r"targets has shape \(2, 5\)"),
+        (lambda: token_stats(LOGITS, LOGITS[:1]), r"targets has shape \(1, 5\)"),
+        (lambda: token_stats(LOGITS, LOGITS[:, :0]), r"targets has shape \(2, 0\)"),
+        (lambda: token_stats(LOGITS, LOGITS), "targets has dtype"),
         (lambda: token_stats(LOGITS, LOGITS[:, 0]), "targets has dtype"),
         (lambda: token_stats(LOGITS, max_rows=-1), "max_rows is -1"),
         (lambda: take(LOGITS, INTEGERS[:, 0]), r"indices has shape \(2,\)"),
