@@ -10,7 +10,7 @@ from . import command_tables, trainer_tables
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "commands", "mlx-lm", "sharding")]
-PAGES += [ROOT / "docs" / "integrations.md"]
+PAGES += [ROOT / "docs" / f"{name}.md" for name in ("integrations", "sparse")]
 Row = dict[str, Any]
 
 
@@ -37,7 +37,7 @@ def pivot(
     lines, columns = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
     table = [["", *columns], ["---"] * (len(columns) + 1)]
     table += [[line, *(cells.get((line, column), "") for column in columns)] for line in lines]
-    return "\n".join("| " + " | ".join(line) + " |" for line in table)
+    return markdown(table)
 
 
 def with_ratios(series: list[Row]) -> list[Row]:
@@ -85,6 +85,19 @@ def races(rows: list[Row]) -> str:
             name = f"{row['work']}: {first['method']} / {row['method']}"
             ratio = f"{row['ratio']:.2f} ({row['low']:.2f} to {row['high']:.2f})"
             table.append([name, row["setting"], ms, ratio, peak])
+    return markdown(table)
+
+
+def curves(rows: list[Row]) -> str:
+    table = [["gradient", "seed", *(f"step {step}" for step in rows[0]["held_out"])]]
+    table += [["---"] * len(table[0])]
+    for row in sorted(rows, key=lambda row: bool(row["share"])):
+        name = f"sparse at 1/{1 / row['share']:.0f}" if row["share"] else "exact"
+        table += [[name, str(row["seed"]), *(f"{loss:.4f}" for loss in row["held_out"].values())]]
+    return markdown(table)
+
+
+def markdown(table: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(line) + " |" for line in table)
 
 
@@ -106,7 +119,7 @@ def tables() -> dict[str, str]:
         return pivot([row for row in load(name) if len(row["shape"]) == axes], method, shape, *keys)
 
     whole = ("trained", "frozen")
-    graph = load("graph")
+    graph, errors = load("graph"), [row for row in load("sparse") if "percent" in row]
     series = [row for row in load("series") if row["passes"] != "errors"]
     series = [row for row in series if row["passes"] != "forward"]
     small = [row for row in load("loss-cpu-small") if not row["options"]]
@@ -130,6 +143,9 @@ def tables() -> dict[str, str]:
         "cpu-options": loss("loss-cpu", True, "ms"),
         "step": steps(load("step")),
         "unedited": races(load("unedited", "unedited-mac-like", "decoding")),
+        "heads-cpu": races(load("heads-cpu-float32", "heads-cpu-bfloat16", "heads-cpu-sparse")),
+        "sparse-error": pivot(errors, lambda row: row["model"], method, "percent"),
+        "sparse-curves": curves([row for row in load("sparse") if "held_out" in row]),
         "linear": heads("linear", lambda row: row["work"] in whole),
         "linear-more": heads("linear", lambda row: row["work"] not in whole),
         "linear-256000": heads("linear-256000"),

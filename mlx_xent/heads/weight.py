@@ -55,8 +55,10 @@ class Weight:
         blocks: Arrays = []
         for classes in ready._blocks():  # the first waits for x, so it is not made far ahead
             blocks.append(ready._dense_after(classes, blocks[-1:] or [x], ALL if blocks else 0))
-        whole = mx.concatenate(blocks) if len(blocks) > 1 else blocks[0]
-        return Weight({"weight": whole}, None, self.dtype)
+        if len(blocks) > 1:  # each step waits until the last one's arrays have been freed
+            whole = [mx.concatenate(pacer.after(blocks, blocks[-1:], ALL))]
+            blocks = pacer.after(whole, whole, ALL)
+        return Weight({"weight": blocks[0]}, None, self.dtype)
 
     def times(self, x: mx.array, transpose: bool) -> mx.array:
         """`x @ weight.T`, or `x @ weight`."""

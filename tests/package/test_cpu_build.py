@@ -252,7 +252,7 @@ def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
         lambda: monkeypatch.setattr(build, "MLX_VERSION", "9.0.0"),
         lambda: library.write_text("rebuilt"),
         lambda: monkeypatch.setattr(nanobind, "__version__", "9.0.0"),
-        lambda: monkeypatch.setattr(cache.sysconfig, "get_config_var", lambda _: "cpython-399"),
+        lambda: monkeypatch.setattr(cache.machinery, "EXTENSION_SUFFIXES", [".cpython-399.so"]),
         lambda: (project.folder / "simd.h").write_text("// edited"),
         lambda: monkeypatch.setattr(build, "FORMULA", library),
         lambda: monkeypatch.setenv("CXXFLAGS", "-DOTHER"),

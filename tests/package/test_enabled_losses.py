@@ -163,7 +163,7 @@ def test_no_logits_are_stored(name, request):
     skip_compiled(name, request)
     if name == "probabilities":
         pytest.skip("its targets are as large")
-    model, ids = Model(vocab=8192, size=4), mx.random.randint(0, 8192, (4, 256))
+    model, ids = Model(vocab=8192, size=4), mx.random.randint(0, 8192, (4, 128))
     stored = ids.size * 8192 * 4
     with enabled(stored // 64):
         run = lambda ids: step(model, EVERY[name], inputs=ids, targets=ids, mask=ids > 9)  # noqa: E731

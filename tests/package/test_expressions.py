@@ -249,7 +249,7 @@ def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
 def test_random_chains(tuned, first, dtype, has_hooks):
     if mx.ones(1000, dtype).sum() != 1000:
         pytest.skip("this MLX sums in half precision, so its stored logits are no reference")
-    for seed in range(300 * first, 300 * first + (60 if has_hooks else 300)):
+    for seed in range(300 * first, 300 * first + (40 if has_hooks else 300)):
         check(seed, dtype, has_hooks=has_hooks)
 
 

@@ -136,7 +136,10 @@ ENDINGS = {
     "bad syntax": ("x = (1,\ny = 2", 1),
     "a status": ("raise SystemExit(7)", 7),
     "a message": ("import sys; sys.exit('why')", 1),
-    "Ctrl-C": ("import signal; signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+    "Ctrl-C": (  # a background job starts out ignoring it
+        "from signal import *; signal(SIGINT, default_int_handler); raise_signal(SIGINT)",
+        -signal.SIGINT,
+    ),
     "closed streams": ("import sys; sys.stdout.close(); sys.stderr.close()", 0),
 }
 
