@@ -77,8 +77,8 @@ def function_in(transformed: Any) -> tuple[Any, str]:
     That is "stateless" for `mx.compile` without inputs and outputs, "derivative" for `mx.grad`,
     `mx.value_and_grad` or `mx.checkpoint`, and otherwise "other".
     """
-    held = gc.get_referents(transformed)  # its type, maybe; its two options, maybe; the function
-    if len(held) < 3:
+    held = gc.get_referents(transformed)  # one or two of MLX's objects, any two options, then it
+    if len(held) < 4:
         return held[-1], "derivative"
     return held[-1], "stateless" if held[-2] is held[-3] is None else "other"
 

@@ -36,12 +36,14 @@ def set_hooks(user: object, wanted: bool) -> None:
         _users.add(user) if wanted else _users.discard(user)
         if user is PROCESS and not wanted:
             _rebind(ORIGINALS)
+        elif not _users and not _replaced:
+            return
         for owner, name, make, is_on in _table():
             current = vars(owner)[name]
             if not is_on:
-                _replaced.pop((owner, name), None)
                 if current in ORIGINALS:
                     setattr(owner, name, ORIGINALS[current])
+                _replaced.pop((owner, name), None)
             elif current not in ORIGINALS and _can_hook(owner, name, make, current):
                 _replaced[owner, name] = current
                 setattr(owner, name, _hook(make, name, current))
