@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from .markdown import markdown
+
 Row = dict[str, Any]
 
 
@@ -47,9 +49,9 @@ def finetune(rows: list[Row]) -> str:
 def _pairs(rows: list[Row], key: str, shape: str, columns: dict[str, Callable[[Row], str]]) -> str:
     """A line for each value of `key`, whose cells are mlx-lm / mlx_xent."""
     found = {(row[key], row["method"]): row for row in rows}
-    table = [["", shape, *columns], ["---"] * (len(columns) + 2)]
+    table = [["", shape, *columns]]
     for name in dict.fromkeys(row[key] for row in rows):
         pair = found[name, "mlx-lm"], found[name, "mlx_xent"]
         cells = [" / ".join(map(cell, pair)) for cell in columns.values()]
         table.append([name, " x ".join(map(str, pair[0]["shape"])), *cells])
-    return "\n".join("| " + " | ".join(line) + " |" for line in table)
+    return markdown(table)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from . import command_tables, trainer_tables
+from .markdown import markdown
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "commands", "mlx-lm", "sharding")]
@@ -35,7 +36,7 @@ def pivot(
 ) -> str:
     cells = {(down(row), across(row)): figures(*keys)(row) for row in rows}
     lines, columns = (list(dict.fromkeys(names)) for names in zip(*cells, strict=True))
-    table = [["", *columns], ["---"] * (len(columns) + 1)]
+    table = [["", *columns]]
     table += [[line, *(cells.get((line, column), "") for column in columns)] for line in lines]
     return markdown(table)
 
@@ -77,7 +78,7 @@ def steps(rows: list[Row]) -> str:
 
 def races(rows: list[Row]) -> str:
     """A line for each rival, beside the first of its race."""
-    table = [["", "setting", "ms", "ratio", "peak"], ["---"] * 5]
+    table = [["", "setting", "ms", "ratio", "peak"]]
     firsts: dict[tuple[str, str], Row] = {}
     for row in rows:
         if (first := firsts.setdefault((row["work"], row["setting"]), row)) is not row:
@@ -90,15 +91,10 @@ def races(rows: list[Row]) -> str:
 
 def curves(rows: list[Row]) -> str:
     table = [["gradient", "seed", *(f"step {step}" for step in rows[0]["held_out"])]]
-    table += [["---"] * len(table[0])]
     for row in sorted(rows, key=lambda row: bool(row["share"])):
         name = f"sparse at 1/{1 / row['share']:.0f}" if row["share"] else "exact"
         table += [[name, str(row["seed"]), *(f"{loss:.4f}" for loss in row["held_out"].values())]]
     return markdown(table)
-
-
-def markdown(table: list[list[str]]) -> str:
-    return "\n".join("| " + " | ".join(line) + " |" for line in table)
 
 
 def tables() -> dict[str, str]:

@@ -3,6 +3,8 @@
 import statistics
 from typing import Any
 
+from .markdown import markdown
+
 Row = dict[str, Any]
 
 
@@ -21,7 +23,7 @@ def training(rows: list[Row]) -> str:
                     *(_pair(sides, key) for key in ("cpu_s", "peak_mib")),
                 ]
             )
-    return _markdown(table)
+    return markdown(table)
 
 
 def generation(rows: list[Row]) -> str:
@@ -31,7 +33,7 @@ def generation(rows: list[Row]) -> str:
             sides = row["stock"], row["run"]
             rates = " / ".join(_spread(side["tokens_per_s"]) for side in sides)
             table.append([_name(row), str(row["steps"]), rates, _pair(sides, "peak_mib")])
-    return _markdown(table)
+    return markdown(table)
 
 
 def _name(row: Row, *details: str) -> str:
@@ -46,8 +48,3 @@ def _pair(sides: tuple[Row, Row], key: str) -> str:
 
 def _spread(values: list[float]) -> str:
     return f"{statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})"
-
-
-def _markdown(table: list[list[str]]) -> str:
-    lines = [table[0], ["---"] * len(table[0]), *table[1:]]
-    return "\n".join("| " + " | ".join(line) + " |" for line in lines)

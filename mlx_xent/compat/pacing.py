@@ -103,7 +103,7 @@ def is_a_task(size: int) -> bool:
 
 
 def _mapped(change: Callable[[mx.array], Any], tree: Any) -> Any:
-    """`tree_map`, in a fifth of its time. An uncompiled step pays for this in every chunk."""
+    """`tree_map` for lists and flat dicts alone. An uncompiled step pays for it in every chunk."""
     if type(tree) is dict:
         return {name: change(x) for name, x in tree.items()}
     return [_mapped(change, x) for x in tree] if type(tree) is list else change(tree)
