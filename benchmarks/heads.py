@@ -18,7 +18,25 @@ LINES: dict[str, tuple[str, dict[str, Any]]] = {
     "frozen, a quarter count": ("a quarter count", {}),
     "4-bit": ("4-bit", {}),
     "trained": ("trained", {}),
+    "trained, quarter chunks": ("trained", {"share_of_chunk": 1 / 4}),
 }
+
+
+def matmuls(shape: tuple[int, ...], dtype: mx.Dtype, rows: int, is_trained: bool) -> Any:
+    """The least that any loop over chunks of so many rows has to do."""
+    hidden = mx.random.normal(shape[:2], dtype)  # (N, H)
+    weight = mx.random.normal((shape[2], shape[1]), dtype, scale=shape[1] ** -0.5)  # (V, H)
+    mx.eval(hidden, weight)
+
+    def step(hidden: mx.array, weight: mx.array) -> list[mx.array]:
+        dx, dw = [], list[mx.array]()
+        for x in mx.split(hidden, list(range(rows, len(hidden), rows))):
+            z = x @ weight.T
+            dx.append(z @ weight)
+            dw = [mx.addmm(dw[0], z.T, x) if dw else z.T @ x] if is_trained else []
+        return dx + dw
+
+    return partial(mx.compile(step), hidden, weight)
 
 
 def rivals(
@@ -38,7 +56,12 @@ def rivals(
         steps = {"exact": ours(size), "sparse": steps["mlx_xent"]}
     for step in steps.values():
         mx.eval(step())  # which compiles
-    return {name: partial(harness.measure_run, step) for name, step in steps.items()}
+    found: Any = {name: partial(harness.measure_run, step) for name, step in steps.items()}
+    if harness.ON_GPU and work in ("frozen", "trained") and compiled and not options:
+        rows = size // (shape[2] * dtype.size) if size else 2048
+        floor = partial(matmuls, shape, dtype, rows, work == "trained")
+        found["its matmuls alone"] = lambda: harness.measure_run(floor())  # in no other's peak
+    return found
 
 
 def main() -> None:
