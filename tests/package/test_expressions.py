@@ -244,12 +244,14 @@ def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
-@pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
+)
 @pytest.mark.parametrize("has_hooks", [False, True])
 def test_random_chains(tuned, first, dtype, has_hooks):
     if mx.ones(1000, dtype).sum() != 1000:
         pytest.skip("this MLX sums in half precision, so its stored logits are no reference")
-    for seed in range(300 * first, 300 * first + (40 if has_hooks else 300)):
+    for seed in range(100 * first, 100 * first + (14 if has_hooks else 100)):
         check(seed, dtype, has_hooks=has_hooks)
 
 

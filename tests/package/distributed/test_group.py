@@ -15,7 +15,7 @@ from .launch import mlx_launch, results_of, unsupervised
 from .scenarios import SCENARIOS, SHARDED, problem
 
 
-@pytest.fixture(scope="module", params=[2, 3])
+@pytest.fixture(scope="module", params=[2, pytest.param(3, marks=pytest.mark.slow)])
 def ranks(request, tmp_path_factory):
     return results_of("worker", request.param, tmp_path_factory.mktemp("ranks"))
 
