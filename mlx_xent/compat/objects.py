@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from .arithmetic import constant
 from .autodiff import with_vjp
 
 T = TypeVar("T")
@@ -28,7 +29,7 @@ IN_PLACE = {
 # That of what mx.compile and the other transforms return.
 TRANSFORMED: Any = type(mx.compile(lambda: None))
 
-_copy, _set = mx.array.__copy__, mx.array.__setitem__
+_copy, _set, _vjp = mx.array.__copy__, mx.array.__setitem__, mx.vjp
 _UNCHANGING = (int, float, str, type(None), mx.Dtype)
 _HARMLESS_BUILTINS = {"abs", "float", "int", "isinstance", "len", "max", "min", "range"}
 
@@ -64,6 +65,24 @@ def until_evaluated(
         return grad
 
     return with_vjp(lambda x: x, rule)(x), weakref.ref(value)
+
+
+def is_evaluated(x: mx.array) -> bool:
+    """Also inside a derivative, where it keeps its graph.
+
+    To a vjp's rule every array is a traced one, which `async_eval` refuses unless it is evaluated.
+    """
+
+    def rule(_: mx.array, grad: mx.array, __: mx.array) -> mx.array:
+        mx.async_eval(x)
+        return grad
+
+    zero = constant((0,), mx.float32)
+    try:
+        _vjp(with_vjp(lambda y: y, rule), [zero], [zero])
+    except ValueError:
+        return False
+    return True
 
 
 def random_key() -> object:

@@ -13,8 +13,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.objects import IN_PLACE, Subclass, handle
-from ..logits.array import METHODS, Logits
+from ..compat.objects import IN_PLACE, Subclass, handle, is_evaluated
+from ..logits.array import METHODS, Logits, has_head, is_like
 from ..logits.recipe import MAX_STEPS
 
 Seen = list["weakref.ref[Candidate]"]  # those of one call of a model
@@ -28,7 +28,7 @@ class Trace:
     args: tuple[Any, ...]
     options: dict[str, Any]
     seen: Seen
-    root: "Trace | None" = None  # the call of the layer
+    root: mx.array  # the layer's output
     depth: int = 0
 
     def replay(self, known: dict["Trace", Any]) -> Any:
@@ -46,6 +46,13 @@ class Candidate(Subclass):
         self.trace = trace
         trace.seen.append(weakref.ref(self))
 
+    def made_again(self, known: dict[Trace, Any]) -> mx.array:
+        """As a `Logits`, unless the model has evaluated it and so may have written to it."""
+        if self.trace is None or is_evaluated(self.trace.root):
+            return handle(self)
+        again = self.trace.replay(known)
+        return copy.copy(again) if has_head(again) and is_like(again, self) else handle(self)
+
 
 class Call:
     """One of a model, in which every layer with at least `narrowest` outputs gives a candidate."""
@@ -55,11 +62,11 @@ class Call:
         self.precompute = "hidden" if is_training else None
 
     def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
-        return Candidate(y, Trace(Logits.of_call, (layer, snapshot, hidden), {}, self.seen))
+        return Candidate(y, Trace(Logits.of_call, (layer, snapshot, hidden), {}, self.seen, y))
 
     def of_matmul(self, y: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:
         options = {"precompute": self.precompute}
-        return Candidate(y, Trace(_of_matmul, (hidden, matrix), options, self.seen))
+        return Candidate(y, Trace(_of_matmul, (hidden, matrix), options, self.seen, y))
 
     def forget(self) -> None:
         for reference in self.seen:
@@ -86,9 +93,9 @@ def _trace(fn: Callable[..., Any], real: Any, args: tuple[Any, ...], options: An
         return None
     last = max(traced, key=lambda x: x.size).trace
     assert last is not None
-    root, depth, kept = last.root or last, last.depth + 1, []
+    root, depth, kept = last.root, last.depth + 1, []
     for x in args:
-        if isinstance(x, Candidate) and x.trace and (x.trace.root or x.trace) is root:
+        if isinstance(x, Candidate) and x.trace and x.trace.root is root:
             kept.append(x.trace)
             depth = max(depth, x.trace.depth + 1)
         elif isinstance(x, mx.array) and x.shape == real.shape and real.ndim > 1:

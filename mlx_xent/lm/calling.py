@@ -3,7 +3,6 @@
 Arrays are lazy, so the model is called as usual: its own logits are never evaluated.
 """
 
-import copy
 import warnings
 import weakref
 from collections.abc import Callable
@@ -13,11 +12,11 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments
-from ..compat.objects import handle
 from ..hooks import layers
 from ..hooks.candidates import Call, Candidate, Trace
 from ..hooks.table import set_hooks
-from ..logits.array import Logits, has_head, is_like
+from ..logits.array import Logits, has_head
+from ..logits.packing import replaced
 
 _warned: set[type] = set()
 # By a model's id, the fewest classes that its heads have had. Watching narrower layers costs time.
@@ -35,14 +34,20 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """
     if not isinstance(model, nn.Module):
         arguments.reject("model", f"is a {type(model).__name__}", "an nn.Module")
-    found: list[int] = []
+    found: list[int] = []  # the classes of each head
+    replayed: dict[Trace, Any] = {}
+
+    def convert(x: Any) -> Any:
+        x = x.made_again(replayed) if isinstance(x, Candidate) else x
+        found.extend([p.source.head.classes for p in x.recipe.projections] if has_head(x) else [])
+        return x
 
     def finish(output: Any) -> Any:
         result = getattr(output, "logits", output)
         if not isinstance(result, mx.array | tuple | list | dict):
             needs = "it needs to return logits, an output with .logits, or a tuple, list or dict"
             raise ValueError(f"model returned a {type(output).__name__}; {needs}.")
-        return _converted(result, {}, found)
+        return replaced(result, convert)
 
     is_training = getattr(model, "_training", True)  # some models skip Module.__init__
     if (key := id(model)) not in _narrowest:
@@ -56,7 +61,8 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         _warned.add(type(model))
         message = (
             f"mlx_xent is storing the full logits of {type(model).__module__}: they are not the "
-            "output of one known layer or matmul, followed only by ops that Logits knows."
+            "output of one known layer or matmul, followed only by ops that Logits knows, or the "
+            "model has evaluated them."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return result
@@ -82,17 +88,3 @@ def _watch(run: Callable[[], Any], finish: Callable[[Any], Any], call: Call) -> 
             leave()
     finally:
         leave()  # again, since Ctrl-C may have come in the middle
-
-
-def _converted(x: Any, replayed: dict[Trace, Any], found: list[int]) -> Any:
-    """`x` with a `Logits` for each candidate in it that can be one. `found` gets their classes."""
-    if isinstance(x, dict) and not isinstance(x, nn.Module):
-        x = copy.copy(x)
-        x.update({key: _converted(value, replayed, found) for key, value in x.items()})
-    elif isinstance(x, tuple | list):
-        x = getattr(type(x), "_make", type(x))(_converted(item, replayed, found) for item in x)
-    elif isinstance(x, Candidate):
-        again: Any = x.trace and x.trace.replay(replayed)
-        x = copy.copy(again) if has_head(again) and is_like(again, x) else handle(x)
-    found += [p.source.head.classes for p in x.recipe.projections] if has_head(x) else []
-    return x

@@ -11,7 +11,7 @@ import mlx.nn as nn
 
 from .. import arguments
 from ..compat.arithmetic import is_float
-from ..compat.objects import IN_PLACE, Subclass, handle, overwrite, until_evaluated
+from ..compat.objects import IN_PLACE, Subclass, handle, is_evaluated, overwrite, until_evaluated
 from ..heads import modules
 from ..loop.read import Projection, Source, Watcher
 from . import indexing, ops
@@ -87,10 +87,7 @@ class Logits(Subclass):
     def recipe(self) -> Recipe:
         """For the functions of this package."""
         recipe = self._recipe() if isinstance(self._recipe, weakref.ref) else self._recipe
-        if recipe is None:  # it has been evaluated
-            recipe = Recipe.stored(handle(self), self._settings)
-            recipe = self._recipe = dataclasses.replace(recipe, forgotten=self._forgets)
-        return recipe
+        return recipe or self._forget()
 
     @property
     def hidden(self) -> mx.array:
@@ -169,6 +166,12 @@ class Logits(Subclass):
             real, self._recipe = until_evaluated(handle(self), recipe, _tell_stored)
             overwrite(self, real)
 
+    def _forget(self) -> Recipe:
+        """Once it has been evaluated."""
+        recipe = Recipe.stored(handle(self), self._settings)
+        recipe = self._recipe = dataclasses.replace(recipe, forgotten=self._forgets)
+        return recipe
+
     def _check_known(self, *names: str) -> None:
         if gone := [name for name in names if name in self.recipe.forgotten]:
             raise ValueError(f"A Logits forgets its {gone[0]} once it is evaluated: use it before.")
@@ -176,6 +179,7 @@ class Logits(Subclass):
 
 def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`op(*args, **options)`, where that is the known op `name` and an argument has a recipe."""
+    _notice_evaluation(*args)
     real = op(*map(handle, args), **options)  # with MLX's own errors, shape and dtype
     found = None if scope.get().is_plain else ops.follow(name, op, real, args, options)
     if not isinstance(found, Recipe):
@@ -219,6 +223,7 @@ def is_like(x: Any, real: mx.array) -> bool:
 
 def as_recipe(name: str, x: Any) -> Recipe:
     if isinstance(x, Logits) and is_float(x):
+        _notice_evaluation(x)
         return x.recipe
     return Recipe.stored(handle(arguments.float_array(name, x)), Settings())
 
@@ -252,6 +257,13 @@ def _of_source(source: Source, settings: Settings) -> Recipe:
     leaf = Projection(source, math.prod(leading))
     recipe = Recipe.of(leaf, (*leading, head.classes), head.dtype, settings)
     return recipe.using(head.arrays["x"].dtype)
+
+
+def _notice_evaluation(*args: Any) -> None:
+    """Inside a derivative the recipe outlives it, and would miss what NumPy has written since."""
+    for x in args:
+        if has_head(x) and is_evaluated(x):
+            x._forget()
 
 
 def _tell_stored(recipe: Recipe) -> None:

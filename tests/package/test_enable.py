@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 from mlx.nn.losses import cross_entropy  # bound before the hooks are in place
 
@@ -102,6 +103,19 @@ def test_logits_are_saved_as_plain_arrays_and_evaluated_as_asked(tmp_path):
         assert type(pickle.loads(pickle.dumps(z().max(-1)))) is mx.array
         mx.eval(stored := z()), mx.synchronize()
         assert mx.array_equal(stored, want) and not matmuls(cross_entropy(stored, TARGETS))
+
+
+@pytest.mark.parametrize("read", [cross_entropy, mlx_xent.cross_entropy, lambda z, _: z.max(-1)])
+def test_a_write_through_a_numpy_view_is_kept_inside_a_derivative(read):
+    def loss(model):
+        np.asarray(logits := model(INPUTS))[..., 0] = 50
+        return read(logits, TARGETS).mean()
+
+    sightings._warned.clear()
+    with pytest.warns(RuntimeWarning, match="is storing"):
+        got, want = both(lambda: nn.value_and_grad(model := Model(), loss)(model))
+    assert want[0] > 40
+    assert_same(got, want)
 
 
 @pytest.mark.parametrize("when", ["before", "after"])

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 
 from mlx_xent import Logits, cross_entropy, lm
@@ -55,6 +56,24 @@ def test_the_model_and_its_arguments_see_one_call(finish):
         assert model.calls == len(log) == state.total.item() == calls
         assert model._aux == BATCH.sum()
         assert_logit_free(logits, Model.__call__(model, BATCH))
+
+
+@pytest.mark.parametrize("in_derivative", [False, True])
+@pytest.mark.parametrize("edit", [np.asarray, lambda z: np.asarray(z[..., 1:])])
+def test_a_write_through_a_numpy_view_is_kept(edit, in_derivative):
+    def ban(m, h, _):
+        edit(logits := m.head(h))[..., 0] = -50
+        return logits / 2
+
+    def loss(get):
+        return cross_entropy(get(), BATCH, reduction="mean")
+
+    model = Model(ban)
+    run = (lambda get: nn.value_and_grad(model, loss)(get)[0]) if in_derivative else loss
+    with pytest.warns(RuntimeWarning, match="evaluated"):
+        got = run(lambda: lm.logits(model, BATCH))
+    assert model(BATCH).min() == -25
+    assert_near(got, to_numpy(run(lambda: model(BATCH))), 1e-6)
 
 
 def test_a_cap_that_depends_on_state_is_that_of_this_call():

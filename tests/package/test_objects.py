@@ -50,6 +50,18 @@ def test_an_evaluated_array_lets_go_of_its_graph():
     assert kept() is None
 
 
+def test_asking_whether_an_array_is_evaluated_does_not_evaluate_it():
+    def total(x):
+        y = 2 * x
+        assert not objects.is_evaluated(y) and not objects.is_evaluated(y)
+        mx.eval(z := y + 1)
+        assert objects.is_evaluated(y)
+        return z.sum()
+
+    total(mx.ones(2))
+    assert mx.grad(total)(mx.ones(2)).tolist() == [2, 2]
+
+
 def test_a_draw_replaces_the_random_key():
     key = objects.random_key()
     mx.random.normal(key=mx.random.key(1))
