@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs the package as users do, from a wheel and from a git URL (which takes
-# the last commit), and checks that each runs on its tuned back end and runs
-# the commands that stand in for mlx-lm's.
+# the last commit), and checks that each runs on its tuned back end, fine-tunes
+# a model through `run`, and runs the commands that stand in for mlx-lm's.
 
 . "$(dirname "$0")/../scripts/common.sh"
 
@@ -25,6 +25,12 @@ site_packages() {
 
 commands() (
   export MLX_XENT_CACHE=$scratch/cache-$1 MLX_DISABLE_COMPILE=1 HF_HOME=$scratch/hf HF_HUB_OFFLINE=1
+  export PYTHONWARNINGS=error:mlx_xent # such as that of a fallback
+  python -m mlx_xent run --max-logit-bytes 65536 -m mlx_lm lora --model model --data data \
+    --adapter-path "unedited-$1" --train --iters 1 --batch-size 2 --num-layers 1 2>&1 |
+    tee run.log
+  grep -q '1 head seen, 1 read by chunks' run.log
+  test -s "unedited-$1/adapters.safetensors"
   python -m mlx_xent lora --model model --data data --adapter-path "adapters-$1" \
     --train --iters 1 --batch-size 2 --num-layers 1
   python -m mlx_xent dwq --model model --data-path data --mlx-path "student-$1" \

@@ -55,8 +55,12 @@ def run(words: list[str]) -> int:
 def summary(peak: int) -> str:
     seen, chunked = sightings.count()
     heads = f"{seen} head{'' if seen == 1 else 's'} seen, {chunked} read by chunks"
+    return f"{heads}; {peak_memory(peak)}"
+
+
+def peak_memory(peak: int) -> str:
     size = f"{peak / 2**30:.2f} GiB" if peak >= 2**30 else f"{peak / 2**20:.1f} MiB"
-    return f"mlx_xent: {heads}; peak memory {size}."
+    return f"peak memory {size}."
 
 
 def add_sparse_gradient(parser: argparse.ArgumentParser) -> None:
@@ -186,8 +190,8 @@ def _lasting_peak() -> Callable[[], int]:
 def _close(pid: int, peak: Callable[[], int]) -> None:
     if os.getpid() == pid:  # a forked child inherits this handler
         _flush()
-        with contextlib.suppress(OSError):
-            os.write(2, f"{summary(peak())}\n".encode())  # sys.stderr may be replaced or closed
+        with contextlib.suppress(OSError):  # sys.stderr may be replaced or closed
+            os.write(2, f"mlx_xent: {summary(peak())}\n".encode())
 
 
 def _flush() -> None:

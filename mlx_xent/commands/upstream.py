@@ -22,7 +22,7 @@ import mlx.core as mx
 
 from ..hooks import switch
 from .machine import version
-from .run import summary
+from .run import peak_memory, summary
 
 Replace = Callable[[ModuleType], dict[str, Any]]
 
@@ -83,8 +83,7 @@ def run(
             if error.name != "datasets":
                 raise
             return stop(f"{command} reads this data with `datasets`: run `pip install datasets`.")
-    if not special:
-        print(summary(mx.get_peak_memory()), file=sys.stderr)
+    _say((peak_memory if special else summary)(mx.get_peak_memory()))
     return 0
 
 

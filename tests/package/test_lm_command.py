@@ -69,6 +69,7 @@ def test_it_writes_the_same_adapters(tuned, folder, calls, run, extra, compiled)
     flags = f"{FLAGS} {extra} --train --test --adapter-path"
     ours = run(__main__.main, f"lora {flags} ours")
     assert "logit-free loss is on" in ours.err and "general route" not in ours.err
+    assert ours.err.splitlines()[-1].startswith("mlx_xent: peak memory ")
     assert True in calls and calls.count(False) == 2 + 3  # validation and test batches
     calls.clear()
     theirs = run(lora.main, f"{flags} theirs")
