@@ -10,18 +10,25 @@ from . import command_tables, trainer_tables
 from .markdown import markdown
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "commands", "mlx-lm", "sharding")]
-PAGES += [ROOT / "docs" / f"{name}.md" for name in ("integrations", "sparse")]
+PAGES = [ROOT / "docs" / f"{x}.md" for x in ("benchmarks", "integrations", "sharding", "sparse")]
 Row = dict[str, Any]
 
 
+def read(name: str) -> Any:
+    return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())
+
+
 def load(*names: str) -> list[Row]:
-    files = [ROOT / "benchmarks" / "results" / f"{name}.json" for name in names]
-    return [row for file in files for row in json.loads(file.read_text())["results"]]
+    return [row for name in names for row in read(name)["results"]]
 
 
 def shape(row: Row) -> str:
     return " x ".join(map(str, row["shape"]))
+
+
+def method(row: Row) -> str:
+    chunk = f", {row['chunk_mib']} MiB" if "chunk_mib" in row else ""
+    return str(row["method"] + chunk + ", options" * row.get("options", False))
 
 
 def figures(*keys: str) -> Callable[[Row], str]:
@@ -41,55 +48,80 @@ def pivot(
     return markdown(table)
 
 
-def with_ratios(series: list[Row]) -> list[Row]:
-    """Where MLX's Metal kernel was timed, two more columns: ours in copies, and its over ours."""
+def series(rows: list[Row]) -> str:
+    """With two more columns: ours in copies, and MLX's Metal kernel over ours."""
 
-    def problem(row: Row) -> str:
-        return f"{row['shape']} {row['dtype']} {row['logits']}"
+    def line(row: Row) -> str:
+        return shape(row) + ", model" * (row["logits"] == "model")
 
-    ms = {(problem(r), r["method"]): r["queued_ms"] for r in series if r["passes"] != "forward"}
+    rows = [r for r in rows if r["dtype"] == "bfloat16" and r["passes"] in ("copy", "both")]
+    ms = {(line(row), row["method"]): row["queued_ms"] for row in rows}
     ratios = [
-        {key: row[key] for key in ("shape", "dtype", "logits", "passes")}
-        | {"method": f"{a} / {b}", "queued_ms": ms[problem(row), a] / ms[problem(row), b]}
-        for row in series
-        if (row["method"], row["passes"]) == ("MLX Metal", "both")
+        row | {"method": f"{a} / {b}", "queued_ms": ms[line(row), a] / ms[line(row), b]}
+        for row in rows
         for a, b in [("series", "copy"), ("MLX Metal", "series")]
     ]
-    return series + ratios
+    return pivot(rows + ratios, line, method, "queued_ms")
+
+
+def heads(rows: list[Row]) -> str:
+    def line(row: Row) -> str:
+        return method(row) + ", a quarter count" * (row["work"] == "a quarter count")
+
+    def column(row: Row) -> str:
+        return f"{shape(row)}, {'trained' if row['trainable'] else 'frozen'}"
+
+    shown = [row for row in rows if row["work"] in ("trained", "frozen")]
+    shown += [r for r in rows if r["work"] == "a quarter count" and "xent" in r["method"]]
+    return pivot(shown, line, column, "ms", "peak_gib")
+
+
+def losses(rows: list[Row]) -> str:
+    """MLX's compiled forms stand for both."""
+    rows = [row for row in rows if row["method"] not in ("MLX unfused", "MLX fused")]
+    rows = [r for r in rows if not r["options"] or r["method"] not in ("mlx_xent", "PyTorch")]
+    first = [row for row in rows if row["shape"] == rows[0]["shape"]]
+    peaks = [row | {"shape": ["peak"], "queued_ms": row["peak_gib"]} for row in first]
+    return pivot(rows + peaks, method, shape, "queued_ms")
 
 
 def steps(rows: list[Row]) -> str:
-    """mlx-lm's step and ours, and the ratio of their times."""
-
     def line(row: Row) -> str:
-        counted = "all count" if row["share"] == 1 else "a quarter count"
-        return f"{row['model']}, {row['weights']}, {shape(row)}, {counted}"
+        counted = ", a quarter count" * (row["share"] < 1)
+        return f"{row['model']}, {row['weights']}, {shape(row)}{counted}"
 
-    theirs = {(line(r), r["cache"]): r["ms"] for r in rows if r["method"] == "mlx-lm"}
-    cells: list[Row] = []
-    for row in rows:
-        cells.append(row | {"column": f"{row['method']}, cache {row['cache']}"})
-        if row["method"] == "mlx_xent":
-            labels = {key: row[key] for key in ("model", "weights", "shape", "share")}
-            ratio = row["ms"] / theirs[line(row), row["cache"]]
-            cells.append(labels | {"column": f"ratio, {row['cache']}", "ms": ratio})
-    return pivot(cells, line, lambda row: row["column"], "ms", "peak_gib")
+    found = {(line(row), row["cache"], row["method"]): row for row in rows}
+    table = [["", "ms", "peak", "ms, cache kept"]]
+    columns = ("cleared", "ms"), ("cleared", "peak_gib"), ("kept", "ms")
+    for name in dict.fromkeys(map(line, rows)):
+        pairs = [
+            [figures(key)(found[name, cache, side]) for side in ("mlx-lm", "mlx_xent")]
+            for cache, key in columns
+        ]
+        table.append([name, *map(" / ".join, pairs)])
+    return markdown(table)
 
 
 def races(rows: list[Row]) -> str:
     """A line for each rival, beside the first of its race."""
-    table = [["", "setting", "ms", "ratio", "peak"]]
+    table = [["", "ms", "ratio", "peak"]]
     firsts: dict[tuple[str, str], Row] = {}
     for row in rows:
         if (first := firsts.setdefault((row["work"], row["setting"]), row)) is not row:
             ms, peak = (f"{figures(k)(first)} / {figures(k)(row)}" for k in ("ms", "peak_gib"))
-            name = f"{row['work']}: {first['method']} / {row['method']}"
+            setting = "" if row["setting"] == "default" else f", {row['setting']}"
+            name = f"{row['work']}{setting}: {first['method']} / {row['method']}"
             ratio = f"{row['ratio']:.2f} ({row['low']:.2f} to {row['high']:.2f})"
-            table.append([name, row["setting"], ms, ratio, peak])
+            table.append([name, ms, ratio, peak])
     return markdown(table)
 
 
+def errors(rows: list[Row]) -> str:
+    return pivot([row for row in rows if "percent" in row], lambda r: r["model"], method, "percent")
+
+
 def curves(rows: list[Row]) -> str:
+    rows = [row for row in rows if "held_out" in row]
     table = [["gradient", "seed", *(f"step {step}" for step in rows[0]["held_out"])]]
     for row in sorted(rows, key=lambda row: bool(row["share"])):
         name = f"sparse at 1/{1 / row['share']:.0f}" if row["share"] else "exact"
@@ -97,75 +129,53 @@ def curves(rows: list[Row]) -> str:
     return markdown(table)
 
 
-def tables() -> dict[str, str]:
-    def method(row: Row) -> str:
-        return row["method"] + (f", {row['chunk_mib']} MiB" if "chunk_mib" in row else "")
+def graph(rows: list[Row]) -> str:
+    return pivot(rows, lambda row: row["work"], method, "ms", "first_ms")
 
-    def typed(row: Row) -> str:
-        return f"{shape(row)}, {row['dtype']}" + (", model" if row.get("logits") == "model" else "")
 
-    def loss(name: str, options: bool, *keys: str) -> str:
-        return pivot([r for r in load(name) if r["options"] == options], method, shape, *keys)
+def sharded(rows: list[Row]) -> str:
+    return pivot(rows, method, lambda row: f"{row['ranks']} ranks", "sent_mib", "peak_mib")
 
-    def heads(name: str, keep: Callable[[Row], bool] = lambda _: True) -> str:
-        rows = [row for row in load(name) if keep(row)]
-        return pivot(rows, method, lambda row: row["work"], "ms", "queued_ms", "peak_gib")
 
-    def distill(name: str, axes: int, *keys: str) -> str:
-        return pivot([row for row in load(name) if len(row["shape"]) == axes], method, shape, *keys)
+def by_shape(*keys: str) -> Callable[[list[Row]], str]:
+    return lambda rows: pivot(rows, method, shape, *keys)
 
-    whole = ("trained", "frozen")
-    graph, errors = load("graph"), [row for row in load("sparse") if "percent" in row]
-    series = [row for row in load("series") if row["passes"] != "errors"]
-    series = [row for row in series if row["passes"] != "forward"]
-    small = [row for row in load("loss-cpu-small") if not row["options"]]
-    ranks = load("sharded-2", "sharded-3")
-    return {
-        "series": pivot(with_ratios(series), typed, method, "queued_ms"),
-        "gpu": loss("loss-gpu", False, "queued_ms", "ms"),
-        "gpu-options": loss("loss-gpu", True, "queued_ms", "ms"),
-        "gpu-memory": pivot(
-            [
-                row
-                for row in load("loss-gpu")
-                if row["shape"] == [4096, 128256] and not row["options"]
-            ],
-            method,
-            shape,
-            "peak_gib",
-        ),
-        "cpu-small": pivot(small, method, typed, "ms"),
-        "cpu": loss("loss-cpu", False, "ms"),
-        "cpu-options": loss("loss-cpu", True, "ms"),
-        "step": steps(load("step")),
-        "unedited": races(load("unedited", "unedited-mac-like", "decoding")),
-        "heads-cpu": races(load("heads-cpu-float32", "heads-cpu-bfloat16", "heads-cpu-sparse")),
-        "sparse-error": pivot(errors, lambda row: row["model"], method, "percent"),
-        "sparse-curves": curves([row for row in load("sparse") if "held_out" in row]),
-        "linear": heads("linear", lambda row: row["work"] in whole),
-        "linear-more": heads("linear", lambda row: row["work"] not in whole),
-        "linear-256000": heads("linear-256000"),
-        "limits": heads("linear-metal-limits"),
-        "ten-times": heads("linear-ten-times"),
-        "distill": distill("distill", 3, "ms", "queued_ms", "peak_gib"),
-        "distill-stored": distill("distill", 2, "queued_ms", "ms", "peak_gib"),
-        "distill-cpu": distill("distill-cpu", 2, "ms"),
-        "graph": pivot(graph[:-2], lambda row: row["work"], method, "ms", "first_ms"),
-        "graph-options": pivot(graph[-2:], lambda row: row["work"], method, "ms"),
-        "finetune": command_tables.finetune(load("finetune")),
-        "dwq": command_tables.dwq(load("dwq")),
-        "commands": command_tables.commands(load("commands")),
-        "trainers": trainer_tables.training(load("trainers")),
-        "generation": trainer_tables.generation(load("trainers")),
-        "sharded": pivot(ranks, method, lambda r: f"{r['ranks']} ranks", "sent_mib", "peak_mib"),
-    }
+
+# For each table, what makes it, and from which results.
+TABLES: dict[str, tuple[Callable[[list[Row]], str], list[str]]] = {
+    "series": (series, ["series"]),
+    "linear": (heads, ["linear", "linear-256000"]),
+    "unedited": (races, ["unedited", "unedited-mac-like", "decoding"]),
+    "step": (steps, ["step"]),
+    "dwq": (command_tables.dwq, ["dwq"]),
+    "distill": (by_shape("ms", "peak_gib"), ["distill"]),
+    "gpu": (losses, ["loss-gpu"]),
+    "cpu": (by_shape("ms"), ["loss-cpu"]),
+    "distill-cpu": (by_shape("ms"), ["distill-cpu"]),
+    "heads-cpu": (races, ["heads-cpu-float32", "heads-cpu-bfloat16", "heads-cpu-sparse"]),
+    "finetune": (command_tables.finetune, ["finetune"]),
+    "commands": (command_tables.commands, ["commands"]),
+    "graph": (graph, ["graph"]),
+    "trainers": (trainer_tables.training, ["trainers"]),
+    "generation": (trainer_tables.generation, ["trainers"]),
+    "sparse-error": (errors, ["sparse"]),
+    "sparse-curves": (curves, ["sparse"]),
+    "sharded": (sharded, ["sharded-2", "sharded-3"]),
+}
+
+
+def table(name: str) -> str:
+    """With the hardware and the commands that gave it."""
+    make, names = TABLES[name]
+    devices = " and ".join(dict.fromkeys(read(name)["device"] for name in names))
+    commands = "; ".join(f"`{' '.join(read(name)['command'].split())}`" for name in names)
+    return f"{make(load(*names))}\n\n{devices}: {commands}"
 
 
 def filled(page: str) -> str:
     """The page, with each table between its markers made anew."""
-    made = tables()
     pattern = r"(<!-- table (\S+) -->\n).*?(<!-- end -->)"
-    return re.sub(pattern, lambda m: f"{m[1]}{made[m[2]]}\n{m[3]}", page, flags=re.DOTALL)
+    return re.sub(pattern, lambda m: f"{m[1]}{table(m[2])}\n{m[3]}", page, flags=re.DOTALL)
 
 
 if __name__ == "__main__":

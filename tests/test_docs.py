@@ -1,34 +1,77 @@
 """The docs' examples run, their links lead somewhere, and their tables match the data."""
 
+import ast
+import inspect
+import operator
+import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import mlx_xent
 from benchmarks import tables
+from tests.package import tiny_lm
 from tests.wheels import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def examples(page):
-    """A page's `python` blocks as one program. A `py` block is a fragment."""
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_examples(page, tmp_path):
-    program = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n{examples(page)}"
-    command = [sys.executable, "-W", "error:mlx_xent", "-c", program]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+def pages_with(language):
+    pages = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def run(command, folder):
+    """With this Python and this checkout. A warning of ours is an error."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "PYTHONWARNINGS": "error:mlx_xent"}
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    return result
+
+
+@pages_with("python")
+def test_examples(page, tmp_path):
+    run([sys.executable, "-c", "\n".join(blocks(page, "python"))], tmp_path)
+
+
+@pages_with("py")
+def test_signatures(page):
+    for name, shown in re.findall(r"([\w.]+)\((.*?)\)", "".join(blocks(page, "py")), re.S):
+        signature = inspect.signature(operator.attrgetter(name)(mlx_xent))
+        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+        arguments = ast.parse(f"def f({shown}): ...").body[0].args
+        assert f"({ast.unparse(arguments)})" == str(inspect.Signature(bare))
+
+
+@pytest.mark.slow
+def test_the_first_job(tmp_path):
+    """With a tiny model in place of the real one. ci/install.sh tests the installing."""
+    page = ROOT / "docs" / "finetune.md"
+    tiny_lm.save(tmp_path / "tiny", "llama", num_hidden_layers=4)
+    run([sys.executable, "-c", *blocks(page, "python")], tmp_path)
+    script = "".join(block for block in blocks(page, "sh") if "pip install" not in block)
+    result = run(["bash", "-ec", re.sub("MODEL=.*", "MODEL=tiny", script)], tmp_path)
+    for line in re.findall(r"^mlx_xent: \D*?(?=[\d\n])", *blocks(page, "text"), re.M):
+        assert line in result.stderr
+    assert "\nOK\n" in result.stdout and "Generation: " in result.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], anchor
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
