@@ -7,38 +7,35 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from .. import arguments, lm
+from .. import lm
 from . import upstream
-from .run import add_sparse_gradient
+from .run import add_options, options
 
 
 def run(flags: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m mlx_xent lora", add_help=False, allow_abbrev=False)
-    add_sparse_gradient(parser)
+    add_options(parser)
     args, flags = parser.parse_known_args(flags)
-    try:
-        share = arguments.sparse_gradient(args.sparse_gradient)
-    except ValueError as error:
-        parser.error(str(error))
+    chosen = options(parser, args)
     if {"-h", "--help"} & set(flags):
         print(f"{parser.format_help()}\nAll else is mlx-lm's:\n")
-    return upstream.run("lora", flags, partial(_replacements, share), share)
+    return upstream.run("lora", flags, partial(_replacements, chosen), **chosen)
 
 
-def _replacements(share: float | None, module: ModuleType) -> dict[str, Any]:
+def _replacements(chosen: dict[str, Any], module: ModuleType) -> dict[str, Any]:
     """Our loss and batches skip the rows that do not count, which `enable()` cannot know."""
-    return {name: _on_ours(getattr(module, name), share) for name in ("train", "evaluate")}
+    return {name: _on_ours(getattr(module, name), chosen) for name in ("train", "evaluate")}
 
 
-def _on_ours(theirs: Callable[..., Any], share: float | None) -> Callable[..., Any]:
+def _on_ours(theirs: Callable[..., Any], chosen: dict[str, Any]) -> Callable[..., Any]:
     """mlx-lm has no flag for the loss and the batches, and binds its own as default arguments."""
-    ours = {"loss": partial(lm.loss, sparse_gradient=share), "iterate_batches": lm.iterate_batches}
+    ours = {"loss": partial(lm.loss, **chosen), "iterate_batches": lm.iterate_batches}
 
     def call(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(theirs).bind(*args, **kwargs).arguments
         if taken := " and ".join(name for name in ours if name in given):
             change = f"mlx_lm.lora gives {theirs.__name__} its own {taken}"
-            upstream.fall_back("lora", change, share)
+            upstream.fall_back("lora", change, **chosen)
             return theirs(*args, **kwargs)
         return theirs(*args, **kwargs, **ours)
 

@@ -19,6 +19,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..hooks import sightings, switch
+from ..logits.array import checked
 
 # What the interpreter itself calls for `-m`. Unlike run_module, it runs in the lasting `__main__`.
 _run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
@@ -27,10 +28,7 @@ _run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
 def run(words: list[str]) -> int:
     parser, n_ours = _parser(), _count_ours(words)
     args = parser.parse_args(words[:n_ours])
-    try:
-        switch.enable(max_logit_bytes=args.max_logit_bytes, sparse_gradient=args.sparse_gradient)
-    except ValueError as error:
-        parser.error(str(error))
+    switch.enable(**options(parser, args))
     # Handlers run last to first, after the program's threads have ended.
     atexit.register(_close, os.getpid(), _lasting_peak())
 
@@ -63,9 +61,20 @@ def peak_memory(peak: int) -> str:
     return f"peak memory {size}."
 
 
-def add_sparse_gradient(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser) -> None:
+    meaning = "the size of a chunk of logits"
+    parser.add_argument("--max-logit-bytes", type=int, metavar="N", help=meaning)
     meaning = "the share of the classes that the gradient takes exactly, such as 0.125"
     parser.add_argument("--sparse-gradient", type=float, metavar="S", help=meaning)
+
+
+def options(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, Any]:
+    """Those of `add_options` that were given, for `enable` or `lm.loss`."""
+    try:
+        settings = checked(None, args.max_logit_bytes, None, args.sparse_gradient)
+    except ValueError as error:
+        parser.error(str(error))
+    return {name: x for name, x in settings._asdict().items() if x is not None}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -75,10 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         description=__doc__,
         epilog="All that follows SCRIPT or MODULE goes to the program.",
     )
-    parser.add_argument(
-        "--max-logit-bytes", type=int, metavar="N", help="the size of a chunk of logits"
-    )
-    add_sparse_gradient(parser)
+    add_options(parser)
     program = parser.add_mutually_exclusive_group(required=True)
     program.add_argument(
         "script", nargs="?", metavar="SCRIPT", help="a file, folder or zip, or a console script"

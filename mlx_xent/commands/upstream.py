@@ -54,9 +54,7 @@ def commands() -> list[str]:
     return sorted(name.removeprefix("mlx_lm.") for name in scripts if name.startswith("mlx_lm."))
 
 
-def run(
-    command: str, flags: list[str], replace: Replace | None = None, sparse: float | None = None
-) -> int:
+def run(command: str, flags: list[str], replace: Replace | None = None, **options: Any) -> int:
     """`python -m mlx_lm <command>`. `replace` gives a special route's names for its module."""
     try:
         importlib.import_module("mlx_lm")
@@ -71,7 +69,7 @@ def run(
         try:
             special = replace and _special_route(command, replace)
         except _Changed as what:
-            fall_back(command, str(what), sparse)
+            fall_back(command, str(what), **options)
         if special:
             stack.enter_context(special)
         else:
@@ -87,10 +85,10 @@ def run(
     return 0
 
 
-def fall_back(command: str, change: str, sparse: float | None = None) -> None:
+def fall_back(command: str, change: str, **options: Any) -> None:
     """Takes the general route from here on. A special route calls it if it cannot go on."""
     _say(f"mlx-lm {version('mlx-lm')} has changed, so {command} takes the general route: {change}.")
-    switch.enable(sparse_gradient=sparse)
+    switch.enable(**options)
 
 
 def fingerprint(function: Callable[..., Any]) -> str:

@@ -25,7 +25,8 @@ _DECODING = 8  # after this many single tokens in a row, a thread is taken to be
 def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None = None) -> None:
     """From now on, a model's head gives a `Logits`, and MLX's functions follow its recipe.
 
-    So a loss that is written with them stores no logits. Results stay MLX's, but for rounding.
+    So a loss that is written with them stores no logits. Results stay MLX's, but for rounding:
+    in its losses a target of -100 wraps, and one outside the classes gives some finite loss.
 
     Args:
         max_logit_bytes: As in `Logits`. A head whose output fits in one chunk is left alone.

@@ -33,7 +33,7 @@ def loss(
         batch: Tokens, shaped `(sequences, length)`.
         lengths: For each sequence, the first and last position that count.
         max_rows: An upper bound on the tokens that count, such as `iterate_batches` gives.
-        options: As in `token_losses`.
+        options: As in `token_losses`. Give them to the trainer through `functools.partial`.
 
     Example:
         >>> train(model, optimizer, data, loss=lm.loss, iterate_batches=lm.iterate_batches)

@@ -117,6 +117,7 @@ class Logits(Subclass):
         """The same, with other keyword options."""
         for name in options.keys() - _OPTIONS:
             arguments.reject(name, "is not an option", "one of " + ", ".join(_OPTIONS))
+        notice_evaluation(self)
         self._check_known(*options)
         scale, softcap, *settings = (options.get(k, getattr(self, k)) for k in _OPTIONS)
         recipe = self.recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap))
@@ -126,9 +127,11 @@ class Logits(Subclass):
 
     def array(self) -> mx.array:
         """The logits as a plain array, which any transform takes."""
+        notice_evaluation(self)
         return handle(self.recipe.values())
 
     def __setitem__(self, index: Any, value: Any) -> None:
+        notice_evaluation(self)
         recipe = self.recipe
         super().__setitem__(index, value)
         self._edited(indexing.put(recipe, index, value))
@@ -138,6 +141,7 @@ class Logits(Subclass):
         return (rows[i] for i in range(len(rows)))
 
     def __copy__(self) -> "Logits":
+        notice_evaluation(self)
         return made(self.recipe, handle(self))
 
     def _become(self, recipe: Recipe, real: mx.array | None = None) -> None:
@@ -179,7 +183,7 @@ class Logits(Subclass):
 
 def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """`op(*args, **options)`, where that is the known op `name` and an argument has a recipe."""
-    _notice_evaluation(*args)
+    notice_evaluation(*args)
     real = op(*map(handle, args), **options)  # with MLX's own errors, shape and dtype
     found = None if scope.get().is_plain else ops.follow(name, op, real, args, options)
     if not isinstance(found, Recipe):
@@ -216,6 +220,15 @@ def has_head(x: Any) -> bool:
     return isinstance(x, Logits) and bool(x.recipe.projections)
 
 
+def notice_evaluation(*args: Any) -> None:
+    """Inside a derivative a recipe outlives that, and would miss what NumPy has written since."""
+    for x in args:
+        if has_head(x) and is_evaluated(x):
+            x._forget()
+        elif reading(x) and is_evaluated(x):
+            x._adopt(None)
+
+
 def is_like(x: Any, real: mx.array) -> bool:
     """Whether `x` is a `Logits` that can take the place of `real`."""
     return isinstance(x, Logits) and (x.shape, x.dtype) == (real.shape, real.dtype)
@@ -223,7 +236,7 @@ def is_like(x: Any, real: mx.array) -> bool:
 
 def as_recipe(name: str, x: Any) -> Recipe:
     if isinstance(x, Logits) and is_float(x):
-        _notice_evaluation(x)
+        notice_evaluation(x)
         return x.recipe
     return Recipe.stored(handle(arguments.float_array(name, x)), Settings())
 
@@ -257,13 +270,6 @@ def _of_source(source: Source, settings: Settings) -> Recipe:
     leaf = Projection(source, math.prod(leading))
     recipe = Recipe.of(leaf, (*leading, head.classes), head.dtype, settings)
     return recipe.using(head.arrays["x"].dtype)
-
-
-def _notice_evaluation(*args: Any) -> None:
-    """Inside a derivative the recipe outlives it, and would miss what NumPy has written since."""
-    for x in args:
-        if has_head(x) and is_evaluated(x):
-            x._forget()
 
 
 def _tell_stored(recipe: Recipe) -> None:

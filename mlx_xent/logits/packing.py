@@ -16,7 +16,7 @@ from ..compat.arithmetic import is_float
 from ..compat.autodiff import apart
 from ..heads.head import Head
 from ..loop.read import Projection, Source
-from .array import Logits, has_head, made
+from .array import Logits, has_head, made, notice_evaluation
 from .recipe import Node, Operand, Recipe, Step
 
 
@@ -48,6 +48,7 @@ def pack(tree: Any, *, is_argument: bool) -> tuple[Any, tuple["_Label", ...]]:
     parcel, labels = _Parcel(is_argument), []
 
     def packed(x: Any) -> Any:
+        notice_evaluation(x)
         if not has_head(x):
             return x
         is_first, place = not parcel.parts, parcel.add(x.recipe)

@@ -105,16 +105,43 @@ def test_logits_are_saved_as_plain_arrays_and_evaluated_as_asked(tmp_path):
         assert mx.array_equal(stored, want) and not matmuls(cross_entropy(stored, TARGETS))
 
 
-@pytest.mark.parametrize("read", [cross_entropy, mlx_xent.cross_entropy, lambda z, _: z.max(-1)])
-def test_a_write_through_a_numpy_view_is_kept_inside_a_derivative(read):
+def edited(z):
+    z[..., 1] = -9
+    return z
+
+
+WAYS_ON = {
+    "itself": lambda z: z,
+    "copy": copy.copy,
+    "rows": lambda z: mx.stack([row - row.max(-1, keepdims=True) for row in z]),
+    "edit": edited,
+    "replace": lambda z: z.replace(precompute="none") if isinstance(z, Logits) else z,
+    "array": lambda z: z.array() if isinstance(z, Logits) else z,
+    "checkpoint": lambda z: mx.checkpoint(lambda z: z + 1)(z),
+    "helper": lambda z: mx.compile(lambda z: z + 1)(z),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_ON)
+@pytest.mark.parametrize("read", [mlx_xent.cross_entropy, lambda z, _: z.max(-1)])
+def test_a_write_through_a_numpy_view_is_kept_inside_a_derivative(read, way):
     def loss(model):
         np.asarray(logits := model(INPUTS))[..., 0] = 50
-        return read(logits, TARGETS).mean()
+        return read(WAYS_ON[way](logits), TARGETS).mean()
 
     sightings._warned.clear()
     with pytest.warns(RuntimeWarning, match="is storing"):
         got, want = both(lambda: nn.value_and_grad(model := Model(), loss)(model))
-    assert want[0] > 40
+    assert_same(got, want)
+
+
+def test_so_is_a_write_to_what_was_read():
+    def loss(model):
+        np.asarray(largest := (logits := model(INPUTS)).max(-1))[:] = 50
+        return (largest - logits.logsumexp(-1)).mean()
+
+    got, want = both(lambda: nn.value_and_grad(model := Model(), loss)(model)[0])
+    assert want > 30
     assert_same(got, want)
 
 

@@ -99,6 +99,16 @@ def test_sparse_gradient(tuned, folder, run, monkeypatch, capfd):
     assert "sparse_gradient is 2.0" in capfd.readouterr().err
 
 
+def test_max_logit_bytes(tuned, folder, run, monkeypatch, capfd):
+    rows, times = set(), sparse.times
+    monkeypatch.setattr(sparse, "times", lambda dz, *args: rows.add(len(dz)) or times(dz, *args))
+    run(__main__.main, f"lora {FLAGS} --max-logit-bytes 1 --train")
+    assert rows == {1}
+    with pytest.raises(SystemExit):
+        lora_command.run(["--max-logit-bytes=0"])
+    assert "max_logit_bytes is 0" in capfd.readouterr().err
+
+
 def test_testing_alone(tuned, folder, calls, run):
     flags = f"{FLAGS} --test --adapter-path="
     ours, theirs = run(__main__.main, f"lora {flags}"), run(lora.main, flags)
