@@ -51,7 +51,7 @@ class Candidate(Subclass):
         if self.trace is None or is_evaluated(self.trace.root):
             return handle(self)
         again = self.trace.replay(known)
-        return copy.copy(again) if has_head(again) and is_like(again, self) else handle(self)
+        return again if has_head(again) and is_like(again, self) else handle(self)
 
 
 class Call:

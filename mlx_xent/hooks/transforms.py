@@ -87,15 +87,15 @@ def call(_: str, original: Function) -> Function:
         fn = inside.fn if inside else fn
         if Candidate in map(type, args) and made_by == "stateless" and is_pure(fn):
             # It stays compiled. The function is run only if its result is returned.
-            return followed(fn, original(transformed, *args, **options), args, options)
+            again = functools.partial(_on_copies, fn)
+            return followed(again, original(transformed, *args, **options), args, options)
         if layers.of_process is None or (now := scope.get()).is_plain:
             return original(transformed, *args, **options)
 
         has_logits = not is_ordinary and holds_logits((args, options))
         if has_logits and made_by == "stateless":
             if is_pure(fn):  # so its reads can merge with the caller's
-                args, options = replaced((args, options), _copied)
-                return fn(*args, **options)
+                return _on_copies(fn, *args, **options)
             if not inside:
                 return twins.setdefault(transformed, mx.compile(fn))(*args, **options)
         if not inside:  # it is older than the hooks, and may be a vmap or a shapeless trace
@@ -206,6 +206,11 @@ def _as_call(given: dict[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def _copied(x: Any) -> Any:
     """A transform's function gets arrays of its own, whose edits do not reach the caller's."""
     return copy.copy(x) if isinstance(x, mx.array) else x
+
+
+def _on_copies(fn: Function, /, *args: Any, **options: Any) -> Any:
+    args, options = replaced((args, options), _copied)
+    return fn(*args, **options)
 
 
 def update(_: str, original: Function) -> Function:

@@ -76,6 +76,17 @@ def test_a_write_through_a_numpy_view_is_kept(edit, in_derivative):
     assert_near(got, to_numpy(run(lambda: model(BATCH))), 1e-6)
 
 
+def test_a_compiled_ending_edits_only_its_own_copy(compiled_caps):
+    @mx.compile
+    def halved(z):
+        z /= 2
+        return z
+
+    model = Model(lambda m, h, _: (halved(z := m.head(h)), z))
+    for got, want in zip(lm.logits(model, BATCH), model(BATCH), strict=True):
+        assert_logit_free(got, want)
+
+
 def test_a_cap_that_depends_on_state_is_that_of_this_call():
     def anneal(m, h, _):
         m.cap += 1
