@@ -1,6 +1,7 @@
 """The Python time that it takes to build a graph, without evaluating it."""
 
 import importlib
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -23,14 +24,18 @@ MODELS = {"llama": "Llama", "granite": "Granite (a scale)", "gemma2": "Gemma 2 (
 
 
 def measure(*builds: Callable[[], Any]) -> list[harness.Figures]:
-    """For each, its first call and the least of its later ones. They take turns."""
+    """For each, its first call, the median of its later ones, and of their ratio to the first's."""
     times: list[list[float]] = [[] for _ in builds]
-    for _ in range(50):
+    for _ in range(200):
         for build, own in zip(builds, times, strict=True):
             start = time.perf_counter()
             build()
             own.append(1e3 * (time.perf_counter() - start))
-    return [{"first_ms": own[0], "ms": min(own[1:])} for own in times]
+    ratios = [statistics.median(a / b for a, b in zip(own, times[0], strict=True)) for own in times]
+    return [
+        {"first_ms": own[0], "ms": statistics.median(own[1:]), "ratio": ratio}
+        for own, ratio in zip(times, ratios, strict=True)
+    ]
 
 
 def model(name: str) -> nn.Module:

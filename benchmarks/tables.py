@@ -130,7 +130,10 @@ def curves(rows: list[Row]) -> str:
 
 
 def graph(rows: list[Row]) -> str:
-    return pivot(rows, lambda row: row["work"], method, "ms", "first_ms")
+    paired = {row["work"] for row in rows if row["method"] == "mlx-lm"}
+    ours = [row for row in rows if row["work"] in paired and row["method"] == "mlx_xent"]
+    ratios = [{"work": row["work"], "method": "ratio", "ms": row["ratio"]} for row in ours]
+    return pivot(rows + ratios, lambda row: row["work"], method, "ms", "first_ms")
 
 
 def sharded(rows: list[Row]) -> str:
