@@ -71,10 +71,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def options(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, Any]:
     """Those of `add_options` that were given, for `enable` or `lm.loss`."""
     try:
-        settings = checked(None, args.max_logit_bytes, None, args.sparse_gradient)
+        return checked(None, args.max_logit_bytes, None, args.sparse_gradient).given()
     except ValueError as error:
         parser.error(str(error))
-    return {name: x for name, x in settings._asdict().items() if x is not None}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -37,8 +37,8 @@ def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None 
         >>> loss = nn.losses.cross_entropy(model(inputs), targets).mean()
     """
     heads = layers.of_process or _Heads()
-    given = checked(None, max_logit_bytes, None, sparse_gradient)._asdict()
-    heads.settings = heads.settings._replace(**{k: x for k, x in given.items() if x is not None})
+    given = checked(None, max_logit_bytes, None, sparse_gradient).given()
+    heads.settings = heads.settings._replace(**given)
     layers.of_process = heads
     set_hooks(PROCESS, wanted=True)
     heads.note_step(is_decoding=False)

@@ -68,8 +68,9 @@ def take(_: Any, real: mx.array, z: Any, indices: mx.array, axis: int | None = -
 
 def take_from(_: Any, real: mx.array, z: Any, indices: Any, axis: int | None = None) -> Any:
     """`mx.take`."""
-    is_index = axis is not None and isinstance(indices, int | mx.array) and z.recipe.projections
-    return z[(*[_ALL] * (axis % z.ndim), indices)] if axis is not None and is_index else None
+    if axis is None or not isinstance(indices, int | mx.array) or not z.recipe.projections:
+        return None
+    return z[(*[_ALL] * (axis % z.ndim), indices)]
 
 
 def put(recipe: Recipe, index: Any, value: Any) -> Recipe | None:

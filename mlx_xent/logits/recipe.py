@@ -73,6 +73,9 @@ class Settings(NamedTuple):
     precompute: Precompute | None = None
     sparse_gradient: float | None = None
 
+    def given(self) -> dict[str, Any]:
+        return {name: x for name, x in self._asdict().items() if x is not None}
+
 
 @dataclass(frozen=True, eq=False)
 class Recipe:

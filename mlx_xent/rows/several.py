@@ -24,17 +24,18 @@ def terms(logits: mx.array, ids: mx.array, scale: float, softcap: float | None) 
         asked = Rows(a["logits"], row_labels(a["ids"]), a["logits"].ndim - 1, scale, softcap)
         return asked._replace(with_entropy=True, with_argmax=True)
 
-    def gathered(a: Named, s: Statistics) -> tuple[mx.array, Slope]:
-        """log(p) at each id, or at class 0 for one that is ignored, and the slope of its z."""
-        x = mx.take_along_axis(a["logits"], mx.stop_gradient(mx.maximum(a["ids"], 0)), -1)
-        is_read = row_labels(a["ids"])[..., None] != IGNORED
+    def gathered(given: Rows, classes: mx.array, s: Statistics) -> tuple[mx.array, Slope]:
+        """log(p) at each of the classes (..., K), and the slope of its z."""
+        x = mx.take_along_axis(given.logits, mx.stop_gradient(classes), -1)
+        is_read = given.labels[..., None] != IGNORED
         z, slope = transform(mx.where(is_read, x, 0).astype(accumulator(x.dtype)), scale, softcap)
         log_p = (z - s.max[..., None]) - s.log_sum[..., None]
         return mx.where(is_read, log_p, 0) + nan_where(mx.isnan(s.score), z.dtype)[..., None], slope
 
     def forward(backend: Backend, a: Named) -> tuple[Named, Named]:
         s = backend.statistics(given := rows(a))
-        logprob = mx.where(a["ids"] == IGNORED, 0, gathered(a, s)[0])
+        log_p, _ = gathered(given, mx.maximum(a["ids"], 0), s)  # an ignored id reads class 0
+        logprob = mx.where(a["ids"] == IGNORED, 0, log_p)
         return {"logprob": logprob} | terms_of(s, ["lse", "entropy"], given.labels), named(s)
 
     def gradient(backend: Backend, a: Named, saved: Named, c: Named, names: list[str]) -> Named:
@@ -46,7 +47,7 @@ def terms(logits: mx.array, ids: mx.array, scale: float, softcap: float | None) 
         dlogits = backend.gradient(given := rows(a), s, as_terms(of_row))
 
         # At the ids, terms cancel. So those elements are made again, and rounded only once.
-        log_p, slope = gathered(a, s)
+        log_p, slope = gathered(given, classes, s)
         p = exp(log_p)
         dz = _summed_by_class(own, classes) + p * of_row["lse"][..., None]  # (..., K)
         if "entropy" in c:
