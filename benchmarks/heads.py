@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_xent.commands import workloads
+from mlx_xent.logits.reading import default_chunk_bytes
 
 from . import harness, openblas
 
@@ -44,13 +45,12 @@ def rivals(
     shape: tuple[int, ...],
     dtype: mx.Dtype,
     compiled: bool = True,
-    share_of_chunk: float | None = None,
+    share_of_chunk: float = 1,
     **options: Any,
 ) -> dict[str, harness.Rival]:
     ours, stored = workloads.head_steps(work, shape, compiled, dtype)
-    size = harness.chunk_bytes(shape[2])
-    if share_of_chunk:
-        size = int(share_of_chunk * (size or 2048 * shape[2] * dtype.size))
+    row_bytes = shape[2] * dtype.size
+    size = int(share_of_chunk * (harness.chunk_bytes(shape[2]) or default_chunk_bytes(row_bytes)))
     steps = {"stored": stored, "mlx_xent": ours(size, **options)}
     if options and not harness.ON_GPU:  # where MLX's own loss is too slow to be the rival
         steps = {"exact": ours(size), "sparse": steps["mlx_xent"]}
@@ -58,8 +58,7 @@ def rivals(
         mx.eval(step())  # which compiles
     found: Any = {name: partial(harness.measure_run, step) for name, step in steps.items()}
     if harness.ON_GPU and work in ("frozen", "trained") and compiled and not options:
-        rows = size // (shape[2] * dtype.size) if size else 2048
-        floor = partial(matmuls, shape, dtype, rows, work == "trained")
+        floor = partial(matmuls, shape, dtype, size // row_bytes, work == "trained")
         found["its matmuls alone"] = lambda: harness.measure_run(floor())  # in no other's peak
     return found
 

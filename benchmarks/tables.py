@@ -59,6 +59,7 @@ def series(rows: list[Row]) -> str:
     ratios = [
         row | {"method": f"{a} / {b}", "queued_ms": ms[line(row), a] / ms[line(row), b]}
         for row in rows
+        if row["method"] == "series"
         for a, b in [("series", "copy"), ("MLX Metal", "series")]
     ]
     return pivot(rows + ratios, line, method, "queued_ms")
