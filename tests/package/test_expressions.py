@@ -251,7 +251,7 @@ def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
 def test_random_chains(tuned, first, dtype, has_hooks):
     if mx.ones(1000, dtype).sum() != 1000:
         pytest.skip("this MLX sums in half precision, so its stored logits are no reference")
-    for seed in range(100 * first, 100 * first + (14 if has_hooks else 100)):
+    for seed in range(100 * first, 100 * first + (20 if has_hooks else 100)):
         check(seed, dtype, has_hooks=has_hooks)
 
 
