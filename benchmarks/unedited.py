@@ -83,8 +83,8 @@ def main() -> None:
     args = parser.parse_args()
     results = harness.Results(args)
     for bits in (None, 4) if args.decode else ():
-        work = f"64 tokens of {args.decode}, {'4-bit' if bits else 'bfloat16'}"
-        results.race(partial(decoding, args.decode, bits, 64), work, rounds=9)
+        work = f"256 tokens of {args.decode}, {'4-bit' if bits else 'bfloat16'}"
+        results.race(partial(decoding, args.decode, bits, 256), work, rounds=9)
     for name, loss in () if args.decode else LOSSES.items():
         for compiled in True, False:
             work = name + ", compiled" * compiled

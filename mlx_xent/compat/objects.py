@@ -102,10 +102,10 @@ def function_in(transformed: Any) -> tuple[Any, str]:
     return held[-1], "stateless" if held[-2] is held[-3] is None else "other"
 
 
-def is_pure(fn: Any) -> bool:
+def is_pure(fn: Any, *modules: types.ModuleType) -> bool:
     """Whether it knows only its arguments and `mx`, so that a call gives what a trace gave.
 
-    Anything else may have changed since it was traced, or may draw.
+    Anything else may have changed since it was traced, or may draw. `modules` are let pass too.
     """
     if type(fn) is not types.FunctionType:
         return False
@@ -114,7 +114,7 @@ def is_pure(fn: Any) -> bool:
         return False
     names = _outer_names(code) - (_HARMLESS_BUILTINS - fn.__globals__.keys())
     known = [*map(fn.__globals__.get, names), *_cells(fn).values()]
-    is_closed = all(x is mx or x is math for x in known)
+    is_closed = {*map(id, known)} <= {*map(id, (mx, math, *modules))}
     return is_closed and all(isinstance(x, _UNCHANGING) for x in defaults)
 
 

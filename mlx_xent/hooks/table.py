@@ -44,7 +44,10 @@ def set_hooks(user: object, wanted: bool) -> None:
                 if current in ORIGINALS:
                     setattr(owner, name, ORIGINALS[current])
                 _replaced.pop((owner, name), None)
-            elif current not in ORIGINALS and _can_hook(owner, name, make, current):
+            elif current in ORIGINALS:
+                if (hook := _hook(make, name, ORIGINALS[current])) is not current:
+                    setattr(owner, name, hook)
+            elif _can_hook(owner, name, make, current):
                 _replaced[owner, name] = current
                 setattr(owner, name, _hook(make, name, current))
         if PROCESS in _users and not had_process:
@@ -58,7 +61,7 @@ def _table() -> Iterator[tuple[Any, str, Function, bool]]:
     yield mx.array, "__matmul__", layers.matmul, by_search
     yield mx, "matmul", layers.matmul, by_any
     yield from ((owner, name, _function, by_any) for owner, name in _FUNCTIONS)
-    yield TRANSFORMED, "__call__", transforms.call, by_any
+    yield TRANSFORMED, "__call__", transforms.call if by_search else transforms.quick_call, by_any
     yield from ((mx, name, transforms.transform, by_process) for name in transforms.NAMES)
     yield nn.Module, "update", transforms.update, by_process
     yield nn.Embedding, "__call__", layers.embedding, by_process
