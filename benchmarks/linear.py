@@ -1,4 +1,4 @@
-"""linear_cross_entropy, forward plus backward in bfloat16, beside its peers."""
+"""A head and its loss, compiled, forward plus backward in bfloat16, beside its peers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,20 +9,16 @@ from mlx_xent.commands import workloads
 from . import harness
 
 GRID = [(8192, 2048, 128256), (8192, 2304, 256000)]
-WORK = workloads.HEAD_WORK
 
 
 def measure_mlx(
     add: Callable[..., None], shape: tuple[int, ...], work: str, chunk_mib: list[int]
 ) -> None:
-    for compiled in (False, True) if work in ("trained", "frozen") else (True,):
-        ours, stored = workloads.head_steps(work, shape, compiled)
-        suffix = ", compiled" * compiled
-        add(harness.measure_mlx, stored, method="MLX matmul + fused" + suffix)
-        add(harness.measure_mlx, ours(), method="mlx_xent" + suffix)
-        for mib in chunk_mib if compiled and work in ("trained", "frozen") else []:
-            add(harness.measure_mlx, ours(mib << 20), method="mlx_xent, compiled", chunk_mib=mib)
-        del ours, stored
+    ours, stored = workloads.head_steps(work, shape)
+    add(harness.measure_mlx, stored, method="MLX matmul + fused")
+    add(harness.measure_mlx, ours(), method="mlx_xent")
+    for mib in chunk_mib:
+        add(harness.measure_mlx, ours(mib << 20), method="mlx_xent", chunk_mib=mib)
 
 
 def measure_torch(add: Callable[..., None], shape: tuple[int, ...], trainable: bool) -> None:
@@ -55,15 +51,14 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--shapes", type=harness.shape, nargs="+", default=GRID)
     parser.add_argument("--chunk-mib", type=int, nargs="*", default=[64, 128, 256, 1024])
-    parser.add_argument("--work", nargs="+", choices=WORK, default=WORK)
     parser.add_argument("--mlx-only", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()
     results = harness.Results(args)
     for shape in args.shapes:
-        for work in args.work:
-            add = partial(results.add, shape=shape, work=work, trainable=work == "trained")
+        for work in "trained", "frozen":
+            add = partial(results.add, shape=shape, work=work)
             measure_mlx(add, shape, work, args.chunk_mib)
-            if not args.mlx_only and work in ("trained", "frozen"):
+            if not args.mlx_only:
                 measure_torch(add, shape, work == "trained")
 
 

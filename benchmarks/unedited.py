@@ -37,12 +37,12 @@ def enabled(max_logit_bytes: int | None = None) -> Iterator[None]:
         mlx_xent.disable()
 
 
-def rivals(stock: Any, ours: Any, max_logit_bytes: int | None = None) -> dict[str, harness.Rival]:
+def rivals(stock: Any, ours: Any, size: int | None, **how: bool) -> dict[str, harness.Rival]:
     def measure() -> harness.Figures:
-        with enabled(max_logit_bytes):
-            return harness.measure_run(ours)
+        with enabled(size):
+            return harness.measure_run(ours, **how)
 
-    return {"stock": partial(harness.measure_run, stock), "enabled": measure}
+    return {"stock": partial(harness.measure_run, stock, **how), "enabled": measure}
 
 
 def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, harness.Rival]:
@@ -73,7 +73,7 @@ def decoding(name: str, bits: int | None, tokens: int) -> dict[str, harness.Riva
     with enabled():
         ours = run()
     assert ours == run()
-    return rivals(run, run)
+    return rivals(run, run, None, is_long=True)
 
 
 def main() -> None:
@@ -84,7 +84,7 @@ def main() -> None:
     results = harness.Results(args)
     for bits in (None, 4) if args.decode else ():
         work = f"256 tokens of {args.decode}, {'4-bit' if bits else 'bfloat16'}"
-        results.race(partial(decoding, args.decode, bits, 256), work, rounds=9)
+        results.race(partial(decoding, args.decode, bits, 256), work, rounds=15)
     for name, loss in () if args.decode else LOSSES.items():
         for compiled in True, False:
             work = name + ", compiled" * compiled

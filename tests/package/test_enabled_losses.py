@@ -5,6 +5,7 @@ import mlx.nn as nn
 import pytest
 
 from mlx_xent import backends
+from mlx_xent.compat.pacing import ballast_bytes
 
 from .enabled import CHUNK, CHUNKS, INPUTS, MASK, TARGETS, VOCAB, Model, assert_same, both, enabled
 from .graphs import matmuls, primitives
@@ -163,11 +164,12 @@ def test_no_logits_are_stored(name, request):
     skip_compiled(name, request)
     if name == "probabilities":
         pytest.skip("its targets are as large")
-    model, ids = Model(vocab=8192, size=4), mx.random.randint(0, 8192, (4, 128))
+    length = 4096 if ballast_bytes() else 128  # so that each pass's ballast is small beside them
+    model, ids = Model(vocab=8192, size=4), mx.random.randint(0, 8192, (4, length))
     stored = ids.size * 8192 * 4
     with enabled(stored // 64):
         run = lambda ids: step(model, EVERY[name], inputs=ids, targets=ids, mask=ids > 9)  # noqa: E731
-        assert extra_bytes(run, ids, ballasts=2) < stored / 3
+        assert extra_bytes(run, ids) < stored / 3
 
 
 @pytest.mark.parametrize("head", ["layer", "matmul"])
@@ -234,8 +236,11 @@ def test_a_trained_head_takes_one_more_for_a_loss_per_token(name, count):
 
 @pytest.mark.parametrize("name", ["nn.losses", "mx.fast", "log_softmax"])
 def test_a_negative_target_wraps(name):
+    """As on the CPU. MLX's CUDA kernel reads another row there."""
+    want = step(Model(), FUSED[name], targets=mx.where(MASK, TARGETS, VOCAB - 7), mask=1)
     targets = mx.where(MASK, TARGETS, -7).astype(mx.int8)
-    assert_same(*both(lambda: step(Model(), FUSED[name], targets=targets, mask=1)))
+    with enabled():
+        assert_same(step(Model(), FUSED[name], targets=targets, mask=1), want)
 
 
 def test_a_masked_target_outside_the_classes_does_no_harm():
