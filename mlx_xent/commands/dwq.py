@@ -18,7 +18,7 @@ from .. import lm
 from ..compat.autodiff import Arrays, Named
 from ..divergences import kl_div
 from ..logits.array import Logits, whole_recipe
-from ..logits.reading import map_rows
+from ..logits.reading import default_chunk_bytes, map_rows
 from ..loop.chunks import RowFunction
 from ..statistics import take, top_k
 from . import upstream
@@ -154,6 +154,9 @@ def _mean_kl(student: Logits, targets: _Targets) -> mx.array:
         p = Logits(a["p"], None, scale=teacher.scale)
         return {"value": kl_div(take(q, a["classes"]), p, mask=a["mask"])}
 
+    # The gradient of `take` holds as much as a teacher's chunk would.
+    size = default_chunk_bytes(student.shape[-1] * student.itemsize, n_sides=2)
+    student = student.replace(max_logit_bytes=student.max_logit_bytes or size)
     fn = RowFunction(forward, slopes=[2 * student.scale])
     rows = {"p": teacher.hidden, "classes": targets.classes, "mask": mask}
     sides = [whole_recipe("the student", student)]

@@ -75,7 +75,7 @@ def sweep(
     sums = Gradients(inputs, wanted, len(chunks), pacer)
     if (scale := _float16_scale(fn, inputs, wanted, cotangents, chunks[0].stop)) is not None:
         cotangents, sums.unscale = {name: c * scale for name, c in cotangents.items()}, 1 / scale
-    few, many = (0, 0) if len(chunks) == 1 else (FEW, _between(inputs, chunks[0].stop, sums.dw))
+    waits = _waits(inputs, chunks[0].stop, sums.dw) if len(chunks) > 1 else _Waits(0, 0, 0)
     share = fn.sparse if list(cotangents) == ["value"] else None
     waiting = [head.updated(pacer.after(head.per_row, after, 0)) for head in inputs.heads]
     ready = [head.for_pass(chunks[0].stop, inputs.chunk_bytes, pacer) for head in waiting]
@@ -84,7 +84,7 @@ def sweep(
 
     for sliced in _sliced(per_row, chunks):
         # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
-        rows, given, *xs = pacer.after(sliced, step, many)
+        rows, given, *xs = pacer.after(sliced, step, waits.for_chunk)
         heads = [head.updated(x) for head, x in zip(ready, xs, strict=True)]
         if i is not None and "counts" in rows and set(wanted.names) - set(PER_ROW):
             # In a sum over the rows, a NaN would get past its row's gradient of 0.
@@ -93,9 +93,9 @@ def sweep(
 
         projected = [head.forward() for head in heads]
         logits = [z for z, _ in projected]  # (n, V)
-        logits = pacer.after(logits, logits, few)
+        logits = pacer.after(logits, logits, waits.for_logits)
         found, grads = row_gradients(fn, logits, rows | inputs.shared, wanted, given)
-        grads = pacer.after(grads, grads.values(), few)
+        grads = pacer.after(grads, grads.values(), waits.for_gradient)
         if i is not None:  # dx (n, H), and dz (n, V) for the weight's gradient
             grads, dz = heads[i].backward(projected[i][1], grads["logits"], wanted.names, share)
 
@@ -175,13 +175,25 @@ class Gradients:
         return ((mx.concatenate(parts) if like.ndim else parts[0]) * factor).astype(like.dtype)
 
 
-def _between(inputs: Inputs, n: int, dw: WeightSum | None) -> int:
-    """The empty tasks between two chunks of `n` rows."""
+class _Waits(NamedTuple):
+    """The empty tasks after the last chunk, after this one's logits, and after their gradient."""
+
+    for_chunk: int
+    for_logits: int = FEW
+    for_gradient: int = FEW
+
+
+def _waits(inputs: Inputs, n: int, dw: WeightSum | None) -> _Waits:
+    """For chunks of `n` rows."""
     if not inputs.heads or (dw and dw.is_wide):
-        return ALL
+        return _Waits(ALL)
+    if (
+        dw and dw.head.quantization
+    ):  # the logits go before the sum comes, to make room to dequantize
+        return _Waits(ALL, for_gradient=ALL)
     if dw:  # a chunk ends with two matmuls, each of which reads (n, V) and (V, H)
-        return MANY - is_a_task(2 * (n + dw.head.arrays["x"].shape[1]) * dw.head.classes)
-    return MANY - is_a_task(n * inputs.heads[0].classes)
+        return _Waits(MANY - is_a_task(2 * (n + dw.head.arrays["x"].shape[1]) * dw.head.classes))
+    return _Waits(MANY - is_a_task(n * inputs.heads[0].classes))
 
 
 def _float16_scale(

@@ -18,8 +18,9 @@ def settled_memory():
 
 
 def extra_bytes(function, *inputs, ballasts=1):
-    """The peak beyond the inputs, and beyond the ballast that paces a small head on a GPU."""
+    """The peak beyond the inputs, and up to so many ballasts, which pace small heads on a GPU."""
     mx.eval(inputs)
     mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
     before = settled_memory()
-    return peak_bytes(lambda: function(*inputs)) - before - ballasts * ballast_bytes()
+    extra, ballast = peak_bytes(lambda: function(*inputs)) - before, ballast_bytes()
+    return extra - ballast * min(ballasts, extra // ballast) if ballast else extra

@@ -70,9 +70,12 @@ def make(kind):
 )
 def test_a_module_needs_no_argument(tuned, wrap, kind, reduction, count):
     head = make(kind)
+    dtype = mx.bfloat16 if kind == "quantized" else mx.float32  # or CUDA dequantizes it by blocks
+    head.set_dtype(dtype)
 
     def loss(hidden):
-        losses = linear_cross_entropy(hidden, head, TARGETS, reduction=reduction, **SMALL)
+        size = {"max_logit_bytes": ROWS // CHUNKS * CLASSES * dtype.size, "reduction": reduction}
+        losses = linear_cross_entropy(hidden.astype(dtype), head, TARGETS, **size)
         return mx.square(losses).sum()
 
     assert per_chunk(head, loss, wrap, differentiate=kind != "eval") == count

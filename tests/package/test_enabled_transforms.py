@@ -61,7 +61,10 @@ def test_as_an_argument(name, quantized):
         z = model(INPUTS)
         return WRAPS[name](inner)({"z": Pair(ending(z, temperature), 3)}, other=z)
 
-    assert_same(*both(lambda: gradients(model, loss)), 1e-4)
+    with mx.stream(mx.cpu):  # on Hopper GPUs, MLX's quantized matmul is wrong in float32
+        want = gradients(model, loss)
+    with enabled():
+        assert_same(gradients(model, loss), want, 1e-4)
     assert seen[-1] and not seen[0]
 
 
@@ -231,9 +234,14 @@ def test_reads_on_both_sides_do_not_round_their_gradients_apart(name):
     assert mx.linalg.norm(got - want) <= 1.5 * mx.linalg.norm(stock - want)
 
 
+def smoothed(z):
+    """MLX's own kernel, which does not smooth, has no jvp and no second derivative."""
+    return nn.losses.cross_entropy(z, TARGETS, label_smoothing=0.1).mean()
+
+
 def head_loss(hidden, model=Model()):  # noqa: B008
     model.embed(INPUTS)
-    return nn.losses.cross_entropy(model.head(hidden), TARGETS).mean()
+    return smoothed(model.head(hidden))
 
 
 def exported(fn, x, path):
@@ -282,7 +290,7 @@ def test_and_inside_a_vmap_that_is_older_than_the_hooks():
 def test_logits_from_outside_are_plain_inside():
     def run():
         z, temperatures = Model()(INPUTS), mx.array([0.5, 2.0])
-        loss = lambda t: loss_of(z / t) + (z * t).max(-1).sum()  # noqa: E731
+        loss = lambda t: smoothed(z / t) + (z * t).max(-1).sum()  # noqa: E731
         return mx.vmap(loss)(temperatures), mx.jvp(loss, [temperatures[0]], [temperatures[1]])
 
     assert_same(*both(run))

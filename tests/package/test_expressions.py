@@ -136,6 +136,11 @@ class Chain:
         classes = z.shape[-1]
         return mx.array(self.rng.integers(-classes, classes, (*z.shape[:-1], k)).astype(np.int32))
 
+    def targets(self, z):
+        """MLX's CUDA kernel does not wrap a negative one."""
+        ids = self.ids(z, 1)[..., 0]
+        return ids % z.shape[-1] if mx.default_device() == mx.gpu else ids
+
     def merged(self, z, earlier):
         """Reads of the same rows, and what people make of them."""
         other, keep = self.choose(*(x for x in earlier if x.shape == z.shape)), self.choose(0, 1)
@@ -148,7 +153,7 @@ class Chain:
                 lambda: mx.take_along_axis(x, self.ids(x, 2), -1) if keep else x[..., :1],
                 lambda: mx.expand_dims(x[..., -1], -1),
                 lambda: x.mean(-1, keepdims=True).astype(mx.float32),
-                lambda: nn.losses.cross_entropy(x, self.ids(x, 1)[..., 0])[..., None],
+                lambda: nn.losses.cross_entropy(x, self.targets(x))[..., None],
             ]
             y = self.choose(*ways)()
             return y if keep else self.choose(lambda: y.squeeze(-1), lambda: y[..., 0])()

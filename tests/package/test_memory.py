@@ -55,7 +55,8 @@ def linear_peak(
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
 @pytest.mark.parametrize(("reduction", "argnums"), [("mean", None), ("mean", (0, 1)), ("none", 0)])
 def test_at_most_three_chunks_are_alive(tuned, reduction, argnums, wrap):
-    assert linear_peak(10, reduction, argnums, wrap) < 3
+    passes = 2 if reduction == "none" else 1
+    assert linear_peak(10, reduction, argnums, wrap, ballasts=passes) < 3
 
 
 @pytest.mark.parametrize(("kind", "bound"), [("bias", 5), ("LoRA", 5), ("DoRA", 8)])
@@ -111,7 +112,7 @@ def test_a_frozen_head_gets_no_buffer_of_its_size(tuned, kind):
         options = {"reduction": "mean", "max_logit_bytes": 8 * 8192 * 4}
         return linear_cross_entropy(model.layers[0](x), head, mx.arange(24), **options)
 
-    step, ballasts = nn.value_and_grad(model, loss), 1 + (kind == "dora")
+    step, ballasts = nn.value_and_grad(model, loss), 1 + (kind in ("array", "dora"))  # one a pass
     assert extra_bytes(step, model, mx.ones((24, 256)), ballasts=ballasts) < dense_bytes / 2
 
 
