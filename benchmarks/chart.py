@@ -8,7 +8,7 @@ from .tables import ROOT, Row, load
 
 OURS, OTHERS = "#1f6feb", "#8c959f"
 HEADS = {
-    "MLX matmul + fused, compiled": "MLX, full logits",
+    "MLX matmul + fused": "MLX, full logits",
     "torch.compile": "torch.compile",
     "Liger": "Liger",
     "Cut Cross-Entropy": "Cut Cross-Entropy",
@@ -18,6 +18,7 @@ DIVERGENCES = {
     "KL, torch.compile": "torch.compile",
     "KL, Liger": "Liger",
 }
+BESIDE = {"Liger": (-20, -3), "MLX, full logits": (0, -14)}  # labels that have no room above
 
 
 def draw(axes: Any, title: str, rows: list[Row], ours: str, peers: dict[str, str]) -> None:
@@ -30,7 +31,8 @@ def draw(axes: Any, title: str, rows: list[Row], ours: str, peers: dict[str, str
         if row["method"] in peers:
             point = row["peak_gib"], row["ms"]
             axes.plot(*point, "s", color=OTHERS)
-            axes.annotate(peers[row["method"]], point, (0, 7), ha="center", **text)
+            name = peers[row["method"]]
+            axes.annotate(name, point, BESIDE.get(name, (0, 7)), ha="center", **text)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
     axes.margins(x=0.2, y=0.15)
@@ -40,12 +42,10 @@ def draw(axes: Any, title: str, rows: list[Row], ours: str, peers: dict[str, str
 
 def main() -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(
-        "Frozen heads of 8192 x 2048 x 128256 in bfloat16, on an NVIDIA H100, not a Mac"
-    )
+    figure.suptitle("Frozen heads of 8192 x 2048 x 128256 in bfloat16, on an NVIDIA GPU, not a Mac")
     left, right = figure.subplots(1, 2)
     frozen = [row for row in load("linear") if row["work"] == "frozen"]
-    draw(left, "The loss and its gradient", frozen, "mlx_xent, compiled", HEADS)
+    draw(left, "The loss and its gradient", frozen, "mlx_xent", HEADS)
     heads = [row for row in load("distill") if len(row["shape"]) == 3]
     draw(right, "Distillation by KL", heads, "kl_div", DIVERGENCES)
     figure.savefig(ROOT / "docs" / "chart.png", dpi=120)

@@ -17,15 +17,6 @@ def commands(rows: list[Row]) -> str:
     return _pairs(rows, "job", "batches x sequences x tokens", columns)
 
 
-def dwq(rows: list[Row]) -> str:
-    columns: dict[str, Callable[[Row], str]] = {
-        "first loss": lambda row: f"{row['first_loss']:.4f}",
-        "step, ms": lambda row: f"{row['ms']:.0f}",
-        "peak, GiB": lambda row: f"{row['peak_gib']:.2f}",
-    }
-    return _pairs(rows, "targets", "sequences x tokens", columns)
-
-
 def finetune(rows: list[Row]) -> str:
     def name(row: Row) -> str:
         return f"{row['weights']}, {row['prompt']} of {row['size'].split('x')[2]} tokens masked"

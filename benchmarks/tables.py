@@ -65,16 +65,8 @@ def series(rows: list[Row]) -> str:
     return pivot(rows + ratios, line, method, "queued_ms")
 
 
-def heads(rows: list[Row]) -> str:
-    def line(row: Row) -> str:
-        return method(row) + ", a quarter count" * (row["work"] == "a quarter count")
-
-    def column(row: Row) -> str:
-        return f"{shape(row)}, {'trained' if row['trainable'] else 'frozen'}"
-
-    shown = [row for row in rows if row["work"] in ("trained", "frozen")]
-    shown += [r for r in rows if r["work"] == "a quarter count" and "xent" in r["method"]]
-    return pivot(shown, line, column, "ms", "peak_gib")
+def peers(rows: list[Row]) -> str:
+    return pivot(rows, method, lambda row: f"{shape(row)}, {row['work']}", "ms", "peak_gib")
 
 
 def losses(rows: list[Row]) -> str:
@@ -84,23 +76,6 @@ def losses(rows: list[Row]) -> str:
     first = [row for row in rows if row["shape"] == rows[0]["shape"]]
     peaks = [row | {"shape": ["peak"], "queued_ms": row["peak_gib"]} for row in first]
     return pivot(rows + peaks, method, shape, "queued_ms")
-
-
-def steps(rows: list[Row]) -> str:
-    def line(row: Row) -> str:
-        counted = ", a quarter count" * (row["share"] < 1)
-        return f"{row['model']}, {row['weights']}, {shape(row)}{counted}"
-
-    found = {(line(row), row["cache"], row["method"]): row for row in rows}
-    table = [["", "ms", "peak", "ms, cache kept"]]
-    columns = ("cleared", "ms"), ("cleared", "peak_gib"), ("kept", "ms")
-    for name in dict.fromkeys(map(line, rows)):
-        pairs = [
-            [figures(key)(found[name, cache, side]) for side in ("mlx-lm", "mlx_xent")]
-            for cache, key in columns
-        ]
-        table.append([name, *map(" / ".join, pairs)])
-    return markdown(table)
 
 
 def races(rows: list[Row]) -> str:
@@ -148,10 +123,10 @@ def by_shape(*keys: str) -> Callable[[list[Row]], str]:
 # For each table, what makes it, and from which results.
 TABLES: dict[str, tuple[Callable[[list[Row]], str], list[str]]] = {
     "series": (series, ["series"]),
-    "linear": (heads, ["linear", "linear-256000"]),
+    "heads": (races, ["heads", "heads-mac-like"]),
+    "linear": (peers, ["linear", "linear-256000"]),
     "unedited": (races, ["unedited", "unedited-mac-like", "decoding"]),
-    "step": (steps, ["step"]),
-    "dwq": (command_tables.dwq, ["dwq"]),
+    "step": (races, ["step", "step-metal", "step-mac-like", "dwq"]),
     "distill": (by_shape("ms", "peak_gib"), ["distill"]),
     "gpu": (losses, ["loss-gpu"]),
     "cpu": (by_shape("ms"), ["loss-cpu"]),

@@ -16,8 +16,7 @@ from ..compat.pacing import ALL, HALF, Pacer, platform
 DENSE_ROWS: dict[str, float] = {"cpu": 16, "cuda": 128, "metal": math.inf}
 
 _KEPT_CHUNKS = 2  # a dense weight up to this size is kept for the whole pass
-# Dequantizing takes five copies of its result on the CPU. A GPU has several blocks under way.
-_BLOCKS_PER_CHUNK = {"cpu": 5, "cuda": 2, "metal": 2}
+_CPU_COPIES = 5  # of its result, which dequantizing takes there
 _MAX_BLOCKS = 64
 
 
@@ -48,7 +47,7 @@ class Weight:
         is_kept = size <= _KEPT_CHUNKS * chunk_bytes
         if not self._pays(len(x) if is_kept else chunk_rows):
             return self
-        n_blocks = ceildiv(size * _BLOCKS_PER_CHUNK[platform()], chunk_bytes)
+        n_blocks = ceildiv(size * (_CPU_COPIES if platform() == "cpu" else 1), chunk_bytes)
         n_blocks = 1 if is_kept and platform() != "cpu" else min(n_blocks, _MAX_BLOCKS)
         ready = replace(self, block=64 * ceildiv(len(self), 64 * n_blocks), pacer=pacer)
         if not is_kept:
@@ -70,7 +69,7 @@ class Weight:
             return mx.quantized_matmul(x, packed, transpose=transpose, **self._packing())
         parts: Arrays = []
         for classes in self._blocks():
-            w = self._dense_after(classes, parts[-1:] or [x], HALF if parts else 0)
+            w = self._dense_after(classes, parts[-1:] or [x], HALF)  # so two are alive
             if transpose:
                 parts.append(x @ w.T)  # (n, block)
             else:

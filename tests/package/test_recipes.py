@@ -71,13 +71,13 @@ FREE = {
 }
 
 
-def peak(read):
+def peak(read, ballasts=4):  # one a read
     """That of the value and the gradient, as a share of the stored logits."""
     head = nn.Linear(SIZE, CLASSES, bias=False).freeze()
     step = mx.value_and_grad(
         lambda h: read(Logits(h, head, max_logit_bytes=STORED // CHUNKS)).sum()
     )
-    return extra_bytes(step, mx.random.normal((*ROWS, SIZE)), ballasts=4) / STORED  # one a read
+    return extra_bytes(step, mx.random.normal((*ROWS, SIZE)), ballasts=ballasts) / STORED
 
 
 @pytest.mark.parametrize("name", FREE)
@@ -86,7 +86,7 @@ def test_it_stores_nothing(tuned, name):
 
 
 def test_an_unknown_op_stores_it(tuned):
-    assert peak(lambda z: mx.cumsum(z, -1)[..., 0]) > 1
+    assert peak(lambda z: mx.cumsum(z, -1)[..., 0], ballasts=0) > 1
 
 
 def test_the_last_position_projects_one_row_per_sequence(tuned):
