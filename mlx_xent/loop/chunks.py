@@ -187,9 +187,7 @@ def _waits(inputs: Inputs, n: int, dw: WeightSum | None) -> _Waits:
     """For chunks of `n` rows."""
     if not inputs.heads or (dw and dw.is_wide):
         return _Waits(ALL)
-    if (
-        dw and dw.head.quantization
-    ):  # the logits go before the sum comes, to make room to dequantize
+    if dw and dw.head.quantization:  # its dense copy takes the room of the logits
         return _Waits(ALL, for_gradient=ALL)
     if dw:  # a chunk ends with two matmuls, each of which reads (n, V) and (V, H)
         return _Waits(MANY - is_a_task(2 * (n + dw.head.arrays["x"].shape[1]) * dw.head.classes))
