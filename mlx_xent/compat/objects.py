@@ -118,6 +118,12 @@ def is_pure(fn: Any, *modules: types.ModuleType) -> bool:
     return is_closed and all(isinstance(x, _UNCHANGING) for x in defaults)
 
 
+def can_multiply(fn: Any) -> bool:
+    """Whether its code has a matmul, or names a class such as a layer's."""
+    has_operator = any("MATRIX" in x.opname or "@" in x.argrepr for x in dis.get_instructions(fn))
+    return has_operator or any("matmul" in x or x[0].isupper() for x in fn.__code__.co_names)
+
+
 @functools.lru_cache(maxsize=1024)
 def _outer_names(code: types.CodeType) -> set[str]:
     steps = dis.get_instructions(code)

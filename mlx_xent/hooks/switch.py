@@ -41,7 +41,7 @@ def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None 
     heads.settings = heads.settings._replace(**given)
     layers.of_process = heads
     set_hooks(PROCESS, wanted=True)
-    heads.start_search()
+    heads.note_step(is_decoding=False)
 
 
 def disable() -> None:
@@ -74,18 +74,10 @@ class _Heads:
         """While every thread is generating, no head is large, and layers need no hooks."""
         counts, thread = self._single_tokens, threading.get_ident()
         counts[thread] = counts.get(thread, 0) + 1 if is_decoding else 0
-        self._search(min(counts.values()) < _DECODING)
-
-    def start_search(self) -> None:
-        """A thread counts only once it has called a model, so a server's main one does not."""
-        self._single_tokens = dict.fromkeys(self._single_tokens, 0)
-        self._search(True)
-
-    def _search(self, wanted: bool) -> None:
         # A new module may have new kinds of adapter.
-        if (state := (wanted, len(sys.modules))) != self._hooked:
+        if (state := (min(counts.values()) < _DECODING, len(sys.modules))) != self._hooked:
             self._hooked = state
-            set_hooks(SEARCH, wanted=wanted and layers.of_process is self)
+            set_hooks(SEARCH, wanted=state[0] and layers.of_process is self)
 
     def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
         is_sure = self._lengths or modules.method_name(layer) == "as_linear"
@@ -94,7 +86,7 @@ class _Heads:
         return self._found(y, hidden, snapshot, layer, layer) if modules.is_whole(layer) else y
 
     def of_matmul(self, y: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:
-        if (embedding := self._embedding()) is None or not self._hooked[0]:
+        if (embedding := self._embedding()) is None:
             return y
         return self._found(y, hidden, matrix.T, matrix.T, embedding)
 

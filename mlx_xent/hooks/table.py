@@ -14,7 +14,7 @@ from ..compat.objects import TRANSFORMED, Subclass, is_mlxs
 from ..heads import modules
 from ..heads.modules import ORIGINALS
 from ..logits import array, ops
-from . import layers, transforms
+from . import layers, shortcuts, transforms
 from .candidates import Candidate, followed
 
 Function = Callable[..., Any]
@@ -61,7 +61,7 @@ def _table() -> Iterator[tuple[Any, str, Function, bool]]:
     yield mx.array, "__matmul__", layers.matmul, by_search
     yield mx, "matmul", layers.matmul, by_any
     yield from ((owner, name, _function, by_any) for owner, name in _FUNCTIONS)
-    yield TRANSFORMED, "__call__", transforms.call if by_search else transforms.quick_call, by_any
+    yield TRANSFORMED, "__call__", transforms.call if by_search else shortcuts.call, by_any
     yield from ((mx, name, transforms.transform, by_process) for name in transforms.NAMES)
     yield nn.Module, "update", transforms.update, by_process
     yield nn.Embedding, "__call__", layers.embedding, by_process

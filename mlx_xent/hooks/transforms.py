@@ -16,7 +16,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ..compat.objects import function_in, is_pure
 from ..logits.packing import holds_logits, pack, replaced, unpack
@@ -31,7 +30,6 @@ NAMES = *_DERIVATIVES, "compile", "checkpoint", "vmap", "jvp", "export_function"
 
 _PACKED = "_mlx_xent_packed"  # the keyword by which `call` tells `Inside` that it is there
 _MAX_TRACES = 4  # of logits of one shape. With yet another recipe, they are stored.
-_MAX_SHORTCUTS = 64
 _SHOWN = "__class__", "__code__", "__defaults__", "__globals__", "__func__", "__self__"
 
 
@@ -111,26 +109,12 @@ def call(_: str, original: Function) -> Function:
     return hook
 
 
-def quick_call(name: str, original: Function) -> Function:
-    """`call`, for while every thread is generating. An activation then runs no Python of ours.
-
-    Even an empty hook on them takes 2% of the time to build a token's graph.
-    """
-    hook = call(name, original)
-
-    class Shortcuts(dict[Any, Function]):
-        def __missing__(self, transformed: Any) -> Function:
-            fn, made_by = function_in(transformed)
-            fn = fn._mlx_xent.fn if issubclass(type(fn), _Disguised) else fn
-            # Such a function cannot reach a model, and keeps no array alive.
-            if made_by == "stateless" and len(self) < _MAX_SHORTCUTS and is_pure(fn, nn):
-                self[transformed] = original.__get__(transformed)
-            return functools.partial(hook, transformed)
-
-    class Method(property):
-        __call__ = staticmethod(hook)
-
-    return Method(Shortcuts().__getitem__)
+def plainly_compiled(transformed: Any) -> Function | None:
+    """The function of an `mx.compile` without state, if `call` adds nothing to its arguments."""
+    fn, made_by = function_in(transformed)
+    if issubclass(type(fn), _Disguised):
+        fn = fn._mlx_xent.fn if fn._mlx_xent.kind is _SHAPELESS else None
+    return fn if made_by == "stateless" else None
 
 
 @dataclass

@@ -18,7 +18,7 @@ from . import indexing, ops
 from .reading import by_chunks, fits_a_chunk, with_joint_gradient
 from .recipe import MAX_STEPS, Precompute, Recipe, Settings, Step
 from .reduced import Reduced, reading
-from .scope import scope
+from .scope import note_recipe, scope
 
 _OPTIONS = ("scale", "softcap", *Settings._fields)
 
@@ -165,6 +165,7 @@ class Logits(Subclass):
         """Until it is evaluated: after that, it must not keep the hidden states and the weight."""
         self._recipe, self._settings = recipe, recipe.settings
         if recipe.projections:
+            note_recipe(recipe)
             is_capped = (recipe.scale, recipe.softcap) != (1, None)
             self._forgets = ("hidden", "scale", "softcap") if is_capped else ("hidden",)
             real, self._recipe = until_evaluated(handle(self), recipe, _tell_stored)

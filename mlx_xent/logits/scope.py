@@ -1,7 +1,8 @@
-"""The transforms that this thread is inside, as far as the hooks have seen."""
+"""What the hooks know: the transforms that this thread is inside, and the recipes alive."""
 
+import weakref
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.nn as nn
 
@@ -20,3 +21,12 @@ class Scope(NamedTuple):
 
 PLAIN = Scope(is_plain=True)
 scope: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039
+
+recipes = weakref.WeakSet[Any]()  # with a head, on any thread
+until_a_recipe: list[dict[Any, Any]] = []  # caches that hold only while there is none
+
+
+def note_recipe(recipe: Any) -> None:
+    recipes.add(recipe)
+    for cache in until_a_recipe:
+        cache.clear()

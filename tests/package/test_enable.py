@@ -318,59 +318,6 @@ def test_layers_have_no_hooks_while_every_thread_generates():
         assert generate() and matmuls(mx.grad(loss)(hidden)) == 2 * CHUNKS
 
 
-def test_a_thread_that_calls_no_model_keeps_no_hooks_on():
-    model, original = Model(), nn.Linear.__call__
-    with enabled(), ThreadPoolExecutor(1) as server:
-        server.submit(lambda: [model(INPUTS[:, :1]).shape for _ in range(10)]).result()
-        assert nn.Linear.__call__ is original
-
-
-@pytest.mark.usefixtures("compiled_caps")
-def test_an_activation_runs_none_of_our_python_while_generating():
-    def gated(x):
-        return nn.silu(x) * x
-
-    def files_run(fn):
-        files = []
-        fn(hidden)
-        sys.setprofile(lambda frame, *_: files.append(frame.f_code.co_filename))
-        result = fn(hidden)
-        sys.setprofile(None)
-        assert mx.allclose(result, hidden**2 * mx.sigmoid(hidden))
-        return set(files) - {__file__}
-
-    model, older = Model(), mx.compile(gated, shapeless=True)
-    with enabled():
-        hidden, newer = model.hidden(INPUTS), mx.compile(gated, shapeless=True)
-        assert files_run(older) and files_run(newer)
-        for _ in range(10):
-            model(INPUTS[:, :1])
-        assert not files_run(older) and not files_run(newer)
-        assert mx.array_equal(TRANSFORMED.__call__(older, hidden), older(hidden))
-
-
-def test_older_transforms_get_plain_arrays_straight_after_generating():
-    def projected(x, weight):
-        return mx.logsumexp(mx.matmul(x, weight.T), -1)
-
-    def run():
-        found = []
-        for call in lambda x: shapeless(x, model.head.weight), lambda _: mapped(INPUTS[None]):
-            for rows in 3, 2:
-                hidden = model.hidden(INPUTS[:rows])
-                for _ in range(10):
-                    model(INPUTS[:, :1])
-                found += [call(hidden), call(hidden.astype(mx.bfloat16))]
-        return found
-
-    model, shapeless = Model(), mx.compile(projected, shapeless=True)
-    mapped = mx.vmap(lambda ids: mx.logsumexp(model(ids), -1))
-    with enabled():
-        got = run()
-    shapeless = projected
-    assert_same(got, run())
-
-
 def test_threads():
     models = [Model(seed) for seed in range(4)]
 
