@@ -22,11 +22,11 @@ class Scope(NamedTuple):
 PLAIN = Scope(is_plain=True)
 scope: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039
 
-recipes = weakref.WeakSet[Any]()  # with a head, on any thread
+recipes = set[Any]()  # weak references to those with a head, on any thread
 until_a_recipe: list[dict[Any, Any]] = []  # caches that hold only while there is none
 
 
 def note_recipe(recipe: Any) -> None:
-    recipes.add(recipe)
+    recipes.add(weakref.ref(recipe, recipes.discard))  # a WeakSet's callback can swallow Ctrl-C
     for cache in until_a_recipe:
         cache.clear()

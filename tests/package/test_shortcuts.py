@@ -11,6 +11,7 @@ import pytest
 
 from mlx_xent import Logits
 from mlx_xent.compat.objects import TRANSFORMED
+from mlx_xent.logits import scope
 
 from .enabled import CHUNK, CHUNKS, INPUTS, Model, assert_same, both, enabled
 from .graphs import matmuls
@@ -56,7 +57,7 @@ def load(tmp_path, monkeypatch):
     """Imports SOURCE anew."""
     (tmp_path / "activations.py").write_text(SOURCE)
     monkeypatch.syspath_prepend(tmp_path)
-    gc.collect()  # other tests' recipes
+    monkeypatch.setattr(scope, "recipes", set())  # other tests keep some
     yield lambda: importlib.reload(importlib.import_module("activations"))
     sys.modules.pop("activations", None)
 
