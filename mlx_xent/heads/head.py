@@ -50,6 +50,11 @@ class Head:
         arrays = {k: self.arrays[k] for k in ("weight", "scales", "biases") if k in self.arrays}
         return Weight(arrays, self.quantization, self.arrays["x"].dtype)
 
+    @property
+    def is_dequantized(self) -> bool:
+        """For this pass, whole or by blocks."""
+        return bool(self.quantization and (self.weight.block or not self.weight.quantization))
+
     def for_pass(self, chunk_rows: int, chunk_bytes: int, pacer: Pacer) -> "Head":
         ready = self.weight.for_pass(self.arrays["x"], chunk_rows, chunk_bytes, pacer)
         return Head(self.arrays, self.quantization, self.trained, ready)

@@ -75,10 +75,10 @@ def sweep(
     sums = Gradients(inputs, wanted, len(chunks), pacer)
     if (scale := _float16_scale(fn, inputs, wanted, cotangents, chunks[0].stop)) is not None:
         cotangents, sums.unscale = {name: c * scale for name, c in cotangents.items()}, 1 / scale
-    waits = _waits(inputs, chunks[0].stop, sums.dw) if len(chunks) > 1 else _Waits(0, 0, 0)
     share = fn.sparse if list(cotangents) == ["value"] else None
     waiting = [head.updated(pacer.after(head.per_row, after, 0)) for head in inputs.heads]
     ready = [head.for_pass(chunks[0].stop, inputs.chunk_bytes, pacer) for head in waiting]
+    waits = _waits(ready, i, chunks[0].stop, sums.dw) if len(chunks) > 1 else _Waits(0, 0, 0)
     per_row = [inputs.rows, cotangents, *(head.per_row for head in inputs.heads)]
     outputs, step = list[Named](), after
 
@@ -183,15 +183,15 @@ class _Waits(NamedTuple):
     for_gradient: int = FEW
 
 
-def _waits(inputs: Inputs, n: int, dw: WeightSum | None) -> _Waits:
-    """For chunks of `n` rows."""
-    if not inputs.heads or (dw and dw.is_wide):
+def _waits(heads: list[Head], i: int | None, n: int, dw: WeightSum | None) -> _Waits:
+    """For chunks of `n` rows, where `dw` is the gradient of head `i`."""
+    if not heads or (dw and dw.is_wide):
         return _Waits(ALL)
-    if dw and dw.head.quantization:  # its dense copy takes the room of the logits
+    if dw and i is not None and heads[i].is_dequantized:  # its copy takes the logits' room
         return _Waits(ALL, for_gradient=ALL)
     if dw:  # a chunk ends with two matmuls, each of which reads (n, V) and (V, H)
         return _Waits(MANY - is_a_task(2 * (n + dw.head.arrays["x"].shape[1]) * dw.head.classes))
-    return _Waits(MANY - is_a_task(n * inputs.heads[0].classes))
+    return _Waits(MANY - is_a_task(n * heads[0].classes))
 
 
 def _float16_scale(
