@@ -75,11 +75,11 @@ def measure_mlx(function: Callable[[], Any]) -> Figures:
     return figures
 
 
-def measure_run(function: Callable[[], Any], is_long: bool = not ON_GPU) -> Figures:
-    """One turn of a race. If it is long, a single call has to do."""
+def measure_run(function: Callable[[], Any]) -> Figures:
+    """One turn of a race. On the CPU a single call has to do."""
     start, peak = time.perf_counter(), peak_bytes(function)
     ms = 1e3 * (time.perf_counter() - start)
-    ms = ms if is_long else median_ms(lambda: mx.eval(function()), 0.05, warm_up=0)
+    ms = median_ms(lambda: mx.eval(function()), 0.05, warm_up=0) if ON_GPU else ms
     return {"ms": ms, "peak_gib": peak / 2**30}
 
 

@@ -1,12 +1,14 @@
 """Code that was written for stock MLX, with and without `enable()`: losses, and decoding."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 import mlx_xent
 from mlx_xent.commands import workloads
@@ -37,12 +39,14 @@ def enabled(max_logit_bytes: int | None = None) -> Iterator[None]:
         mlx_xent.disable()
 
 
-def rivals(stock: Any, ours: Any, size: int | None, **how: bool) -> dict[str, harness.Rival]:
+def rivals(
+    stock: harness.Rival, ours: harness.Rival, max_logit_bytes: int | None = None
+) -> dict[str, harness.Rival]:
     def measure() -> harness.Figures:
-        with enabled(size):
-            return harness.measure_run(ours, **how)
+        with enabled(max_logit_bytes):
+            return ours()
 
-    return {"stock": partial(harness.measure_run, stock, **how), "enabled": measure}
+    return {"stock": stock, "enabled": measure}
 
 
 def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, harness.Rival]:
@@ -53,9 +57,10 @@ def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, h
     hidden, targets = mx.random.normal((rows, size), dtype), mx.random.randint(0, classes, (rows,))
     mx.eval(head.parameters(), hidden, targets, mask := mx.ones(rows, mx.bool_))
 
-    def step() -> Callable[[], Any]:
+    def step() -> harness.Rival:
         gradient = mx.value_and_grad(lambda x: loss(head(x), targets, mask).mean())
-        return partial(mx.compile(gradient) if compiled else gradient, hidden)
+        run = partial(mx.compile(gradient) if compiled else gradient, hidden)
+        return partial(harness.measure_run, run)
 
     with enabled():
         ours = step()
@@ -67,28 +72,36 @@ def decoding(name: str, bits: int | None, tokens: int) -> dict[str, harness.Riva
 
     model = workloads.model(name, bits).eval()
 
-    def run() -> list[Any]:
-        return [token for token, _ in generate_step(mx.arange(8), model, max_tokens=tokens)]
+    def run() -> Iterator[Any]:
+        return (token for token, _ in generate_step(mx.arange(8), model, max_tokens=tokens))
+
+    def measure() -> harness.Figures:
+        """The best of three for every 8 tokens, since the host's speed varies by more than 2%."""
+        mx.reset_peak_memory()
+        clocks = [[time.perf_counter(), *(time.perf_counter() for _ in run())] for _ in range(3)]
+        seconds = np.diff(np.array(clocks)[:, ::8]).min(0).sum()
+        return {"ms": 1e3 * seconds, "peak_gib": mx.get_peak_memory() / 2**30}
 
     with enabled():
-        ours = run()
-    assert ours == run()
-    return rivals(run, run, None, is_long=True)
+        ours = list(run())
+    assert ours == list(run())
+    return rivals(measure, measure)
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--shape", type=harness.shape, default=(8192, 2048, 128256))
     parser.add_argument("--decode", choices=workloads.MODELS, help="time this model instead")
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     results = harness.Results(args)
     for bits in (None, 4) if args.decode else ():
         work = f"256 tokens of {args.decode}, {'4-bit' if bits else 'bfloat16'}"
-        results.race(partial(decoding, args.decode, bits, 256), work, rounds=15)
+        results.race(partial(decoding, args.decode, bits, 256), work, args.rounds)
     for name, loss in () if args.decode else LOSSES.items():
         for compiled in True, False:
             work = name + ", compiled" * compiled
-            results.race(partial(loss_steps, loss, args.shape, compiled), work, rounds=5)
+            results.race(partial(loss_steps, loss, args.shape, compiled), work, args.rounds)
 
 
 if __name__ == "__main__":
