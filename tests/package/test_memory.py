@@ -97,7 +97,8 @@ def test_evaluating_the_loss_first_keeps_no_logits(tuned):
 
 @pytest.mark.parametrize("kind", ["array", "frozen", "quantized", "dora"])
 def test_a_frozen_head_gets_no_buffer_of_its_size(tuned, kind):
-    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 8192, bias=False))
+    """It is large beside cuBLAS's workspaces, of 2 MiB for each matmul under way."""
+    model = nn.Sequential(nn.Linear(256, 768), nn.Linear(768, 8192, bias=False))
     dense_bytes = model.layers[1].weight.nbytes
     model.layers[1].freeze()
     if kind in ("quantized", "dora"):
