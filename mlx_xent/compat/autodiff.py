@@ -37,18 +37,32 @@ def untagged(tag: str, arrays: Named) -> Named:
     return {k[1]: x for k, x in arrays.items() if isinstance(k, tuple) and k[0] == tag}
 
 
-def vjp(function: Function, inputs: Named, wanted: Collection[Any], cotangents: Named) -> Named:
-    """The gradients of the wanted inputs, given cotangents for some of the outputs."""
+def vjp(
+    function: Function,
+    inputs: Named,
+    wanted: Collection[Any],
+    cotangents: Named,
+    *,
+    is_inner: bool = False,
+) -> Named:
+    """The gradients of the wanted inputs, given cotangents for some of the outputs.
+
+    mx.vjp unmarks every traced array that it reaches, and stops only at its primals. A derivative
+    that is still being traced would lose those arrays to an eval or to a compiled function. So if
+    it `is_inner`, the other inputs are primals too, and `function` must capture nothing traced.
+    """
     if not (free := [name for name in floats(inputs) if name in wanted]):
         return {}
+    fixed = [name for name in inputs if name not in free] if is_inner else []
 
     def partial(*values: mx.array) -> list[mx.array]:
-        outputs = function(inputs | dict(zip(free, values, strict=True)))
+        given = dict(zip(free + fixed, values, strict=True))
+        outputs = function(inputs | given | constants({name: given[name] for name in fixed}))
         # mx.vjp skips a bare stop_gradient.
         return [1 * outputs[name].astype(c.dtype) for name, c in cotangents.items()]
 
-    grads = mx.vjp(partial, [inputs[name] for name in free], list(cotangents.values()))[1]
-    return dict(zip(free, grads, strict=True))
+    grads = mx.vjp(partial, [inputs[name] for name in free + fixed], list(cotangents.values()))[1]
+    return dict(zip(free, grads[: len(free)], strict=True))
 
 
 def fused(

@@ -29,7 +29,7 @@ IN_PLACE = {
 # That of what mx.compile and the other transforms return.
 TRANSFORMED: Any = type(mx.compile(lambda: None))
 
-_copy, _set, _vjp = mx.array.__copy__, mx.array.__setitem__, mx.vjp
+_copy, _set, _vjp, _vmap = mx.array.__copy__, mx.array.__setitem__, mx.vjp, mx.vmap
 _UNCHANGING = (int, float, str, type(None), mx.Dtype)
 _HARMLESS_BUILTINS = {"abs", "float", "int", "isinstance", "len", "max", "min", "range"}
 
@@ -83,6 +83,27 @@ def is_evaluated(x: mx.array) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_traced(x: mx.array) -> bool:
+    """Whether it is made from a transform's argument. Nothing is evaluated.
+
+    `async_eval` refuses a traced array before it looks at its inputs. Otherwise it fails on the
+    first of them, which is a placeholder of vmap's that a vjp has unmarked.
+    """
+    zero, seen = constant((1,), mx.float32), list[mx.array]()
+    _vmap(lambda y: [seen.append(y), y][1])(zero)
+    _vjp(lambda y: y + seen[0], [zero], [zero])
+    try:
+        mx.async_eval(mx.depends(seen[0], x))
+    except (ValueError, RuntimeError) as error:
+        return isinstance(error, ValueError)
+    return True
+
+
+def untraced(x: mx.array) -> mx.array:
+    """`x`, as if no transform's argument had a part in it."""
+    return _vjp(mx.stop_gradient, [x], [x])[0][0]
 
 
 def random_key() -> object:

@@ -10,9 +10,10 @@ import mlx.core as mx
 from ..backends.interface import accumulator
 from ..compat.arithmetic import accurate_sum, is_float, nan_where
 from ..compat.autodiff import Arrays, Named, floats, with_vjp
+from ..compat.objects import is_traced, untraced
 from ..compat.pacing import platform
 from ..heads.head import PER_ROW
-from ..loop.chunks import Inputs, Kernel, RowFunction, Wanted
+from ..loop.chunks import Inputs, Kernel, RowFunction, Wanted, chunk_vjp
 from ..loop.read import Projection, Read
 from .recipe import Node, Operand, Recipe, Step, evaluate, leaves, rows_of, with_gradient
 
@@ -149,19 +150,20 @@ class _Plan:
         for i, level in told + [(i, level) for i, level in training if told[i][1] is None]:
             is_safe = fn.slopes[i] is not None or heads[i].arrays["x"].dtype != mx.float16
             is_wanted = level in ("hidden", "all") and i not in self.read.stopped
-            if is_wanted and is_safe and self._has_value():
+            if is_wanted and is_safe and self._can_precompute():
                 names = [*PER_ROW, *(heads[i].trained if level == "all" and self.total else ())]
                 return Wanted(i, [name for name in floats(heads[i].arrays) if name in names])
         return Wanted()
 
-    def _has_value(self) -> bool:
-        """Whether a user's first output is a float per row. Nothing is computed."""
+    def _can_precompute(self) -> bool:
+        """Whether a user's first output is a float per row, and captures nothing traced."""
         if not self.read.fn.is_users:
             return True
         heads, rows, shared, _, n, _ = self.read.inputs
-        logits = [head.rows(lambda x: x[:n]).forward()[0] for head in heads]
-        value = self.read.fn.forward(logits, {k: x[:n] for k, x in rows.items()} | shared)["value"]
-        return value.ndim == 1 and is_float(value)
+        logits = [untraced(head.rows(lambda x: x[:n]).forward()[0]) for head in heads]
+        arrays = {k: untraced(x) for k, x in ({k: x[:n] for k, x in rows.items()} | shared).items()}
+        value = self.read.fn.forward(logits, arrays)["value"]  # nothing is computed
+        return value.ndim == 1 and is_float(value) and not is_traced(value)
 
 
 def _of_heads(
@@ -192,8 +194,8 @@ def _of_heads(
         assert fn.kernel
         statistics, dlogits = fn.kernel.read(*arguments(logits, arrays), given)
         if given is not None and sides[0].base is not projections[0]:  # back through the masks
-            masked = lambda z: arguments([z, *logits[1:]], arrays)[0][0]  # noqa: E731
-            dlogits = mx.vjp(masked, logits[:1], [dlogits])[1][0]
+            masked = lambda *chunk: {"z": arguments(*chunk)[0][0]}  # noqa: E731
+            dlogits = chunk_vjp(masked, logits, arrays, Wanted(0), {"z": dlogits})["logits"]
         return statistics, dlogits
 
     # What `fn` knows of a side holds for a head only if it reads that head once, masked at most.

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..compat import autodiff
 from ..compat.arithmetic import ceildiv
-from ..compat.autodiff import Arrays, Named
+from ..compat.autodiff import Arrays, Named, vjp
 from ..compat.pacing import ALL, FEW, MANY, Pacer, is_a_task
 from ..heads.head import FLOAT16_ROOM, PER_ROW, Head, largest, power_of_two
 from .weight_sum import WeightSum
 
 _TILE = 64  # rows; matmuls work in whole tiles
 _GROUP = 32  # chunks
+
+Forward = Callable[[Arrays, Named], Named]  # (logits, arrays) -> outputs
 
 
 class Kernel(NamedTuple):
@@ -32,9 +33,9 @@ class Kernel(NamedTuple):
 class RowFunction(NamedTuple):
     """What to compute from some logits (n, V) and other arrays."""
 
-    # (logits, arrays) -> outputs with a row per row. Only the gradient of the one named "value"
-    # can be precomputed.
-    forward: Callable[[Arrays, Named], Named]
+    # Its outputs have a row per row. Only the gradient of the one named "value" can be
+    # precomputed. Unless it is a user's, it captures no array.
+    forward: Forward
     kernel: Kernel | None = None
     # For each of the logits, a bound on a row's sum(abs(dlogits)) under cotangents up to 1, or
     # None. With it, float16 gradients use the dtype's range. Without, they are never precomputed.
@@ -123,17 +124,27 @@ def row_gradients(
         return statistics, {"logits": dlogits} if wanted.names else {}
     if not wanted.names:
         return fn.forward(logits, arrays), {}
-    outputs, i = {}, wanted.head
+    outputs = {}
 
-    def forward(free: Named) -> Named:
-        if i is None:
-            outputs.update(fn.forward(logits, arrays | free))
-        else:
-            outputs.update(fn.forward([*logits[:i], free["logits"], *logits[i + 1 :]], arrays))
+    def forward(logits: Arrays, arrays: Named) -> Named:
+        outputs.update(fn.forward(logits, arrays))
         return outputs
 
-    free = {name: arrays[name] for name in wanted.names} if i is None else {"logits": logits[i]}
-    return outputs, autodiff.vjp(forward, free, free, cotangents)
+    return outputs, chunk_vjp(forward, logits, arrays, wanted, cotangents)
+
+
+def chunk_vjp(
+    forward: Forward, logits: Arrays, arrays: Named, wanted: Wanted, cotangents: Named
+) -> Named:
+    """The gradient of a chunk's "logits", or those of the wanted arrays."""
+    keys = ["logits" if i == wanted.head else ("logits", i) for i in range(len(logits))]
+
+    def flat(a: Named) -> Named:
+        return forward([a[key] for key in keys], {name: a[name] for name in arrays})
+
+    inputs = arrays | dict(zip(keys, logits, strict=True))
+    free = wanted.names if wanted.head is None else ["logits"]
+    return vjp(flat, inputs, free, cotangents, is_inner=True)
 
 
 def _kernel(fn: RowFunction, wanted: Wanted, cotangents: Named) -> Kernel | None:

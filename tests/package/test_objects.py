@@ -50,6 +50,17 @@ def test_an_evaluated_array_lets_go_of_its_graph():
     assert kept() is None
 
 
+@pytest.mark.parametrize("transform", [mx.grad, mx.compile, mx.vmap])
+def test_which_arrays_are_traced(transform):
+    def total(x):
+        y = 2 * x
+        assert not objects.is_traced(objects.untraced(y) + mx.ones(2))
+        assert objects.is_traced(y) and objects.is_traced(y.argmax())
+        return y.sum()
+
+    transform(total)(mx.ones((2, 2)))
+
+
 def test_asking_whether_an_array_is_evaluated_does_not_evaluate_it():
     def total(x):
         y = 2 * x
