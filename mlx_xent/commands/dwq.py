@@ -37,12 +37,16 @@ def run(flags: list[str]) -> int:
 
 def _quantize_student(theirs: Any, model: nn.Module, config: Any, *args: Any, **asked: Any) -> Any:
     """mlx-lm leaves a quantized layer as it is, whatever the flags say."""
-    has = config.get("quantization") or {}
-    for name in ("bits", "group_size") if has.get("mode", "affine") == "affine" else ("bits",):
-        if name in has and has[name] != asked.get(name, has[name]):
-            flag = "--" + name.replace("_", "-")
+    own = getattr(model, "quant_predicate", None) or (lambda *_: True)  # a router sets its bits
+    found = [(path, m) for path, m in model.named_modules() if "scales" in m and hasattr(m, "bits")]
+    layers = [m for path, m in found if not isinstance(own(path, m), dict)]
+    affine = [m for m in layers if getattr(m, "mode", "affine") == "affine"]  # others fix the group
+    for name, among in ("bits", layers), ("group_size", affine):
+        has = sorted({getattr(m, name) for m in among})
+        if has and name in asked and has != [asked[name]]:
+            flag, values = "--" + name.replace("_", "-"), " and ".join(map(str, has))
             message = (
-                f"--model is already quantized with {flag} {has[name]}, so it cannot give a "
+                f"--model is already quantized with {flag} {values}, so it cannot give a "
                 f"student with {flag} {asked[name]}. Pass an unquantized --model, or keep this one "
                 "as the teacher and name the student with --quantized-model."
             )

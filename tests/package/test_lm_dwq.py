@@ -8,10 +8,12 @@ from pathlib import Path
 from unittest.mock import patch
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
 from mlx_xent import __main__
+from mlx_xent.commands.dwq import _quantize_student
 from mlx_xent.logits.recipe import Settings
 from mlx_xent.loop import backward, chunks, read
 
@@ -171,12 +173,28 @@ def test_its_peak_is_below_the_logits(run, monkeypatch, extra):
     assert mx.get_peak_memory() - before < 8 * 64 * 16384 * 2  # the student's, in bfloat16
 
 
+def mixed(path, _):
+    return {"bits": 6, "group_size": 32} if "q_proj" in path else True
+
+
 @pytest.mark.parametrize(
-    ("bits", "size", "flag"), [(8, 32, "--bits 8"), (2, 64, "--group-size 64")]
+    ("options", "flag"),
+    [
+        ({"q_bits": 8}, "--bits 8"),
+        ({"q_group_size": 64}, "--group-size 64"),
+        ({"quant_predicate": mixed}, "--bits 2 and 6"),
+    ],
 )
-def test_a_model_that_is_already_quantized(run, bits, size, flag):
+def test_a_model_that_is_already_quantized(run, options, flag):
     save_model("granite")
-    mlx_lm.convert("model", "teacher", quantize=True, q_bits=bits, q_group_size=size)
+    mlx_lm.convert("model", "teacher", quantize=True, **{"q_bits": 2, "q_group_size": 32} | options)
     printed = run(__main__.main, f"dwq {FLAGS} --model teacher --mlx-path student", status=2)
     assert f"already quantized with {flag}" in printed.err and "--quantized-model" in printed.err
     assert not Path("student").exists()
+
+
+def test_a_layer_whose_bits_the_model_sets_is_no_reason_to_stop():
+    model = nn.Sequential(nn.QuantizedLinear(64, 8, bits=8), nn.QuantizedLinear(64, 8, bits=4))
+    model.quant_predicate = lambda path, _: {"bits": 8} if path.endswith("0") else True
+    assert _quantize_student(lambda *_, bits: bits, model, {}, bits=4) == 4
+    pytest.raises(SystemExit, _quantize_student, None, model, {}, bits=8)
