@@ -38,6 +38,7 @@ def call(name: str, original: Function) -> Function:
 
 def _is_imported(transformed: Any) -> bool:
     """Whether a module keeps it alive anyway."""
-    names = getattr(transformed, "__globals__", {})
+    if type(names := getattr(transformed, "__globals__", None)) is not dict:
+        return False
     is_kept = names.get("__spec__") is not None and names["__name__"] in sys.modules
     return is_kept and names.get(transformed.__name__) is transformed

@@ -76,8 +76,9 @@ class _Heads:
         counts[thread] = counts.get(thread, 0) + 1 if is_decoding else 0
         # A new module may have new kinds of adapter.
         if (state := (min(counts.values()) < _DECODING, len(sys.modules))) != self._hooked:
-            self._hooked = state
+            self._hooked = False, 0  # unknown, should Ctrl-C come now
             set_hooks(SEARCH, wanted=state[0] and layers.of_process is self)
+            self._hooked = state
 
     def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
         is_sure = self._lengths or modules.method_name(layer) == "as_linear"

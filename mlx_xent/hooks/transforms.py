@@ -57,7 +57,8 @@ def transform(name: str, original: Function) -> Function:
             original(*args, **options)  # for its errors
         fn, kind = given[key], _kind(name, given)
         cls: Any = type(fn)
-        given[key] = _insides.setdefault((id(fn), kind), _disguise(cls)(Inside(fn, kind)))
+        disguise = _disguise(cls, *(getattr(fn, "__dict__", None) or ()))
+        given[key] = _insides.setdefault((id(fn), kind), disguise(Inside(fn, kind)))
         args, options = _as_call(given)
         return original(*args, **options)
 
@@ -181,9 +182,10 @@ class _Disguised:
 
 
 @functools.lru_cache(maxsize=256)
-def _disguise(cls: type) -> type[_Disguised]:
-    """With a property for each of its attributes, since MLX looks past `__getattr__`."""
-    names = [*_SHOWN, *(name for name in dir(cls) if not name.startswith("__"))]
+def _disguise(cls: type, *own: Any) -> type[_Disguised]:
+    """With a property for each attribute, its `own` too, since MLX looks past `__getattr__`."""
+    names = [k for k in (*dir(cls), *own) if type(k) is str and not k.startswith(("__", "_mlx_x"))]
+    names += *_SHOWN, "__reduce_ex__"
     shown = {k: property(lambda self, k=k: getattr(self._mlx_xent.fn, k)) for k in names}  # type: ignore[misc]
     return type(cls.__name__, (_Disguised,), shown)
 

@@ -86,6 +86,21 @@ def test_a_hook_passes_for_the_original():
     assert pickle.loads(saved) is nn.losses.cross_entropy
 
 
+def test_a_transform_of_an_object_shows_it_as_it_is_now():
+    class Counter:
+        def __init__(self):
+            self.calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return x.sum()
+
+    with enabled():
+        (gradient := mx.grad(Counter()))(mx.ones(2))
+        assert gradient.calls == 1
+        assert type(pickle.loads(pickle.dumps(mx.compile(nn.Linear(2, 2))))) is nn.Linear
+
+
 def test_a_name_that_was_imported_earlier_is_hooked_too():
     with enabled():
         assert matmuls(cross_entropy(Model()(INPUTS), TARGETS)) == CHUNKS

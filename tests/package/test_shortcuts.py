@@ -5,12 +5,14 @@ import importlib
 import runpy
 import sys
 import weakref
+from unittest.mock import patch
 
 import mlx.core as mx
 import pytest
 
 from mlx_xent import Logits
 from mlx_xent.compat.objects import TRANSFORMED
+from mlx_xent.hooks import switch
 from mlx_xent.logits import scope
 
 from .enabled import CHUNK, CHUNKS, INPUTS, Model, assert_same, both, enabled
@@ -109,6 +111,26 @@ def test_a_function_that_draws_is_not_traced_again(load):
         return first, drawing(x), drawing(x)
 
     assert_same(*both(run))
+
+
+def test_a_callable_that_has_every_attribute(load):
+    class Doubler(dict):
+        __getattr__ = dict.get
+
+        def __call__(self, x):
+            return 2 * x
+
+    with enabled():
+        generate(Model())
+        assert mx.compile(Doubler())(mx.ones(1)) == 2
+
+
+def test_the_hooks_come_back_after_ctrl_c():
+    with enabled():
+        generate(model := Model())
+        with patch.object(switch, "set_hooks", side_effect=KeyboardInterrupt):
+            pytest.raises(KeyboardInterrupt, model, INPUTS)
+        assert isinstance(model(INPUTS), Logits)
 
 
 def test_a_script_is_not_kept_alive(load, tmp_path):
