@@ -12,6 +12,7 @@ from ..compat.arithmetic import ceildiv
 from .weight import Weight
 
 _ALIGNED = 1024  # from this many classes on, whole tiles of 64 are kept
+_MAX_ROWS = 512  # that share their classes. The error grows with them.
 _MEAN_SCALE = 256  # the weights of the mean add up to this, which float16 can hold
 
 
@@ -22,10 +23,14 @@ def times(dz: mx.array, weight: Weight, share: float) -> mx.array:
     k = k if k < _ALIGNED else 64 * ceildiv(k, 64)
     if k >= classes or not n:
         return weight.times(dz, transpose=False)
+    rows = ceildiv(n, ceildiv(n, _MAX_ROWS))
+    return mx.concatenate([_times(dz[i : i + rows], weight, k) for i in range(0, n, rows)])
 
+
+def _times(dz: mx.array, weight: Weight, k: int) -> mx.array:
     size = mx.maximum(dz.max(0), -dz.min(0)).astype(mx.float32)  # (V,), without a copy of dz
     kept = mx.sort(mx.argpartition(-size, k - 1)[:k])  # (k,)
-    is_rest = mx.ones(classes).at[kept].add(-1)  # (V,)
+    is_rest = mx.ones(len(weight)).at[kept].add(-1)  # (V,)
     size = size * is_rest
     shares = size * (_MEAN_SCALE / mx.maximum(size.sum(), 1e-30))
     mean = weight.times(shares.astype(dz.dtype)[None], transpose=False) / _MEAN_SCALE  # (1, H)

@@ -57,15 +57,16 @@ class Candidate(Subclass):
 class Call:
     """One of a model, in which every layer with at least `narrowest` outputs gives a candidate."""
 
-    def __init__(self, is_training: bool, narrowest: int) -> None:
+    def __init__(self, is_training: bool, narrowest: int, options: dict[str, Any]) -> None:
         self.widths, self.seen = range(narrowest, sys.maxsize), Seen()
-        self.precompute = "hidden" if is_training else None
+        self.precompute, self.options = "hidden" if is_training else None, options
 
     def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
-        return Candidate(y, Trace(Logits.of_call, (layer, snapshot, hidden), {}, self.seen, y))
+        args = layer, snapshot, hidden
+        return Candidate(y, Trace(Logits.of_call, args, self.options, self.seen, y))
 
     def of_matmul(self, y: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:
-        options = {"precompute": self.precompute}
+        options = self.options | {"precompute": self.precompute}
         return Candidate(y, Trace(_of_matmul, (hidden, matrix), options, self.seen, y))
 
     def forget(self) -> None:

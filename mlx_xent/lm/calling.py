@@ -53,7 +53,8 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (key := id(model)) not in _narrowest:
         weakref.finalize(model, _narrowest.pop, key, None)
     narrowest = _narrowest.setdefault(key, 0)
-    result = _watch(lambda: model(*args, **kwargs), finish, Call(is_training, narrowest))
+    options = heads.settings.given() if (heads := layers.of_process) else {}  # those of `enable`
+    result = _watch(lambda: model(*args, **kwargs), finish, Call(is_training, narrowest, options))
     _narrowest[key] = min([*found, narrowest] if found and narrowest else found, default=0)
     if isinstance(result, mx.array) and not isinstance(result, Logits):
         result = Logits(arguments.float_array("the model's result", result), None)

@@ -44,7 +44,7 @@ class Logits(Subclass):
         max_logit_bytes: The size of one chunk of logits, which holds at least one row.
             By default that of 512 rows, or 2048 on CUDA, and at least 128 MiB.
         precompute: Which gradients the forward pass takes while a chunk is at hand: "none",
-            "hidden" or "all". It changes cost, never a result. By default "none" for an array
+            "hidden" or "all". It changes cost, and no exact result. By default "none" for an array
             or after `.eval()`, else "hidden" and those of the head's trainable parameters.
         sparse_gradient: A share of the classes, such as 1/8, or None for the exact gradient. A
             loss of class indices then takes only those exactly into the gradient of `hidden`,
@@ -78,9 +78,9 @@ class Logits(Subclass):
         self._become(recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap)))
 
     @staticmethod
-    def of_call(layer: nn.Module, snapshot: nn.Module, hidden: mx.array) -> "Logits":
+    def of_call(layer: nn.Module, snapshot: nn.Module, hidden: mx.array, **given: Any) -> "Logits":
         """For a call of `layer`, which was then as `snapshot` is."""
-        settings = Settings(arguments.group(modules.own_group(snapshot)))
+        settings = Settings(arguments.group(modules.own_group(snapshot)), **given)
         return made(_first_recipe(hidden, snapshot, None, settings, layer))
 
     @property

@@ -129,7 +129,19 @@ def test_enable_and_lm_loss_pass_it_on():
     with toy.enabled():
         mlx_xent.enable(sparse_gradient=SHARE)
         found = gradient(lambda: nn.losses.cross_entropy(model(toy.INPUTS), toy.TARGETS).mean())
-    toy.assert_same(found, want)
+        inherited = gradient(lambda: lm.loss(model, toy.TOKENS, lengths)[0])
+    toy.assert_same([found, inherited], [want, want])
+
+
+def test_a_long_chunk_is_as_accurate_as_short_ones():
+    hidden, head = mx.random.normal((1024, SIZE)), problem()[1]
+    targets = mx.random.randint(0, CLASSES, (1024,))
+
+    def loss(x, rows):
+        z = Logits(x, head, max_logit_bytes=rows * CLASSES * 4, sparse_gradient=SHARE)
+        return cross_entropy(z, targets).sum()
+
+    toy.assert_same(*(mx.grad(loss)(hidden, rows) for rows in (1024, 512)))
 
 
 @pytest.mark.parametrize("share", [0, -0.5, 8, float("nan"), True, "1/8"])
