@@ -183,7 +183,8 @@ def _several(side: Recipe, targets: mx.array, options: Options) -> TokenStats:
             several.logprob, (side.base, Operand(ids, (*side.row[:-1], k)), *transform), side.row
         )
         recipe = replace(side, shape=logprob.shape).then(step, logprob.dtype)
-        logprob = Reduced(logprob, Reading(replace(recipe, dtypes=side.dtypes), object()))
+        recipe = replace(recipe, dtypes=side.dtypes)
+        logprob = Reduced(logprob, Reading(recipe, object(), counts.flatten()))
     return TokenStats(logprob, found["lse"], found["entropy"], found["argmax"])
 
 

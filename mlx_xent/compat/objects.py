@@ -92,7 +92,12 @@ def is_traced(x: mx.array) -> bool:
     first of them, which is a placeholder of vmap's that a vjp has unmarked.
     """
     zero, seen = constant((1,), mx.float32), list[mx.array]()
-    _vmap(lambda y: [seen.append(y), y][1])(zero)
+
+    def leak(y: mx.array) -> mx.array:
+        seen.append(y)
+        return y
+
+    _vmap(leak)(zero)
     _vjp(lambda y: y + seen[0], [zero], [zero])
     try:
         mx.async_eval(mx.depends(seen[0], x))

@@ -89,6 +89,16 @@ def moves_nothing(index: Any) -> bool:
     return all(x is None or x is ... or type(x) is int or _is_whole((x,)) for x in items)
 
 
+def of_last_axis(index: Any, ndim: int) -> int | slice | None:
+    """`item`, if the index is `[..., item]` with an integer or a slice of integers."""
+    *rest, item = index if isinstance(index, tuple) and index else (index,)
+    is_last = len(rest) == ndim - 1 or any(x is ... for x in rest)
+    bounds = (item.start, item.stop, item.step) if isinstance(item, slice) else ()
+    is_plain = type(item) is int or (bounds and all(type(x) in (int, type(None)) for x in bounds))
+    is_whole = all(x is ... or (isinstance(x, slice) and _is_whole((x,))) for x in rest)
+    return item if is_last and is_plain and is_whole else None
+
+
 def of_stored(recipe: Recipe, move: Pick, real: mx.array) -> Recipe | None:
     """Any index or reshape can come before the scale and cap of stored logits."""
     if not real.ndim:

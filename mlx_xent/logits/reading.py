@@ -37,7 +37,8 @@ def map_rows(
         sides: Recipes with the same leading shape.
         rows: `fn`'s arrays shaped `(*leading, ...)`.
         shared: Those that it gets whole.
-        counts: Bool, shaped `leading`. `fn` has to give the other rows 0 and no gradient.
+        counts: Bool, shaped `leading`. `fn` has to give the other rows no gradient, and 0 unless
+            it `fills` them.
         max_rows: A bound on the rows that count, beyond which floats are NaN and integers -1.
     """
     leading = sides[0].shape[:-1]
@@ -56,9 +57,9 @@ def map_rows(
     return {k: mx.where(too_many, -1, y) for k, y in outputs.items()} | spoiled
 
 
-def by_chunks(recipe: Recipe) -> mx.array:
+def by_chunks(recipe: Recipe, counts: mx.array | None = None) -> mx.array:
     """The values of a few classes, without those of the others."""
-    return map_rows(_identity(recipe), [recipe.unfused()], {})["values"]
+    return map_rows(_identity(recipe), [recipe.unfused()], {}, counts=counts)["values"]
 
 
 def with_joint_gradient(recipe: Recipe, values: mx.array) -> mx.array:
@@ -71,7 +72,7 @@ def with_joint_gradient(recipe: Recipe, values: mx.array) -> mx.array:
 def _identity(recipe: Recipe) -> RowFunction:
     dtype = recipe.dtype  # a view would keep its whole chunk
     forward = lambda z, _: {"values": mx.contiguous(z[0].astype(dtype))}  # noqa: E731
-    return RowFunction(forward, has_value=False, cancels=["values"])
+    return RowFunction(forward, has_value=False, cancels=["values"], fills=True)
 
 
 class _Plan:

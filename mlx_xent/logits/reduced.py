@@ -4,6 +4,7 @@ Each comes from a run of the loop, and remembers its recipe too. Where two of th
 as in `logsumexp(z) - z[target]`, one run gives the result, and theirs are never evaluated.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +25,7 @@ from .recipe import MAX_STEPS, Operand, Recipe, Step
 class Reading:
     recipe: Recipe  # (*leading, K). If K is 1, the array may lack that axis.
     run: object  # of the loop, from which the array comes
+    counts: mx.array | None = None  # (rows,): whether its logits have a part in it
 
 
 class Reduced(Subclass):
@@ -52,7 +54,9 @@ def reading(x: Any) -> Reading | None:
     return x._reading() if isinstance(x, Reduced) else None
 
 
-def read(recipe: Recipe, real: mx.array, is_loss: bool = False) -> mx.array:
+def read(
+    recipe: Recipe, real: mx.array, is_loss: bool = False, counts: mx.array | None = None
+) -> mx.array:
     """`real`, from a run of the loop. Only what may be a loss precomputes its gradient unasked."""
     recipe = recipe.unfused()
     if not is_float(real):
@@ -61,11 +65,12 @@ def read(recipe: Recipe, real: mx.array, is_loss: bool = False) -> mx.array:
         loss = mlx_loss(found.logits, found.targets)
         value = (-loss if found.sign > 0 else loss).astype(real.dtype)
     elif recipe.shape[-1] > 1:
-        value = by_chunks(recipe)
+        value = by_chunks(recipe, counts)
     else:  # a view would keep its whole chunk
         fn = RowFunction(lambda z, _: {"value": mx.contiguous(z[0].squeeze(1))}, cancels=["value"])
-        value = map_rows(fn, [recipe if is_loss else recipe.as_metric()], {})["value"]
-    return Reduced(value.reshape(real.shape), Reading(recipe, object()))
+        side = recipe if is_loss else recipe.as_metric()
+        value = map_rows(fn._replace(fills=True), [side], {}, counts=counts)["value"]
+    return Reduced(value.reshape(real.shape), Reading(recipe, object(), counts))
 
 
 def combined(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.array | None:
@@ -94,9 +99,11 @@ def combined(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.
         return None
     dtypes = [x.dtype for x in args if is_float(x)] + [d for _, r in known for d in r.recipe.dtypes]
     recipe = recipe.using(*dtypes).then(step, real.dtype)
+    masks = [found.counts for _, found in known if found.counts is not None]
+    counts = functools.reduce(mx.logical_or, masks) if len(masks) == len(known) else None
     if len(runs) > 1:
-        return read(recipe, real, is_loss=True)
-    return Reduced(real, Reading(recipe, runs.pop()))
+        return read(recipe, real, is_loss=True, counts=counts)
+    return Reduced(real, Reading(recipe, runs.pop(), counts))
 
 
 def summed(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) -> mx.array | None:
@@ -111,8 +118,25 @@ def summed(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) 
     rows = replace(recipe, shape=(*x.shape[:-1], 1))
     rows = rows.then(Step(op, (recipe.node, -1, True), recipe.row), real.dtype)
     if len(axes) == 1:
-        return read(rows, real, is_loss=True)
-    return op(handle(read(rows, x[..., :1], is_loss=True)), axes).reshape(real.shape)
+        return read(rows, real, is_loss=True, counts=found.counts)
+    each = read(rows, handle(x)[..., :1], is_loss=True, counts=found.counts)
+    return op(handle(each), axes).reshape(real.shape)
+
+
+def columns(real: mx.array, x: Reduced, item: int | slice) -> mx.array | None:
+    """`real`, which is `x[..., item]`. As if from a run of its own, so a sum of two is one read."""
+    found = reading(x)
+    assert found is not None
+    if (recipe := found.recipe).shape != x.shape:
+        return None
+    kept = item if isinstance(item, slice) else slice(item, item + 1 or None)
+    step = Step(_columns, (recipe.node, kept.start, kept.stop, kept.step), recipe.row)
+    recipe = replace(recipe, shape=handle(x)[..., kept].shape).then(step, real.dtype)
+    return Reduced(real, Reading(recipe, object(), found.counts))
+
+
+def _columns(x: mx.array, *bounds: int | None) -> mx.array:
+    return x[..., slice(*bounds)]
 
 
 def converted(real: mx.array, x: Reduced) -> mx.array | None:
@@ -124,7 +148,7 @@ def converted(real: mx.array, x: Reduced) -> mx.array | None:
         if recipe.shape[-1] > 1 or real.size != x.size:
             return None
         recipe = replace(recipe, shape=real.shape if real.shape[-1:] == (1,) else (*real.shape, 1))
-    return Reduced(real, Reading(recipe, found.run))
+    return Reduced(real, replace(found, recipe=recipe))
 
 
 def of_loss(value: mx.array, logits: Recipe, targets: mx.array) -> mx.array:

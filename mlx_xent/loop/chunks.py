@@ -45,6 +45,7 @@ class RowFunction(NamedTuple):
     cancels: Collection[str] = ()
     # The arrays that go into the logits, as a learned gain does. Their gradients may cancel too.
     operands: Collection[Any] = ()
+    fills: bool = False  # whether rows that do not count have outputs, from the arrays alone
     # Whether it is a user's: its first output is unknown, and a second pass may find others.
     is_users: bool = False
     # If the gradient of "value" may be sparse, the share of the classes that it takes exactly.
@@ -53,7 +54,7 @@ class RowFunction(NamedTuple):
 
 class Inputs(NamedTuple):
     heads: list[Head]  # with x (N, H)
-    rows: Named  # (N, ...); any "counts" (N,) is false where all gradients are 0
+    rows: Named  # (N, ...); any "counts" (N,) is false where the heads' gradients are 0
     shared: Named  # which every chunk gets whole
     n_rows: int
     chunk_rows: int  # the most

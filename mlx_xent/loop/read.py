@@ -153,7 +153,8 @@ class Read:
     def _with_rule(self, fixed: "Read", found: Named, ready: list[Gradients], drew: bool) -> Named:
         def rule(arrays: Named, _: Any, cotangents: Named, wanted: set[Any]) -> Named:
             first, given = constants(untagged("output", arrays)), constants(cotangents)
-            if (counts := fixed.inputs.rows.get("counts")) is not None:  # others' may be anything
+            counts = fixed.inputs.rows.get("counts")
+            if counts is not None and not fixed.fn.fills:  # the others' may be anything
                 given = {k: mx.where(counts, c, 0) if c.ndim == 1 else c for k, c in given.items()}
             after = list(first.values())
             taken = ready.pop() if ready else None  # or the graph would keep the sums alive

@@ -166,7 +166,8 @@ class Chain:
             else:
                 y = self.choose(y - x, y + x / 2, mx.stop_gradient(y) / 8 * x)
         if keep:
-            y = self.choose(y, y.sum(-1), mx.mean(y, axis=(0, y.ndim - 1) if y.ndim > 1 else 0))
+            mean = mx.mean(y, axis=(0, y.ndim - 1) if y.ndim > 1 else 0)
+            y = self.choose(y, y.sum(-1), mean, y[..., 0] - y[..., -1] / 2, y[..., -1:] * y)
         return y
 
     def indexed(self, z, _):
@@ -213,7 +214,10 @@ def outcome(seed, make, dtype, wrap=lambda f: f, has_hooks=False):
 
     def loss(hidden, weight, bias, gain):
         head = nn.Linear(SIZE, CLASSES).update({"weight": weight, "bias": bias})
-        return Chain(seed, gain, dtype, has_hooks).run(make(hidden, head.train(seed % 2 == 0)))
+        found = Chain(seed, gain, dtype, has_hooks).run(make(hidden, head.train(seed % 2 == 0)))
+        if seed % 3 == 0 and wrap is not mx.compile:
+            mx.eval(found)  # as logging does
+        return found
 
     try:
         (_, reads), grads = wrap(mx.value_and_grad(loss, (0, 1, 2)))(*arrays, mx.array(1.0))

@@ -65,6 +65,36 @@ def test_a_head(lazy_backend, max_rows, summed):
         assert_near(got, exact, 1e-5)
 
 
+USES = {
+    "the mean": lambda y, p: y.mean(),
+    "a KL": lambda y, p: (p.exp() * (p - y)).sum(-1),
+    "columns": lambda y, p: y[..., 0] * p[..., 1] + y[:, :, -1] + p[..., 0],
+    "slices": lambda y, p: (y[..., 1:] + p[..., 1:]) * y[..., :2],
+    "a stride": lambda y, p: (y[..., ::2] + p[..., :1]).sum(-1),
+}
+
+
+@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_an_ignored_row_may_hold_anything(tuned, name, dtype):
+    """What is made of the log-probabilities is read again. There, `p` still gets its gradient."""
+    arrays = [mx.random.normal(shape).astype(dtype) for shape in [(2, 3, 16), (301, 16)]]
+    arrays.append(mx.random.normal((2, 3, 3)))
+    x, w, p = exact = [to_torch(a, grad=True) for a in arrays]
+    (want := USES[name](reference(x @ w.T, IDS)[..., :3], p).sum()).backward()
+    arrays[0][0, 2] = mx.nan
+
+    def loss(x, w, p):
+        logits = Logits(x, w, max_logit_bytes=2 * 301 * 4, precompute="hidden")
+        return USES[name](token_stats(logits, IDS).logprob, p).sum()
+
+    value, grads = mx.value_and_grad(loss, (0, 1, 2))(*arrays)
+    tolerance = 1e-5 if dtype == mx.float32 else 2**-6
+    assert_near(value, want, tolerance)
+    for got, a in zip(grads, exact, strict=True):
+        assert_near(got, torch.zeros_like(a) if a.grad is None else a.grad, tolerance)
+
+
 def test_a_gradient_that_all_but_cancels_is_rounded_once(lazy_backend):
     """A top-k KL between a student and a teacher that nearly agree."""
     logits = (6 * mx.random.normal((8, 301))).astype(mx.bfloat16)
@@ -102,6 +132,8 @@ PER_ROW = {
     "a sum": lambda z, ids: (token_stats(z, ids).logprob * 0.5).sum(-1),
     "the mean": lambda z, ids: token_stats(z, ids).logprob.mean(),
     "two sums": lambda z, ids: (y := token_stats(z, ids).logprob).sum(-1) - y.exp().sum(-1).log(),
+    "columns": lambda z, ids: (y := token_stats(z, ids).logprob)[:, 0] + 0.3 * y[..., -1],
+    "a slice": lambda z, ids: token_stats(z, ids).logprob[..., 1:].sum(-1),
     "map_logits": lambda z, ids: map_logits(lambda z, i: token_stats(z, i).logprob.sum(-1), z, ids),
 }
 
