@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from . import arguments, backends
 from .backends.interface import Pair, Side
-from .compat.autodiff import Arrays, Named
+from .compat.autodiff import Arrays, Named, apart
 from .logits.array import whole_recipe
 from .logits.reading import map_rows
 from .loop.chunks import Kernel, RowFunction
@@ -83,7 +83,7 @@ def _divergence(
         if mx.issubdtype(mask.dtype, mx.floating):
             needs = "bool or integer, as `mask != 0` is"
             arguments.reject("mask", f"has dtype {mask.dtype}", needs)
-        mask = mx.stop_gradient(mask != 0)
+        mask = mx.stop_gradient((mask if max_rows is None else apart(mask)) != 0)
     rows = {} if mask is None else {"mask": mask}
     # For the reverse KL, the kernels' student is the teacher. Ours stays the loop's first head.
     ours = int(beta == 1)

@@ -175,8 +175,8 @@ def with_vjp(function: Callable[..., Any], rule: Callable[..., Any]) -> Any:
 def apart(x: mx.array) -> mx.array:
     """`x` behind an op of its own, to pass through a transform.
 
-    mx.compile refuses an input that its function also captures, and mx.vjp mixes up the cotangents
-    after an output that is a bare stop_gradient.
+    mx.compile refuses an input that its function also captures, and can fail while it merges more
+    than two equal chains of ops. mx.vjp mixes up the cotangents after a bare stop_gradient output.
     """
     return with_vjp(lambda x: x, lambda _, grad, __: grad)(x)
 

@@ -21,7 +21,7 @@ from ..backends.interface import (
 )
 from ..backends.merge import argmax_with_target, with_target
 from ..compat.arithmetic import accurate_sum, constant, logaddexp, weigh
-from ..compat.autodiff import Named
+from ..compat.autodiff import Named, apart
 from ..compat.objects import handle
 from .options import Options
 
@@ -83,6 +83,8 @@ class Objective:
         """Targets are compared in their own range, and only then narrowed to 32 bits."""
         if (targets := self.arrays.get("targets")) is None:
             return mx.broadcast_to(mx.array(ABSENT), self.shape)
+        if self.options.max_rows is not None:  # other reads may pick the same rows
+            targets = apart(targets)
         targets = targets.astype(mx.int32) if targets.itemsize < 4 else targets
         valid = mx.logical_and(targets >= 0, targets < mx.array(self.classes, targets.dtype))
         otherwise = IGNORED if self.options.on_invalid == "ignore" else INVALID

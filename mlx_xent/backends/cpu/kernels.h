@@ -38,8 +38,6 @@ struct View {
 struct Transform {
   double scale = 1;
   std::optional<double> softcap;
-
-  bool operator==(const Transform&) const = default;
 };
 
 struct Settings {
@@ -54,8 +52,6 @@ struct Settings {
   std::optional<uint64_t> ignore_index; // as its two's complement, if negative
   bool ignore_invalid;
   double nll_factor, z_loss;
-
-  bool operator==(const Settings&) const = default;
 };
 
 // All that a kernel reads and writes. It leaves out the outputs that are

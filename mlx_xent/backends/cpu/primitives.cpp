@@ -86,8 +86,6 @@ struct Signature {
   const Kernel* kernel;
   Settings settings;
   std::vector<const Field*> fields;
-
-  bool operator==(const Signature&) const = default;
 };
 
 Type type_of(mx::Dtype dtype) {
@@ -164,6 +162,7 @@ class Vmapped : public mx::Primitive {
   DEFINE_NAME(CrossEntropyVmapped)
 };
 
+// It has no is_equivalent: mx.compile fails on equal ops with several outputs.
 class CrossEntropy : public mx::Primitive {
  public:
   CrossEntropy(
@@ -211,10 +210,6 @@ class CrossEntropy : public mx::Primitive {
     return {
         mx::array::make_arrays(shapes, dtypes_, vmapped, inputs),
         std::vector<int>(shapes.size(), 0)};
-  }
-
-  bool is_equivalent(const Primitive& other) const override {
-    return signature_ == static_cast<const CrossEntropy&>(other).signature_;
   }
 
   const char* name() const override {
