@@ -3,6 +3,7 @@
 Python's variables bind late, and assigning to an array changes what its object means.
 """
 
+import contextlib
 import copy
 import dis
 import functools
@@ -10,7 +11,7 @@ import gc
 import math
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -29,7 +30,8 @@ IN_PLACE = {
 # That of what mx.compile and the other transforms return.
 TRANSFORMED: Any = type(mx.compile(lambda: None))
 
-_copy, _set, _vjp, _vmap = mx.array.__copy__, mx.array.__setitem__, mx.vjp, mx.vmap
+_copy, _set = mx.array.__copy__, mx.array.__setitem__
+_compile, _vjp, _vmap = mx.compile, mx.vjp, mx.vmap
 _UNCHANGING = (int, float, str, type(None), mx.Dtype)
 _HARMLESS_BUILTINS = {"abs", "float", "int", "isinstance", "len", "max", "min", "range"}
 
@@ -109,6 +111,28 @@ def is_traced(x: mx.array) -> bool:
 def untraced(x: mx.array) -> mx.array:
     """`x`, as if no transform's argument had a part in it."""
     return _vjp(mx.stop_gradient, [x], [x])[0][0]
+
+
+@contextlib.contextmanager
+def uncompiled() -> Iterator[None]:
+    """Compiled functions run as they do on traced arrays: in Python, and they keep no trace."""
+    calls = list[None]()
+    probe = _compile(lambda: calls.append(None))
+    probe(), probe()
+    with contextlib.ExitStack() as stack:
+        if len(calls) == 1:  # or else it is off already
+            stack.callback(mx.enable_compile)
+            mx.disable_compile()
+        yield
+
+
+def can_be_evaluated(x: mx.array) -> bool:
+    """Not inside `mx.compile` or `mx.vmap`. If it can, it is."""
+    try:
+        mx.eval(x)
+    except (ValueError, RuntimeError):
+        return False
+    return True
 
 
 def random_key() -> object:

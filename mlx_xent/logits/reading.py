@@ -10,7 +10,7 @@ import mlx.core as mx
 from ..backends.interface import accumulator
 from ..compat.arithmetic import accurate_sum, is_float, nan_where
 from ..compat.autodiff import Arrays, Named, floats, with_vjp
-from ..compat.objects import is_traced, untraced
+from ..compat.objects import is_traced, uncompiled, untraced
 from ..compat.pacing import platform
 from ..heads.head import PER_ROW
 from ..loop.chunks import Inputs, Kernel, RowFunction, Wanted, chunk_vjp
@@ -163,7 +163,8 @@ class _Plan:
         heads, rows, shared, _, n, _ = self.read.inputs
         logits = [untraced(head.rows(lambda x: x[:n]).forward()[0]) for head in heads]
         arrays = {k: untraced(x) for k, x in ({k: x[:n] for k, x in rows.items()} | shared).items()}
-        value = self.read.fn.forward(logits, arrays)["value"]  # nothing is computed
+        with uncompiled():
+            value = self.read.fn.forward(logits, arrays)["value"]  # nothing is computed
         return value.ndim == 1 and is_float(value) and not is_traced(value)
 
 

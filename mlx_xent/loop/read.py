@@ -7,7 +7,8 @@ head's arrays are differentiated, and turns the notes into their gradients.
 """
 
 import weakref
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, Iterator, MutableMapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ import mlx.core as mx
 from ..compat import autodiff
 from ..compat.arithmetic import accurate_sum, constant
 from ..compat.autodiff import Arrays, Named, constants, fused, not_differentiable, tagged, untagged
-from ..compat.objects import random_key
+from ..compat.objects import can_be_evaluated, is_traced, random_key
 from ..heads.head import Head
 from .backward import Backward, Note, head_gradients
 from .chunks import Gradients, Inputs, RowFunction, Wanted, sweep
@@ -119,6 +120,23 @@ def _rows(picks: tuple[Pick, ...], n_rows: int, x: mx.array) -> mx.array:
     return x.reshape(n_rows, x.shape[-1])
 
 
+@contextmanager
+def _kept_traced(inputs: Inputs) -> Iterator[None]:
+    """Raises if a derivative in a user's function has unmarked them, and an eval can come.
+
+    They are the outputs of one op, so any one tells.
+    """
+    x = next(iter((inputs.heads[0].arrays if inputs.heads else inputs.rows).values()))
+    was_traced = is_traced(x)
+    yield
+    if was_traced and not is_traced(x) and can_be_evaluated(x):
+        raise ValueError(
+            "fn has a derivative or a checkpoint of its own, which captures fn's arrays. MLX could "
+            "then silently lose the outer derivative. Pass them all as primals of mx.vjp or as "
+            "arguments of the checkpoint, compile the step, or call fn on the logits themselves."
+        )
+
+
 @dataclass(frozen=True)
 class Read:
     """`fn` of the rows of some projections, whose heads `inputs` holds."""
@@ -134,7 +152,8 @@ class Read:
         """The outputs. `ahead` is what to precompute, for a "value" of this dtype."""
         fixed, key = self._fixed(), random_key()
         ones = {"value": mx.ones(self.inputs.n_rows, dtype)} if ahead.names else {}
-        outputs, ready = sweep(self.fn, fixed.inputs, ahead, ones, [])
+        with _kept_traced(fixed.inputs) if self.fn.is_users else nullcontext():
+            outputs, ready = sweep(self.fn, fixed.inputs, ahead, ones, [])
         if total:
             outputs["value"] = accurate_sum(outputs["value"])
         return self._with_rule(fixed, outputs, [ready], drew=random_key() is not key)

@@ -77,7 +77,7 @@ def loss(objective: Objective, logits: mx.array) -> mx.array:
 
     def gradient(backend: Backend, a: Named, saved: Named, c: Named, names: list[str]) -> Named:
         if backend is EXACT or names != ["logits"]:
-            return vjp(in_ops, a, names, c)
+            return vjp(in_ops, a, names, c, is_inner=backend is not EXACT)
         given, known = replace(objective, arrays=a), [saved[i] for i in range(len(saved))]
         rows = given.rows(a["logits"], True)
         return {"logits": backend.loss_gradient(rows, given.formula(), c["loss"], *known)}

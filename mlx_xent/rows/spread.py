@@ -20,7 +20,11 @@ _MAX_PARTS, _MIN_PART_BYTES = 32, 1 << 20
 
 
 def gradients(
-    rows: Rows, whole: Statistics | None, cotangent: mx.array, names: Collection[str]
+    rows: Rows,
+    whole: Statistics | None,
+    cotangent: mx.array,
+    names: Collection[str],
+    is_inner: bool = False,
 ) -> Named:
     """Those of `sum(cotangent * spread)`. If `rows` is a shard, `whole` has all shards'."""
 
@@ -28,16 +32,16 @@ def gradients(
         part = backends.reference.statistics(rows._replace(**arrays))  # type: ignore[arg-type]
         return {"spread": spread_term(part, whole or part)}
 
-    return autodiff.vjp(spread, named(rows), names, {"spread": cotangent})
+    return autodiff.vjp(spread, named(rows), names, {"spread": cotangent}, is_inner=is_inner)
 
 
 def gradients_in_parts(
     rows: Rows, whole: Statistics | None, cotangent: mx.array, names: Collection[str]
 ) -> Named:
-    """The same, in parts of the longest axis of the rows."""
+    """The same, in parts of the longest axis of the rows, and for no second derivative."""
     shape, n_parts = rows.labels.shape, min(rows.logits.nbytes // _MIN_PART_BYTES, _MAX_PARTS)
     if n_parts < 2 or not shape:
-        return gradients(rows, whole, cotangent, names)
+        return gradients(rows, whole, cotangent, names, is_inner=True)
     axis = shape.index(max(shape))
     size, pacer = ceildiv(shape[axis], n_parts), Pacer()
     grads = {name: mx.zeros_like(getattr(rows, name)) for name in names}
@@ -51,7 +55,7 @@ def gradients_in_parts(
         arrays = pacer.after(arrays, grads.values(), ALL)
         known = whole and Statistics(**{k: x[per_row] for k, x in named(whole).items()})
         given = arrays.pop("cotangent")
-        found = gradients(rows._replace(**arrays), known, given, names)  # type: ignore[arg-type]
+        found = gradients(rows._replace(**arrays), known, given, names, is_inner=True)  # type: ignore[arg-type]
         if "probabilities" in found:
             grads["probabilities"][per_class] = found["probabilities"]  # in place
         if "class_weights" in found:

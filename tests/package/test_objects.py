@@ -61,6 +61,17 @@ def test_which_arrays_are_traced(transform):
     transform(total)(mx.ones((2, 2)))
 
 
+def test_compiling_is_off_for_a_while_and_then_as_it_was():
+    calls = []
+    count = mx.compile(lambda: calls.append(None))
+    with objects.uncompiled():
+        with objects.uncompiled():
+            count()
+        count(), count()
+    count(), count()
+    assert len(calls) == 4
+
+
 def test_asking_whether_an_array_is_evaluated_does_not_evaluate_it():
     def total(x):
         y = 2 * x

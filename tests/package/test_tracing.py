@@ -9,7 +9,7 @@ import pytest
 
 from mlx_xent import Logits, cross_entropy, js_div, kl_div, map_logits, nll_loss, take, token_stats
 
-from .enabled import CHUNK, INPUTS, TARGETS, VOCAB, Model, assert_same, both
+from .enabled import CHUNK, INPUTS, MASK, TARGETS, VOCAB, Model, assert_same, both
 from .graphs import primitives
 
 pytestmark = pytest.mark.usefixtures("tuned")
@@ -17,6 +17,11 @@ pytestmark = pytest.mark.usefixtures("tuned")
 OTHER = mx.random.normal((*INPUTS.shape, VOCAB), key=mx.random.key(1))
 IDS = mx.stack([TARGETS, INPUTS], -1)
 BANNED = mx.arange(VOCAB) == VOCAB - 1
+
+
+def focal(z, targets):
+    return cross_entropy(z, targets, weights=1 - mx.softmax(z, -1).max(-1))
+
 
 # Of the logits, and of a number a row that is also made from the model.
 OURS = {
@@ -31,6 +36,11 @@ OURS = {
     "several": lambda z, t: token_stats(z, IDS).logprob.sum(-1),
     "take": lambda z, t: take(z, IDS).sum(-1),
     "a row": lambda z, t: map_logits(lambda z, t: (z * t).logsumexp(-1), z, t),
+    "focal": lambda z, t: map_logits(focal, z, TARGETS),
+    "own soft targets": lambda z, t: map_logits(
+        lambda z: cross_entropy(z, mx.softmax(2 * z, -1)), z
+    ),
+    "a checkpoint": lambda z, t: map_logits(mx.checkpoint(focal), z, TARGETS),
     "a capture": lambda z, t: (s := t.mean(), map_logits(lambda z: (z * s).logsumexp(-1), z))[1],
 }
 gather = lambda z: mx.take_along_axis(z, TARGETS[..., None], -1)  # noqa: E731
@@ -78,6 +88,60 @@ def test_unedited_code(name, use):
     model = Activated()
     loss = lambda: UNEDITED[name](model(INPUTS)).mean()  # noqa: E731
     assert_same(*both(lambda: nn.value_and_grad(model, use)(loss)))
+
+
+def test_a_compiled_row_function_that_captures_a_parameter():
+    def step(make):
+        model = Model()
+        model.gain = mx.array(1.3)
+        fn = mx.compile(lambda z: (z * model.gain).logsumexp(-1))
+        gradient = nn.value_and_grad(model, lambda: make(fn, model).mean())
+        return mx.compile(gradient, inputs=model.state, outputs=model.state)()
+
+    got = step(lambda fn, model: map_logits(fn, Logits(model.hidden(INPUTS), model.head)))
+    assert_same(got, step(lambda fn, model: fn(model(INPUTS))))
+
+
+def test_a_derivative_in_a_row_function_is_refused_where_an_eval_could_come():
+    model = Model()
+
+    def penalty(z, targets):
+        return mx.grad(lambda z: cross_entropy(z, targets).sum())(z).square().sum(-1)
+
+    def ours(x):
+        return map_logits(penalty, Logits(x, model.head, max_logit_bytes=CHUNK), TARGETS).sum()
+
+    stored, hidden = lambda x: penalty(model.head(x), TARGETS).sum(), model.hidden(INPUTS)
+    with pytest.raises(ValueError, match="a derivative or a checkpoint of its own"):
+        mx.grad(ours)(hidden)
+    assert_same(ours(hidden), stored(hidden))
+    assert_same(mx.compile(mx.grad(ours))(hidden), mx.grad(stored)(hidden))
+
+
+MEAN = {"max_rows": 20, "reduction": "mean"}
+EQUAL = {
+    "KL": lambda z, t, mask: kl_div(z, OTHER, mask=mask, max_rows=20).mean(),
+    "JS": lambda z, t, mask: js_div(z, OTHER, mask=mask, **MEAN),
+    "loss": lambda z, t, mask: cross_entropy(
+        z[:, 1:], mx.where(mask[:, 1:], t[:, 1:], -100), **MEAN
+    ),
+    "stored": lambda z, t, mask: token_stats(OTHER, t).logprob.sum(),
+}
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0, 2), (0, 1, 2, 3)])
+@pytest.mark.parametrize("name", EQUAL)
+def test_equal_reads_under_compile(name, order):
+    """mx.compile merges equal ops, and can lose its way among many."""
+    model = Model()
+
+    def loss(hidden, *arrays):
+        logits = [Logits(x, model.head, max_logit_bytes=CHUNK) for x in hidden]
+        return sum(EQUAL[name](logits[i], *arrays) for i in order)
+
+    arguments = [model.hidden(INPUTS) + i for i in range(len(order))], TARGETS, MASK
+    step = mx.value_and_grad(loss)
+    assert_same(mx.compile(step)(*arguments), step(*arguments))
 
 
 def test_a_captured_constant_costs_no_matmul():
