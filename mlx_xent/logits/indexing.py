@@ -89,14 +89,19 @@ def moves_nothing(index: Any) -> bool:
     return all(x is None or x is ... or type(x) is int or _is_whole((x,)) for x in items)
 
 
-def of_last_axis(index: Any, ndim: int) -> int | slice | None:
-    """`item`, if the index is `[..., item]` with an integer or a slice of integers."""
-    *rest, item = index if isinstance(index, tuple) and index else (index,)
-    is_last = len(rest) == ndim - 1 or any(x is ... for x in rest)
-    bounds = (item.start, item.stop, item.step) if isinstance(item, slice) else ()
-    is_plain = type(item) is int or (bounds and all(type(x) in (int, type(None)) for x in bounds))
-    is_whole = all(x is ... or (isinstance(x, slice) and _is_whole((x,))) for x in rest)
-    return item if is_last and is_plain and is_whole else None
+def columns(real: mx.array, x: reduced.Reduced, index: Any) -> mx.array | None:
+    """`real`, if it is `x[..., item]`. As if from a run of its own, so a sum of two is one read."""
+    found = reduced.reading(x)
+    assert found is not None
+    if (recipe := found.recipe).shape != x.shape or (parts := _parts(recipe, index)) is None:
+        return None
+    *others, item = *parts.rows, *parts.classes
+    if not isinstance(item, int | slice) or not _is_whole(tuple(others)):
+        return None
+    kept = item if isinstance(item, slice) else slice(item, item + 1 or None)
+    step = Step(_at, (recipe.node, ..., kept), recipe.row)
+    recipe = replace(recipe, shape=handle(x)[..., kept].shape).then(step, real.dtype)
+    return reduced.Reduced(real, replace(found, recipe=recipe, run=object()))
 
 
 def of_stored(recipe: Recipe, move: Pick, real: mx.array) -> Recipe | None:

@@ -233,8 +233,7 @@ def _of_reduced(rule: Op, op: Op, real: mx.array, args: Any, options: Any) -> mx
     if rule is _reduce and op.__name__ in ("sum", "mean", "logsumexp") and reading(args[0]):
         axis = args[1] if len(args) > 1 else options.get("axis")
         return reduced.summed(op, real, args[0], _axes(args[0], axis))
-    is_part = rule is indexing.get and reading(args[0]) and real.size < args[0].size
-    if is_part and (item := indexing.of_last_axis(args[1], args[0].ndim)) is not None:
-        return reduced.columns(real, args[0], item)
+    if rule is indexing.get and reading(args[0]) and real.size < args[0].size:
+        return indexing.columns(real, *args)
     is_same = indexing.moves_nothing(args[1]) if rule is indexing.get else rule in (_cast, _reshape)
     return reduced.converted(real, args[0]) if is_same and reading(args[0]) else None

@@ -67,9 +67,10 @@ def read(
     elif recipe.shape[-1] > 1:
         value = by_chunks(recipe, counts)
     else:  # a view would keep its whole chunk
-        fn = RowFunction(lambda z, _: {"value": mx.contiguous(z[0].squeeze(1))}, cancels=["value"])
+        forward = lambda z, _: {"value": mx.contiguous(z[0].squeeze(1))}  # noqa: E731
+        fn = RowFunction(forward, cancels=["value"], fills=True)
         side = recipe if is_loss else recipe.as_metric()
-        value = map_rows(fn._replace(fills=True), [side], {}, counts=counts)["value"]
+        value = map_rows(fn, [side], {}, counts=counts)["value"]
     return Reduced(value.reshape(real.shape), Reading(recipe, object(), counts))
 
 
@@ -121,22 +122,6 @@ def summed(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) 
         return read(rows, real, is_loss=True, counts=found.counts)
     each = read(rows, handle(x)[..., :1], is_loss=True, counts=found.counts)
     return op(handle(each), axes).reshape(real.shape)
-
-
-def columns(real: mx.array, x: Reduced, item: int | slice) -> mx.array | None:
-    """`real`, which is `x[..., item]`. As if from a run of its own, so a sum of two is one read."""
-    found = reading(x)
-    assert found is not None
-    if (recipe := found.recipe).shape != x.shape:
-        return None
-    kept = item if isinstance(item, slice) else slice(item, item + 1 or None)
-    step = Step(_columns, (recipe.node, kept.start, kept.stop, kept.step), recipe.row)
-    recipe = replace(recipe, shape=handle(x)[..., kept].shape).then(step, real.dtype)
-    return Reduced(real, Reading(recipe, object(), found.counts))
-
-
-def _columns(x: mx.array, *bounds: int | None) -> mx.array:
-    return x[..., slice(*bounds)]
 
 
 def converted(real: mx.array, x: Reduced) -> mx.array | None:
