@@ -65,8 +65,19 @@ def mlx_loss(
     logits: Recipe, targets: mx.array, weights: mx.array | None = None, **options: Any
 ) -> mx.array:
     """The loss by MLX's rules, of this rank's classes."""
+    return _loss(logits, wrapped(targets, logits.shape[-1]), weights, ignore_index=None, **options)
+
+
+def masked_loss(logits: Recipe, targets: mx.array, mask: mx.array) -> mx.array:
+    """`mlx_loss` of each row, with logits of 0 where `mask` is false."""
+    classes = logits.shape[-1]
+    targets = mx.stop_gradient(mx.where(mask, wrapped(targets, classes), -1))
+    return mx.where(mask, _loss(logits, targets, None, ignore_index=-1), math.log(classes))
+
+
+def _loss(logits: Recipe, targets: mx.array, weights: mx.array | None, **options: Any) -> mx.array:
     *leading, classes = logits.shape
-    given = Options(ignore_index=None, **options), wrapped(targets, classes), weights
+    given = Options(**options), targets, weights
     objective = Objective.checked(logits.shape, logits.dtype, len(leading), classes, *given)
     return loss_of_rows(logits, objective, Shard(classes, classes))
 

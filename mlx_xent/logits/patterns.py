@@ -4,7 +4,8 @@
     take_along_axis(y, t) - lse(y)          and its negative, lse(y) - take_along_axis(y, t)
 
 `lse(y)` is `logsumexp(y)`, or `log(exp(y).sum())` if `y` is `z - max(z)`. A cast to float32 may
-stand anywhere. What is not matched is computed as it is written.
+stand anywhere. If `y` is `where(mask, z, 0)` with a mask of whole rows, the kernels read `z`.
+What is not matched is computed as it is written.
 """
 
 from dataclasses import replace
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from ..loop.read import Projection
 from .recipe import Node, Operand, Recipe, Shape, Step
 
 _MINUS = "subtract", "__sub__"
@@ -21,6 +23,7 @@ class LogProbability(NamedTuple):
     sign: int
     logits: Recipe  # (*leading, classes)
     targets: mx.array  # (*leading)
+    mask: mx.array | None  # (*leading): false where the logits are to be taken as 0
 
 
 def take(x: mx.array, indices: mx.array) -> mx.array:
@@ -39,9 +42,10 @@ def log_probability(recipe: Recipe) -> LogProbability | None:
         y, index, row = _bare(args[0]), args[1], gather.row
         y = _normalized(y, row) if other is None else y if _is_lse(other, y, row) else None
         if y is not None and isinstance(index, Operand):
-            leading, y = recipe.shape[:-1], _unshifted(y, row) or y
+            leading, (y, mask) = recipe.shape[:-1], _unmasked(_unshifted(y, row) or y, row)
             logits = replace(recipe, node=y, shape=(*leading, row[-1]), dtype=mx.float32)
-            return LogProbability(sign, logits.unfused(), index.array.reshape(leading))
+            mask = None if mask is None else mask.astype(mx.bool_).reshape(leading)
+            return LogProbability(sign, logits.unfused(), index.array.reshape(leading), mask)
     return None
 
 
@@ -67,6 +71,14 @@ def _unshifted(y: Node, row: Shape) -> Node | None:
     args = _args((_args(shift, ["stop_gradient"]) or [shift])[0], ["max"], row)
     of = args and (_args(args[0], ["stop_gradient"]) or args)[0]
     return _bare(z) if args and _bare(of) is _bare(z) else None
+
+
+def _unmasked(y: Node, row: Shape) -> tuple[Node, mx.array | None]:
+    """`z` and the mask, if `y` is `z` with whole rows set to 0."""
+    mask, z, fill = _args(y, ["where"], row) or (None, None, None)
+    is_of_rows = isinstance(mask, Operand) and mask.row == (*row[:-1], 1)
+    is_float = type(fill) is int or isinstance(_bare(z), Projection)  # 0.0 promotes a bool
+    return (_bare(z), mask.array) if is_of_rows and is_float and fill == 0 else (y, None)
 
 
 def _args(node: Any, names: Any, row: Shape | None = None) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float
 from ..compat.objects import Subclass, handle, overwrite, until_evaluated
 from ..loop.chunks import RowFunction
-from .loss import mlx_loss, wrapped
+from .loss import masked_loss, mlx_loss, wrapped
 from .patterns import log_probability, take
 from .reading import by_chunks, map_rows
 from .recipe import MAX_STEPS, Operand, Recipe, Step
@@ -62,8 +62,9 @@ def read(
     if not is_float(real):
         return by_chunks(recipe).reshape(real.shape)
     if found := log_probability(recipe):
-        loss = mlx_loss(found.logits, found.targets)
-        value = (-loss if found.sign > 0 else loss).astype(real.dtype)
+        sign, z, targets, mask = found
+        loss = mlx_loss(z, targets) if mask is None else masked_loss(z, targets, mask)
+        value = (-loss if sign > 0 else loss).astype(real.dtype)
     elif recipe.shape[-1] > 1:
         value = by_chunks(recipe, counts)
     else:  # a view would keep its whole chunk

@@ -139,6 +139,62 @@ def test_a_mask_does_not_cost_float16_a_matmul(compiled_caps):
         assert matmuls(step(Model(dtype=mx.float16), by_hand)) == 2 * CHUNKS
 
 
+def masked(mask, z, fill, t):
+    return gather(nn.log_softmax(mx.where(mask, z, fill)), t)
+
+
+def in_codebooks(z):
+    return z.reshape(3, 8, 2, 48)
+
+
+PAIRS, PAIR_MASK = mx.stack([TARGETS % 48, INPUTS % 48], -1), mx.stack([MASK, MASK[::-1]], -1)
+# Each takes (logits, targets, a mask shaped (3, 8, 1)).
+ROW_MASKS = {
+    "0": lambda z, t, m: masked(m, z, 0, t),
+    "0.0": lambda z, t, m: masked(m, z, 0.0, t),
+    "of floats": lambda z, t, m: masked(m * -0.5, z, 0, t),
+    "of positions": lambda z, t, m: masked(m[0], z, 0, t),
+    "then sliced": lambda z, t, m: gather(nn.log_softmax(mx.where(m, z, 0)[:, ::-2]), t[:, ::2]),
+    "of no row": lambda z, t, m: masked(mx.zeros_like(m), z, 0, t),
+}
+OTHER_MASKS = {
+    "of codebooks": lambda z, t, m: masked(PAIR_MASK[..., None], in_codebooks(z), 0, PAIRS),
+    "with a temperature": lambda z, t, m: masked(m, z / 0.7, 0, t),
+    "of classes": lambda z, t, m: masked(mx.arange(VOCAB) % 3 > 0, z, 0, t),
+    "of logits": lambda z, t, m: masked(z.max(-1, keepdims=True) > 5, z, 0, t),
+    "the other way": lambda z, t, m: masked(m, 0, z, t),
+    "with classes left": lambda z, t, m: masked(m, z, mx.arange(VOCAB) / VOCAB, t),
+    "on bools": lambda z, t, m: masked(m, z > 0, 0.0, t) * z.max(-1),
+    "then split": lambda z, t, m: gather(nn.log_softmax(in_codebooks(mx.where(m, z, 0))), PAIRS),
+}
+
+
+@pytest.mark.parametrize("name", ROW_MASKS | OTHER_MASKS)
+def test_masked_logits_give_stock_mlxs_result(name):
+    loss = (ROW_MASKS | OTHER_MASKS)[name]
+    assert_same(*both(lambda: step(Model().unfreeze(), loss, mask=MASK[..., None])))
+
+
+@pytest.mark.parametrize("name", ROW_MASKS)
+def test_a_mask_of_whole_rows_costs_no_op_for_each_chunk(name):
+    def selects(chunk):
+        with enabled(chunk):
+            loss = ROW_MASKS[name](Model()(INPUTS), TARGETS, MASK[..., None])
+            return primitives(loss).count("Select")
+
+    assert selects(CHUNK) == selects(CHUNK // 4)
+
+
+def test_a_masked_row_may_hold_anything():
+    class Spoiled(Model):
+        def hidden(self, tokens):
+            return super().hidden(tokens) + mx.where(MASK[..., None], 0, mx.nan)
+
+    got, want = both(lambda: step(Spoiled(), ROW_MASKS["0"], mask=MASK[..., None]))
+    assert mx.isfinite(want[0][0]) and matmuls(got) == 2 * CHUNKS
+    assert_same(got, want)
+
+
 @pytest.mark.parametrize("name", FUSED)
 def test_it_reaches_the_fused_kernels(name, monkeypatch, request):
     skip_compiled(name, request)
