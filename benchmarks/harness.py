@@ -128,24 +128,25 @@ class Results:
         self.keep(labels | {"method": method} | figures)
 
     def race(self, make: Callable[[], dict[str, Rival]], work: str, rounds: int = 7) -> None:
-        """Record rivals that take turns, unless --only leaves the work out.
-
-        Each has its median figures, and the median, least and most of its ratio to the first one.
-        """
+        """Record rivals that take turns, unless --only leaves the work out."""
         if not re.search(self.only, work):
             return
         rivals = make()
         turns = [{name: measure() for name, measure in rivals.items()} for _ in range(rounds)]
-        for name in rivals:
+        self.compare(work, turns)
+        del rivals
+        gc.collect()
+        mx.clear_cache()
+
+    def compare(self, work: str, turns: list[dict[str, Figures]]) -> None:
+        """Each rival's median figures, and the median, least and most of its ratio to the first."""
+        for name in turns[0]:
             ratios = [turn[name]["ms"] / next(iter(turn.values()))["ms"] for turn in turns]
             figures = {k: statistics.median(t[name][k] for t in turns) for k in turns[0][name]}
             figures |= {"ratio": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
             figures = {key: float(f"{value:.4g}") for key, value in figures.items()}
             print(work, name, figures, sep="  ", flush=True)
             self.keep({"work": work, "setting": setting(), "method": name} | figures)
-        del rivals
-        gc.collect()
-        mx.clear_cache()
 
     def keep(self, row: dict[str, Any]) -> None:
         """Add a row and rewrite the file, so that an interrupted run leaves its results."""

@@ -1,17 +1,14 @@
-"""Code that was written for stock MLX, with and without `enable()`: losses, and decoding."""
+"""Losses that were written for stock MLX, with and without `enable()`."""
 
 import contextlib
-import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
 import mlx_xent
-from mlx_xent.commands import workloads
 
 from . import harness
 
@@ -67,38 +64,13 @@ def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, h
     return rivals(step(), ours, harness.chunk_bytes(classes))
 
 
-def decoding(name: str, bits: int | None, tokens: int) -> dict[str, harness.Rival]:
-    from mlx_lm.generate import generate_step
-
-    model = workloads.model(name, bits).eval()
-
-    def run() -> Iterator[Any]:
-        return (token for token, _ in generate_step(mx.arange(8), model, max_tokens=tokens))
-
-    def measure() -> harness.Figures:
-        """The best of three for every 8 tokens, since the host's speed varies by more than 2%."""
-        mx.reset_peak_memory()
-        clocks = [[time.perf_counter(), *(time.perf_counter() for _ in run())] for _ in range(3)]
-        seconds = np.diff(np.array(clocks)[:, ::8]).min(0).sum()
-        return {"ms": 1e3 * seconds, "peak_gib": mx.get_peak_memory() / 2**30}
-
-    with enabled():
-        ours = list(run())
-    assert ours == list(run())
-    return rivals(measure, measure)
-
-
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--shape", type=harness.shape, default=(8192, 2048, 128256))
-    parser.add_argument("--decode", choices=workloads.MODELS, help="time this model instead")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     results = harness.Results(args)
-    for bits in (None, 4) if args.decode else ():
-        work = f"256 tokens of {args.decode}, {'4-bit' if bits else 'bfloat16'}"
-        results.race(partial(decoding, args.decode, bits, 256), work, args.rounds)
-    for name, loss in () if args.decode else LOSSES.items():
+    for name, loss in LOSSES.items():
         for compiled in True, False:
             work = name + ", compiled" * compiled
             results.race(partial(loss_steps, loss, args.shape, compiled), work, args.rounds)
