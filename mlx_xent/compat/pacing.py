@@ -128,9 +128,8 @@ def _idle(
     platform: str, token: mx.array, bound: list[mx.array], size: int = 1, dtype: mx.Dtype = mx.int32
 ) -> mx.array:
     """The output of a kernel that binds some arrays and only copies the token."""
-    return _idle_kernel(platform, len(bound))(
+    return _idle_kernel(platform, len(bound), dtype)(
         inputs=[token, *bound],
-        template=[("Out", dtype)],
         grid=(1, 1, 1),
         threadgroup=(1, 1, 1),
         output_shapes=[(size,)],
@@ -140,11 +139,12 @@ def _idle(
 
 
 @functools.cache
-def _idle_kernel(platform: str, n_bound: int) -> Any:
+def _idle_kernel(platform: str, n_bound: int, dtype: mx.Dtype) -> Any:
+    """No template, whose arguments MLX would spell out in each of a chunk's many calls."""
     return getattr(mx.fast, f"{platform}_kernel")(
-        name=f"xent_idle_{n_bound}",
+        name=f"xent_idle_{n_bound}_{dtype.size}",
         input_names=["token", *(f"bound{i}" for i in range(n_bound))],
         output_names=["out"],
-        source="out[0] = Out(token[0]);",
+        source="out[0] = token[0];",
         ensure_row_contiguous=False,
     )
