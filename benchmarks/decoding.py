@@ -45,7 +45,7 @@ def _turn() -> tuple[list[int], float, int]:
     """The next tokens, their seconds, and the peak so far."""
     start = time.perf_counter()
     tokens = list(itertools.islice(_tokens, _TURN))
-    mx.synchronize()
+    mx.synchronize()  # of the generator's stream, which is still the default
     return tokens, time.perf_counter() - start, mx.get_peak_memory()
 
 
@@ -53,8 +53,8 @@ def one_round(
     workers: list[Executor], name: str, bits: int | None, length: int
 ) -> dict[str, harness.Figures]:
     figures = {method: {"ms": 0.0} for method in ("stock", "enabled")}
-    for order in workers, workers[::-1]:
-        parts = dict(zip(figures, order, strict=True))
+    for methods in figures, reversed(figures):  # each has each process, and goes first once
+        parts = dict(zip(methods, workers, strict=True))
         for method, worker in parts.items():
             worker.submit(_start, name, bits, length, method == "enabled").result()
         for _ in range(0, length, _TURN):
