@@ -36,16 +36,6 @@ def enabled(max_logit_bytes: int | None = None) -> Iterator[None]:
         mlx_xent.disable()
 
 
-def rivals(
-    stock: harness.Rival, ours: harness.Rival, max_logit_bytes: int | None = None
-) -> dict[str, harness.Rival]:
-    def measure() -> harness.Figures:
-        with enabled(max_logit_bytes):
-            return ours()
-
-    return {"stock": stock, "enabled": measure}
-
-
 def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, harness.Rival]:
     """A frozen head's forward and backward."""
     rows, size, classes = shape
@@ -61,7 +51,12 @@ def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, h
 
     with enabled():
         ours = step()
-    return rivals(step(), ours, harness.chunk_bytes(classes))
+
+    def measure() -> harness.Figures:
+        with enabled(harness.chunk_bytes(classes)):
+            return ours()
+
+    return {"stock": step(), "enabled": measure}
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ def log_probability(recipe: Recipe) -> LogProbability | None:
         y, index, row = _bare(args[0]), args[1], gather.row
         y = _normalized(y, row) if other is None else y if _is_lse(other, y, row) else None
         if y is not None and isinstance(index, Operand):
-            leading, (y, mask) = recipe.shape[:-1], _unmasked(_unshifted(y, row) or y, row)
+            leading, (y, mask) = recipe.shape[:-1], _row_mask(_unshifted(y, row) or y, row)
             logits = replace(recipe, node=y, shape=(*leading, row[-1]), dtype=mx.float32)
             mask = None if mask is None else mask.astype(mx.bool_).reshape(leading)
             return LogProbability(sign, logits.unfused(), index.array.reshape(leading), mask)
@@ -73,7 +73,7 @@ def _unshifted(y: Node, row: Shape) -> Node | None:
     return _bare(z) if args and _bare(of) is _bare(z) else None
 
 
-def _unmasked(y: Node, row: Shape) -> tuple[Node, mx.array | None]:
+def _row_mask(y: Node, row: Shape) -> tuple[Node, mx.array | None]:
     """`z` and the mask, if `y` is `z` with whole rows set to 0."""
     mask, z, fill = _args(y, ["where"], row) or (None, None, None)
     is_of_rows = isinstance(mask, Operand) and mask.row == (*row[:-1], 1)
