@@ -1,4 +1,4 @@
-"""Distilling one model into another with the same vocabulary, on `kl_div` or `token_stats`.
+"""Distilling one model into another with the same vocabulary, on `kl_div` or `map_logits`.
 
 Repairs a model that has lost its last layer: python examples/distill.py [--top-k 64]
 """
@@ -12,9 +12,11 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import mlx_lm
 
-from mlx_xent import kl_div, lm, token_stats, top_k
+from mlx_xent import kl_div, lm, map_logits, token_stats, top_k
 
-TEMPERATURE, TINY = 2.0, 1e-9
+TEMPERATURE = 2.0
+TINY = 1e-9  # keeps the logarithm finite where no mass is left
+LOWEST = -1e30  # a logit that leaves its class no mass
 TEXTS = [
     "A river is a stream of fresh water that flows to the sea.",
     "To boil an egg, lower it into hot water and wait for seven minutes.",
@@ -41,13 +43,24 @@ def top_k_loss(
     student: nn.Module, targets: tuple[mx.array, mx.array], tokens: mx.array, mask: mx.array
 ) -> mx.array:
     """The same KL from stored targets. The rest of the mass is one more class."""
-    classes, log_p = targets
-    log_q = cast(mx.array, token_stats(lm.logits(student, tokens) / TEMPERATURE, classes).logprob)
-    p_rest, q_rest = (1 - x.exp().sum(-1) for x in (log_p, log_q))
-    # Rounding may leave the rest nothing. Methods and operators keep all this in one pass.
-    p_rest, q_rest = abs(p_rest) + TINY, abs(q_rest) + TINY
-    kl = (log_p.exp() * (log_p - log_q)).sum(-1) + p_rest * (p_rest / q_rest).log()
+    kl = map_logits(top_k_kl, lm.logits(student, tokens), *targets)  # (B, L)
     return TEMPERATURE**2 * (kl * mask).sum() / mask.sum()
+
+
+def top_k_kl(logits: mx.array, classes: mx.array, log_p: mx.array) -> mx.array:
+    """That of each row of a chunk of logits (n, V), from its classes and log_p (n, k)."""
+    logits = logits.astype(mx.float32) / TEMPERATURE
+    top = mx.take_along_axis(logits, classes, -1)  # (n, k)
+    # The student's rest is summed from its own classes. As 1 less the mass of the top ones, it
+    # would be mostly rounding error once the student is confident, and so would its gradient.
+    others = mx.put_along_axis(logits, classes, mx.array(LOWEST), -1)  # (n, V)
+    rest = others.logsumexp(-1, keepdims=True)  # (n, 1)
+    log_q = nn.log_softmax(mx.concatenate([top, rest], -1))  # (n, k + 1)
+
+    p = log_p.exp()
+    p_rest = abs(1 - p.sum(-1)) + TINY  # (n,)
+    q_rest = log_q[:, -1].exp() + TINY  # (n,)
+    return (p * (log_p - log_q[:, :-1])).sum(-1) + p_rest * (p_rest / q_rest).log()
 
 
 def train(

@@ -19,8 +19,8 @@ def map_logits(fn: Callable[..., Any], logits: mx.array, *rows: mx.array) -> Any
     Args:
         fn: Gets logits shaped `(n, classes)` and the matching `n` rows of each of `rows`. It
             returns one array or a tuple or list of them, each with `n` rows. The backward pass
-            may call it again. If it drew random numbers or now gives another result, that pass's
-            gradients are NaN.
+            may call it again. It raises if `fn` drew from MLX's random state. If `fn` now gives
+            another result for any other reason, that pass's gradients are NaN.
         logits: Shaped `(*leading, classes)`.
         rows: Arrays or `Logits` whose shapes start with `leading`.
 

@@ -33,7 +33,9 @@ def run(words: list[str]) -> int:
     atexit.register(_close, os.getpid(), _lasting_peak())
 
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    if sys.version_info < (3, 14):  # Later interpreters make the annotations on demand.
+        vars(main).update(__annotations__={})
     sys.argv[:] = ["-m" if args.script is None else args.script, *words[n_ours:]]
     try:
         if args.script is None:

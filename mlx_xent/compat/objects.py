@@ -9,6 +9,7 @@ import dis
 import functools
 import gc
 import math
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ TRANSFORMED: Any = type(mx.compile(lambda: None))
 
 _copy, _set = mx.array.__copy__, mx.array.__setitem__
 _compile, _vjp, _vmap = mx.compile, mx.vjp, mx.vmap
+_of_this_thread = threading.local()
 _UNCHANGING = (int, float, str, type(None), mx.Dtype)
 _HARMLESS_BUILTINS = {"abs", "float", "int", "isinstance", "len", "max", "min", "range"}
 
@@ -136,8 +138,27 @@ def can_be_evaluated(x: mx.array) -> bool:
 
 
 def random_key() -> object:
-    """An object that every draw on this thread replaces."""
+    """An object that every draw on this thread replaces.
+
+    Reading it gives the thread a key. If MLX has to free that after the thread has been joined,
+    it can abort the process, so a worker thread frees it as it ends.
+    """
+    is_worker = threading.current_thread() is not threading.main_thread()
+    if is_worker and not hasattr(_of_this_thread, "cleanup"):
+        _of_this_thread.cleanup = _ThreadCleanup()
     return mx.random.state[0]  # type: ignore[index]
+
+
+class _ThreadCleanup:
+    """Calls `mx.clear_streams`, as MLX asks of every worker, when Python drops a thread's locals."""
+
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()
+
+    def __del__(self, current_thread: Callable[[], int] = threading.get_ident) -> None:
+        # After a fork, or at exit, another thread drops them, and must keep its own streams.
+        if current_thread() == self.thread:
+            mx.clear_streams()
 
 
 def function_in(transformed: Any) -> tuple[Any, str]:

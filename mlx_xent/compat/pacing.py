@@ -25,6 +25,7 @@ FEW, HALF, MANY, ALL = 2, 6, 10, 12
 _CPU_OPS_PER_TASK = 5
 # A GPU task ends once its arrays pass this many times 2**20 elements, on the largest devices.
 _COMMIT_LIMIT = {"metal": 50, "cuda": 1000}
+_LOWEST_COMMIT_LIMIT = 40  # on any device
 # Metal counts a buffer once however often it is bound.
 _MAX_COPIES = {"metal": 1, "cuda": 32}
 # Past this limit the ballast would take more memory than pacing saves.
@@ -82,10 +83,13 @@ class Pacer:
             )
             warnings.warn(message, RuntimeWarning, stacklevel=1)
             return []
-        ballast = self.ballast
-        if size := ballast_bytes(ballast):
+        if size := ballast_bytes(self.ballast):
             ballast = _idle(self.platform, constant((0,), mx.int32), [], size, mx.uint8)
-        assert ballast is not None
+        else:
+            # A device counts the elements in memory, of which a broadcast array has few. This
+            # copies a view, and shares the buffer of an ordinary or a transposed array.
+            assert self.ballast is not None
+            ballast = mx.contiguous(self.ballast, allow_col_major=True)
         return [ballast] * (((limit + 1) << 20) // ballast.size + 1)
 
 
@@ -110,11 +114,23 @@ def _mapped(change: Callable[[mx.array], Any], tree: Any) -> Any:
 
 
 def _commit_limit() -> int:
-    """A device keeps the limit that it started with, so one that was lowered since is no help."""
+    """The highest limit that the device may be using.
+
+    Metal reads it from `mx.config` after every op. CUDA keeps the one that it started with, and so
+    does Metal in MLX 0.32.2, which has no `mx.config`.
+    """
     name = "MLX_MAX_MB_PER_BUFFER"
-    limit = int(os.environ.get(name) or _COMMIT_LIMIT[platform()])
-    config = getattr(mx, "config", None)  # not in MLX 0.32.2
-    return limit if config is None else max(limit, config.get(name, limit))
+    at_start = int(os.environ.get(name) or _COMMIT_LIMIT[platform()])
+    if not hasattr(mx, "config"):
+        return at_start
+    _let_the_device_set_its_defaults()
+    return max(at_start, mx.config.get(name, _LOWEST_COMMIT_LIMIT))
+
+
+@functools.cache
+def _let_the_device_set_its_defaults() -> None:
+    """`mx.config` keeps the first default that it is given, so an op has to come before we ask."""
+    mx.eval(mx.arange(2))
 
 
 def _after_cpu_tasks(step: list[mx.array], tasks: int) -> mx.array:

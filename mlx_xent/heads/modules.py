@@ -31,6 +31,15 @@ _KINDS = {
     "mlx_vlm.trainer.peft.dora_layers.DoRALinear.__call__": "dora",
     "mlx_vlm.trainer.peft.dora_layers.DoRAEmbedding.as_linear": "dora",
 }
+# What those methods read from their module, beside the helper methods of DoRA.
+_PLAIN_ATTRIBUTES = "weight", "scales", "biases", "bias", "group_size", "bits", "mode"
+_ADAPTER_ATTRIBUTES = "linear", "embedding", "dropout", "lora_a", "lora_b", "scale", "m"
+_HELPERS = "_dequantized_weight", "_is_quantized"
+# The ways to read a module's entry, as they are if nobody has overridden them.
+_ACCESSORS = {
+    name: getattr(nn.Module, name)
+    for name in ("__getitem__", "__getattr__", "__getattribute__", "__contains__", "get", "items")
+}
 _NEEDS = "an array, a Linear or an Embedding, quantized or not, or mlx-lm's LoRA or DoRA of one"
 
 # For each hook that has stood in for a function of MLX's, that function.
@@ -51,9 +60,15 @@ def method_name(module: Any) -> str:
 
 
 def width(layer: nn.Module) -> int:
-    """The outputs of a layer, or of the one inside an adapter. It is quick, and checks nothing."""
-    base = layer if "weight" in layer else layer.get("linear", layer.get("embedding"))
-    return len(base.get("weight", ())) if isinstance(base, nn.Module) else 0
+    """The outputs of a layer, or of the one inside an adapter.
+
+    It checks nothing, and runs no accessor of a subclass, which might draw random numbers.
+    """
+    weight = dict.get(layer, "weight")
+    if weight is None:
+        base = dict.get(layer, "linear", dict.get(layer, "embedding"))
+        weight = dict.get(base, "weight") if isinstance(base, nn.Module) else None
+    return len(weight) if isinstance(weight, mx.array) and weight.ndim else 0
 
 
 def is_supported(module: Any) -> bool:
@@ -135,19 +150,40 @@ def take_apart(hidden: mx.array, head: Any, bias: mx.array | None) -> Head:
 
 
 def kind_of_method(method: Any) -> str | None:
-    method = ORIGINALS.get(method, method) if isinstance(method, FunctionType) else None
-    # Unlike `__module__`, the globals are not copied by functools.wraps.
-    home = getattr(method, "__globals__", {}).get("__name__")
-    return _KINDS.get(f"{home}.{getattr(method, '__qualname__', '')}")
+    return _KINDS.get(f"{_home(method)}.{getattr(method, '__qualname__', '')}")
 
 
 def _kind(module: Any) -> str | None:
     if not isinstance(module, nn.Module):
         return None
-    method = getattr(module, method_name(module), None)
-    kind = kind_of_method(getattr(method, "__func__", method))
-    # A layer may compute its weight. An adapter never reads its own, and mlx-vlm's have one.
-    return None if hasattr(type(module), "weight") and kind not in ("lora", "dora") else kind
+    kind = kind_of_method(getattr(type(module), method_name(module), None))
+    return None if kind is None or _overridden(module, kind) else kind
+
+
+def _overridden(module: nn.Module, kind: str) -> str | None:
+    """The name of anything by which the layer's call may use other arrays than its entries."""
+    cls, own = type(module), vars(module)
+    if method_name(module) in own:
+        return method_name(module)
+    for name, accessor in _ACCESSORS.items():
+        if name in own or getattr(cls, name) is not accessor:
+            return name
+    for name in _ADAPTER_ATTRIBUTES if kind in ("lora", "dora") else _PLAIN_ATTRIBUTES:
+        of_class = getattr(cls, name, None)
+        is_computed = hasattr(type(of_class), "__get__")
+        if is_computed or isinstance(own.get(name, of_class), mx.array | nn.Module):
+            return name
+    for name in _HELPERS if kind == "dora" else ():
+        helper = own.get(name, getattr(cls, name, None))
+        if helper is not None and _home(helper) != _home(getattr(cls, method_name(module))):
+            return name
+    return None
+
+
+def _home(method: Any) -> str | None:
+    """The module that has defined a function. functools.wraps copies `__module__`, but not this."""
+    method = ORIGINALS.get(method, method) if isinstance(method, FunctionType) else None
+    return getattr(method, "__globals__", {}).get("__name__")
 
 
 def _base(head: Any) -> Any:
@@ -161,5 +197,6 @@ def _why_unsupported(head: Any) -> str:
     known = {name.rpartition(".")[0] for name in _KINDS}
     if not any(f"{cls.__module__}.{cls.__name__}" in known for cls in type(layer).__mro__):
         return what
-    part = "weight" if hasattr(type(layer), "weight") else method_name(layer)
+    kind = kind_of_method(getattr(type(layer), method_name(layer), None))
+    part = (kind and _overridden(layer, kind)) or method_name(layer)
     return f"{what} whose {part} was overridden or replaced, so what it computes is unknown"

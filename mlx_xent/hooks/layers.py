@@ -36,10 +36,9 @@ of_process: Any = None
 def layer(name: str, original: Function) -> Function:
     def hook(self: nn.Module, x: Any) -> Any:
         found = finder.get() or of_process
-        if found is None or ("weight" in self and len(self["weight"]) not in found.widths):
+        if found is None or modules.width(self) not in found.widths:
             return original(self, x)
-        is_head = modules.width(self) in found.widths and is_float(x)
-        if not is_head or modules.method_name(self) != name or not modules.is_supported(self):
+        if not is_float(x) or modules.method_name(self) != name or not modules.is_supported(self):
             return original(self, x)
         hidden, snapshot = handle(x), modules.snapshot(self)
         if modules.is_adapter(self):  # the array and the recipe share one draw

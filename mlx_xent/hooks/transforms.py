@@ -6,7 +6,6 @@ and the other way round for the result. `Inside` also sets the scope. What a tra
 MLX's own object, so after `disable()` nothing is packed.
 """
 
-import copy
 import functools
 import itertools
 import weakref
@@ -18,7 +17,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..compat.objects import function_in, is_pure
-from ..logits.packing import holds_logits, pack, replaced, unpack
+from ..compat.trees import as_compile_passes, as_grad_passes
+from ..logits.packing import holds_logits, pack, unpack
 from ..logits.scope import PLAIN, Scope, scope
 from . import layers
 from .candidates import Candidate, followed
@@ -138,7 +138,7 @@ class Inside:
         name, now = self.kind.name, scope.get()
         if name in _DERIVATIVES:  # a gradient of logits is as large as they are
             held = {k: x for k, x in given.items() if has_logits and holds_logits(x)}
-            held = {k: _copied(x) for k, x in held.items() if k not in self.kind.free}
+            held = {k: as_grad_passes(x) for k, x in held.items() if k not in self.kind.free}
             aside = _Aside(itertools.repeat(now.in_derivative()), held)
             return given | dict.fromkeys(held) | {_PACKED: aside}
         packed, labels = pack(given, is_argument=True) if has_logits else (given, ())
@@ -213,14 +213,10 @@ def _as_call(given: dict[Any, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(x for i, x in given.items() if i not in options), options
 
 
-def _copied(x: Any) -> Any:
-    """A transform's function gets arrays of its own, whose edits do not reach the caller's."""
-    return copy.copy(x) if isinstance(x, mx.array) else x
-
-
 def _on_copies(fn: Function, /, *args: Any, **options: Any) -> Any:
-    args, options = replaced((args, options), _copied)
-    return fn(*args, **options)
+    """A call of a compiled function's Python. As under `mx.compile`, no edit reaches the caller."""
+    args, options = as_compile_passes((args, options))
+    return as_compile_passes(fn(*args, **options))
 
 
 def update(_: str, original: Function) -> Function:

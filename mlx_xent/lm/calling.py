@@ -3,6 +3,7 @@
 Arrays are lazy, so the model is called as usual: its own logits are never evaluated.
 """
 
+import copy
 import warnings
 import weakref
 from collections.abc import Callable
@@ -16,7 +17,6 @@ from ..hooks import layers
 from ..hooks.candidates import Call, Candidate, Trace
 from ..hooks.table import set_hooks
 from ..logits.array import Logits, has_head
-from ..logits.packing import replaced
 
 _warned: set[type] = set()
 # By a model's id, the fewest classes that its heads have had. Watching narrower layers costs time.
@@ -47,7 +47,7 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(result, mx.array | tuple | list | dict):
             needs = "it needs to return logits, an output with .logits, or a tuple, list or dict"
             raise ValueError(f"model returned a {type(output).__name__}; {needs}.")
-        return replaced(result, convert)
+        return _converted(result, convert)
 
     is_training = getattr(model, "_training", True)  # some models skip Module.__init__
     if (key := id(model)) not in _narrowest:
@@ -67,6 +67,27 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return result
+
+
+def _converted(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    """A model's result with its arrays converted, in containers of the model's own types."""
+    if isinstance(tree, nn.Module) or not isinstance(tree, tuple | list | dict):
+        return convert(tree)
+    old = dict(tree.items() if isinstance(tree, dict) else enumerate(tree))
+    new = {key: _converted(part, convert) for key, part in old.items()}
+    changed = {key: part for key, part in new.items() if part is not old[key]}
+    if not changed:
+        return tree
+    try:
+        if isinstance(tree, tuple):
+            return getattr(type(tree), "_make", type(tree))(new.values())
+        same = copy.copy(tree)
+        for key, part in changed.items():
+            same[key] = part
+    except Exception:  # A container that refuses to change can raise anything.
+        plain = tuple if isinstance(tree, tuple) else list
+        return new if isinstance(tree, dict) else plain(new.values())
+    return same
 
 
 def _watch(run: Callable[[], Any], finish: Callable[[Any], Any], call: Call) -> Any:

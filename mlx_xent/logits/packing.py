@@ -4,7 +4,6 @@ Each becomes a pair: a text that spells out its recipe, by which `mx.compile` te
 another, and a list. The first one's list has the arrays of them all.
 """
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,25 +13,11 @@ import mlx.nn as nn
 
 from ..compat.arithmetic import is_float
 from ..compat.autodiff import apart
+from ..compat.trees import replaced
 from ..heads.head import Head
 from ..loop.read import Projection, Source
 from .array import Logits, has_head, made, notice_evaluation
 from .recipe import Node, Operand, Recipe, Step
-
-
-def replaced(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """`tree`, with what `change` gives for its parts. Only a container that changes is copied."""
-    if (new := change(tree)) is not tree or isinstance(tree, nn.Module):
-        return new
-    if isinstance(tree, dict):
-        if changed := {k: y for k, x in tree.items() if (y := replaced(x, change)) is not x}:
-            tree = copy.copy(tree)
-            tree.update(changed)
-    elif isinstance(tree, tuple | list):
-        items = [replaced(x, change) for x in tree]
-        if any(y is not x for x, y in zip(tree, items, strict=True)):
-            tree = getattr(type(tree), "_make", type(tree))(items)
-    return tree
 
 
 def holds_logits(tree: Any) -> bool:

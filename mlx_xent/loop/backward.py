@@ -84,9 +84,11 @@ class Backward:
 
     def _again(self, wanted: Wanted) -> Named:
         if self.drew:
-            own = self.inputs.rows | self.inputs.shared
-            like = own if wanted.head is None else self.inputs.heads[wanted.head].arrays
-            return {k: like[k] + nan_where(mx.array(True), like[k].dtype) for k in wanted.names}
+            raise ValueError(
+                "The function of map_logits draws random numbers, and this gradient has to call it "
+                "again, which would draw others. Draw the noise outside and pass it as a row, as "
+                "in map_logits(fn, logits, noise)."
+            )
         fn, inputs = self.fn, self.inputs
         if wanted.head is None and any(name in fn.operands for name in wanted.names):
             widened = lambda logits: [z.astype(accumulator(z.dtype)) for z in logits]  # noqa: E731

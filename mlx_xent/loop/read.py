@@ -17,7 +17,7 @@ import mlx.core as mx
 from ..compat import autodiff
 from ..compat.arithmetic import accurate_sum, constant
 from ..compat.autodiff import Arrays, Named, constants, fused, not_differentiable, tagged, untagged
-from ..compat.objects import can_be_evaluated, is_traced, random_key
+from ..compat.objects import can_be_evaluated, is_traced, random_key, until_evaluated
 from ..heads.head import Head
 from .backward import Backward, Note, head_gradients
 from .chunks import Gradients, Inputs, RowFunction, Wanted, sweep
@@ -39,6 +39,12 @@ class Watcher(Protocol):
     def was_stored(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class _Noted:
+    note: Note
+    causes: Arrays
+
+
 @dataclass(frozen=True, eq=False)
 class Source:
     """A head with all its rows, in their leading axes, which any number of reads share."""
@@ -49,26 +55,34 @@ class Source:
     is_training: bool
     watcher: Watcher | None
     token: mx.array
-    note: Callable[[Note, Arrays], None]  # with what its gradients depend on
+    # Takes a note and what its gradients depend on, and returns the cotangent for the token.
+    note: Callable[[Note, Arrays], mx.array]
 
     @staticmethod
     def of(
         head: Head, hidden: mx.array, layer: Any, is_training: bool, watcher: Watcher | None = None
     ) -> "Source":
-        notes = list[tuple[Note, Arrays]]()
+        # Python cannot collect a cycle through MLX's graph. So `rule` must not hold the source, nor
+        # a note, whose cotangents come from the token. The token's cotangent keeps a note alive,
+        # and MLX drops that even if the backward pass ends in an exception.
+        notes = list["weakref.ref[_Noted]"]()
 
-        # It must not hold the source: Python cannot collect a cycle through MLX's graph.
+        def note(note: Note, causes: Arrays) -> mx.array:
+            cotangent, noted = until_evaluated(constant((0,), mx.float32), _Noted(note, causes))
+            notes.append(noted)
+            return cotangent
+
         def rule(arrays: Named, _: Any, __: Named, wanted: set[str]) -> Named:
-            taken, notes[:] = list(notes), []
+            taken = [noted for reference in notes if (noted := reference())]
+            notes.clear()
             names = [name for name in arrays if name in wanted]
-            grads = head_gradients(head.updated(constants(arrays)), [n for n, _ in taken], names)
-            causes = [*arrays.values(), *(x for _, own in taken for x in own)]
+            grads = head_gradients(head.updated(constants(arrays)), [n.note for n in taken], names)
+            causes = [*arrays.values(), *(x for noted in taken for x in noted.causes)]
             return not_differentiable(grads, causes, _FIRST_ORDER_ONLY)
 
         arrays = {name: head.arrays[name] for name in autodiff.floats(head.arrays)}
         token = {"token": constant((0,), mx.float32)}
         made = fused(lambda _: (token, ()), _UNSUPPORTED, arrays, rule, tapped=arrays)
-        note = lambda note, causes: notes.append((note, causes))  # noqa: E731
         return Source(head, hidden, layer, is_training, watcher, made["token"], note)
 
 
@@ -93,7 +107,7 @@ class Projection:
         """From the source's rows (..., c) to these (N, c)."""
         return _rows(self.picks, self.n_rows, x)
 
-    def noter(self) -> Callable[[Note, Arrays], None]:
+    def noter(self) -> Callable[[Note, Arrays], mx.array]:
         """Passes on to the source a note on some of these rows. It keeps no array of the head's."""
         picks, n_rows, has_repeats, outer = (
             self.picks,
@@ -102,9 +116,9 @@ class Projection:
             self.source.note,
         )
 
-        def note(note: Note, causes: Arrays) -> None:
+        def note(note: Note, causes: Arrays) -> mx.array:
             rows_of = lambda x: note.rows_of(_rows(picks, n_rows, x))  # noqa: E731
-            outer(
+            return outer(
                 note._replace(rows_of=rows_of, has_repeats=has_repeats or note.has_repeats), causes
             )
 
@@ -150,13 +164,15 @@ class Read:
 
     def run(self, ahead: Wanted, dtype: mx.Dtype, total: bool) -> Named:
         """The outputs. `ahead` is what to precompute, for a "value" of this dtype."""
-        fixed, key = self._fixed(), random_key()
+        fixed = self._fixed()
+        key = random_key() if self.fn.is_users else None
         ones = {"value": mx.ones(self.inputs.n_rows, dtype)} if ahead.names else {}
         with _kept_traced(fixed.inputs) if self.fn.is_users else nullcontext():
             outputs, ready = sweep(self.fn, fixed.inputs, ahead, ones, [])
         if total:
             outputs["value"] = accurate_sum(outputs["value"])
-        return self._with_rule(fixed, outputs, [ready], drew=random_key() is not key)
+        drew = self.fn.is_users and random_key() is not key
+        return self._with_rule(fixed, outputs, [ready], drew)
 
     def standing_for(self, outputs: Named) -> Named:
         """Outputs that were computed without the loop, but are to get their gradient from it."""
@@ -182,14 +198,16 @@ class Read:
 
             cancels = fixed.is_wide or any(name in fixed.fn.cancels for name in given)
             joins = None if fixed.is_wide is None or drew else cancels
-            for i, p in enumerate(fixed.projections):
-                if ("token", i) in wanted:
-                    p.noter()(Note(read, i, lambda x: x, False, joins), causes)
+            of_tokens = {
+                ("token", i): p.noter()(Note(read, i, lambda x: x, False, joins), causes)
+                for i, p in enumerate(fixed.projections)
+                if ("token", i) in wanted
+            }
             names = [name for name in untagged("own", arrays) if ("own", name) in wanted]
             grads = tagged("own", read.gradients(Wanted(None, names)))
             # The outputs pass theirs on, to whatever `fn` has captured.
             grads |= tagged("output", cotangents)
-            return not_differentiable(grads, causes, _FIRST_ORDER_ONLY)
+            return not_differentiable(grads, causes, _FIRST_ORDER_ONLY) | of_tokens
 
         own = self.inputs.rows | self.inputs.shared
         tapped = tagged("own", {name: own[name] for name in autodiff.floats(own)})
