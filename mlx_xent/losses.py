@@ -11,7 +11,7 @@ from .backends.interface import IGNORED, INVALID
 from .compat.arithmetic import nan_where
 from .compat.autodiff import Arrays, Named, fused
 from .compat.objects import handle
-from .logits.array import Logits, as_recipe
+from .logits.array import Logits, as_recipe, whole_recipe
 from .logits.loss import loss_of_rows
 from .logits.reading import map_rows
 from .logits.recipe import Operand, Precompute, Recipe
@@ -158,7 +158,7 @@ def nll_loss(
     objective = Objective.checked(
         shape, inputs.dtype, axis, shape[axis], options, targets, None, class_weights
     )
-    recipe, dtype = as_recipe("inputs", inputs), objective.dtype
+    recipe, dtype = whole_recipe("inputs", inputs), objective.dtype
 
     def forward(chunks: Arrays, a: Named) -> Named:
         return {"value": _negated_score(chunks[0], a["labels"], 1, dtype)}

@@ -12,6 +12,7 @@ from .backends.composed import transform
 from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Statistics, accumulator
 from .compat.arithmetic import nan_where
 from .compat.autodiff import Arrays, Named
+from .compat.objects import handle
 from .logits.array import whole_recipe
 from .logits.loss import read_rows
 from .logits.reading import map_rows
@@ -109,7 +110,7 @@ def take(logits: mx.array, indices: mx.array) -> mx.array:
         >>> values, indices = top_k(teacher_logits, 64)
         >>> loss = kl_div(take(student_logits, indices), values)
     """
-    side = whole_recipe("logits", logits)
+    side = _for_gathering(logits)
     leading, shape = side.shape[:-1], arguments.array("indices", indices).shape
     if len(shape) != len(side.shape) or any(n not in (1, m) for n, m in zip(shape, leading)):  # noqa: B905
         arguments.reject("indices", f"has shape {shape}", f"{leading} and one more axis")
@@ -138,7 +139,7 @@ def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
         >>> values, indices = top_k(logits, 5)
         >>> top_5_accuracy = (indices == targets[..., None]).any(-1).mean()
     """
-    side = whole_recipe("logits", logits)
+    side = _for_gathering(logits)
     classes = side.shape[-1]
     k = arguments.integer("k", k, 1, classes)
     # A sort of whole rows would take ten chunks of memory. The k largest classes lie in the k
@@ -191,6 +192,17 @@ def _several(side: Recipe, targets: mx.array, options: Options) -> TokenStats:
 def _labels(targets: mx.array, side: Recipe, options: Options) -> mx.array:
     shape, classes = (*targets.shape, side.shape[-1]), side.shape[-1]
     return Objective.checked(shape, side.dtype, targets.ndim, classes, options, targets).labels
+
+
+def _for_gathering(logits: mx.array) -> Recipe:
+    """In float32 the values are the array's own elements, so that they can serve as thresholds.
+
+    In half precision a scale or cap is applied after the gather, in float32.
+    """
+    side = whole_recipe("logits", logits)
+    if side.dtype.size <= 2:
+        return side
+    return side.unfused() if side.projections else Recipe.stored(handle(logits), side.settings)
 
 
 def _gathering(forward: Callable[[Arrays, Named], Named], side: Recipe, k: int) -> RowFunction:

@@ -42,6 +42,18 @@ require_metal() {
     die "A Mac with Xcode's Metal compiler is needed: 'xcrun -sdk macosx metal' does not run."
 }
 
+# Puts the program $1 on PATH. If it is missing, it comes from conda-forge's package $2.
+require_program() {
+  local conda prefix=$root/build/programs/$1
+  "$1" --version >/dev/null 2>&1 && return
+  if [ ! -x "$prefix/bin/$1" ]; then
+    conda=$(command -v micromamba || command -v conda) ||
+      die "$1 is needed. Install it, or micromamba or conda to fetch it with."
+    "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$2"
+  fi
+  PATH=$prefix/bin:$PATH
+}
+
 # Makes a virtual environment at $1 if there is none, and puts it first on PATH.
 enter_venv() {
   local python

@@ -16,6 +16,7 @@ jobs:
         os: [ubuntu-24.04]
         job: [lint, tests, slow, trainers, oldest_mlx, install]
         include:
+          - { os: ubuntu-24.04, job: newest_python, python: "3.14" }
           - { os: macos-15, job: tests }
           - { os: macos-15, job: install }
     runs-on: ${{ matrix.os }}
@@ -23,7 +24,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version: ${{ matrix.python || '3.11' }}
       - run: ci/${{ matrix.job }}.sh
 
   series:

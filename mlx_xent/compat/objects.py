@@ -150,7 +150,7 @@ def random_key() -> object:
 
 
 class _ThreadCleanup:
-    """Calls `mx.clear_streams`, as MLX asks of every worker, when Python drops a thread's locals."""
+    """Calls `mx.clear_streams`, as MLX asks of a worker, when Python drops a thread's locals."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()

@@ -93,6 +93,16 @@ class Pacer:
         return [ballast] * (((limit + 1) << 20) // ballast.size + 1)
 
 
+def reached_in_order(arrays: list[mx.array], milestones: list[mx.array]) -> list[mx.array]:
+    """`arrays`, at the end of a chain of ops that passes through these small arrays.
+
+    `mx.compile` walks the graph by recursion, and a long chain overflows its stack. It takes an
+    op's inputs in order and stops at what it has seen, so this leads it along the chain in stages.
+    """
+    stages = mx.depends(constant((0,), mx.int32), milestones)
+    return mx.depends([stages, *arrays], [])[1:]
+
+
 def ballast_bytes(at_hand: mx.array | None = None) -> int:
     """What a `Pacer` allocates, if the array that it is given is too small to end a task."""
     if platform() == "cpu" or (limit := _commit_limit()) > _MAX_COMMIT_LIMIT:

@@ -10,6 +10,7 @@ import mlx.core as mx
 from ..compat.arithmetic import ceildiv
 from ..compat.autodiff import Arrays, Named
 from ..compat.pacing import ALL, HALF, Pacer, platform
+from . import dequantize
 
 # From this many rows on, dequantizing and a dense matmul beat the quantized one. On an H200 it is
 # 512 forward and under 8 backward. Metal's is unknown: `bench --head` times both ways.
@@ -98,4 +99,11 @@ class Weight:
 
     def _dense_after(self, classes: slice, step: Arrays, tasks: int) -> mx.array:
         assert self.pacer
-        return replace(self, arrays=self.pacer.after(self.arrays, step, tasks)).of(classes).dense()
+        assert self.quantization
+        on_cpu = platform() == "cpu"
+        constants = dequantize.constants(self.quantization, self.dtype) if on_cpu else {}
+        paced = self.pacer.after(self.arrays | constants, step, tasks)
+        block = {name: paced[name][classes] for name in self.arrays}
+        if on_cpu:
+            return dequantize.dequantize(paced | block, self.quantization, self.dtype)
+        return replace(self, arrays=block).dense()

@@ -13,7 +13,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from .. import arguments
 from ..compat.objects import IN_PLACE, Subclass, handle, is_evaluated
+from ..heads import modules
 from ..logits.array import METHODS, Logits, has_head, is_like
 from ..logits.recipe import MAX_STEPS
 
@@ -60,9 +62,12 @@ class Call:
     def __init__(self, is_training: bool, narrowest: int, options: dict[str, Any]) -> None:
         self.widths, self.seen = range(narrowest, sys.maxsize), Seen()
         self.precompute, self.options = "hidden" if is_training else None, options
+        self.shard_width: int | None = None  # of the last layer, if that is split over ranks
 
     def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
-        args = layer, snapshot, hidden
+        is_shard = arguments.group(modules.own_group(snapshot)) is not None
+        self.shard_width = y.shape[-1] if is_shard else None
+        args = y, layer, snapshot, hidden
         return Candidate(y, Trace(Logits.of_call, args, self.options, self.seen, y))
 
     def of_matmul(self, y: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:

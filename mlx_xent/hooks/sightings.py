@@ -53,8 +53,9 @@ class Output:
         if (code.co_filename, line) not in _warned:
             _warned.add((code.co_filename, line))
             message = (
-                "mlx_xent is storing the logits of the model that is called here: a gradient flows "
-                "through an op on them that it does not know. The result is not affected."
+                "mlx_xent is storing the logits of the model that is called here: an op that it "
+                "does not know has taken them, and a gradient flows through them. The result is "
+                "not affected."
             )
             warnings.warn_explicit(message, RuntimeWarning, code.co_filename, line)
 

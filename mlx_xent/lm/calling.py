@@ -54,9 +54,15 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         weakref.finalize(model, _narrowest.pop, key, None)
     narrowest = _narrowest.setdefault(key, 0)
     options = heads.settings.given() if (heads := layers.of_process) else {}  # those of `enable`
-    result = _watch(lambda: model(*args, **kwargs), finish, Call(is_training, narrowest, options))
+    call = Call(is_training, narrowest, options)
+    result = _watch(lambda: model(*args, **kwargs), finish, call)
     _narrowest[key] = min([*found, narrowest] if found and narrowest else found, default=0)
     if isinstance(result, mx.array) and not isinstance(result, Logits):
+        if result.shape[-1:] == (call.shard_width,):
+            raise ValueError(
+                "The model returned one rank's shard of its logits, after an op that mlx_xent does "
+                "not know. Call the model yourself, and pass group= to cross_entropy."
+            )
         result = Logits(arguments.float_array("the model's result", result), None)
     if not found and type(model) not in _warned:
         _warned.add(type(model))

@@ -19,7 +19,7 @@ from ..loop.chunks import RowFunction
 from . import indexing, reduced
 from .loss import mlx_loss
 from .reading import map_rows
-from .recipe import Recipe, Step
+from .recipe import Node, Operand, Recipe, Step, leaves
 from .reduced import reading
 
 Op = Callable[..., Any]
@@ -35,6 +35,32 @@ _ELEMENTWISE = """
     __lt__ __le__ __gt__ __ge__ __eq__ __ne__ __and__ __or__ __invert__ less less_equal greater
     greater_equal equal not_equal logical_and logical_or logical_not isfinite isinf isnan
 """
+# Those of them that jump, so that the last bit of an argument can change the result at will.
+_DISCONTINUOUS = [
+    "__lt__",
+    "__le__",
+    "__gt__",
+    "__ge__",
+    "__eq__",
+    "__ne__",
+    "less",
+    "less_equal",
+    "greater",
+    "greater_equal",
+    "equal",
+    "not_equal",
+    "__floordiv__",
+    "__rfloordiv__",
+    "__mod__",
+    "__rmod__",
+    "round",
+    "sign",
+    "floor",
+    "ceil",
+    "logical_and",
+    "logical_or",
+    "logical_not",
+]
 # With any other keyword, such as a stream, an op is left to MLX.
 _OPTIONS = """
     axis keepdims dtype shape start_axis end_axis indices_or_sections indices k precise targets
@@ -64,6 +90,8 @@ def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe |
         return z.operand(handle(x)) if isinstance(x, mx.array) else x
 
     nodes, name = tuple(map(node, args)), op.__name__
+    if z.projections and name in _DISCONTINUOUS and _has_outside_threshold(nodes):
+        return None
     factors = args if name in _TIMES else args[1:] if name in _OVER else ()
     for number in (float(x) for x in factors if isinstance(x, numbers.Real)):
         # In half precision MLX rounds the number too.
@@ -76,12 +104,25 @@ def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe |
     return z.using(*dtypes).then(Step(op, nodes, z.row), real.dtype)
 
 
+def _has_outside_threshold(args: tuple[Any, ...]) -> bool:
+    """Whether a comparison has a float for each row that may be one of the logits.
+
+    It would then come from another computation of them, so the comparison has to use the stored
+    array. An array that both sides share, such as a temperature, is no threshold.
+    """
+    sides = [set(leaves(x)) for x in args if isinstance(x, Node)]
+    own = sides[0] ^ sides[1] if len(sides) == 2 else sides[0]
+    return any(isinstance(x, Operand) and x.row and is_float(x.array) for x in own)
+
+
 def _have_the_same_rows(a: Recipe, b: Recipe) -> bool:
     return (a.shape, a.n_rows) == (b.shape, b.n_rows) and a.settings.group is b.settings.group
 
 
-def _cast(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe:
+def _cast(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe | None:
     recipe = z.recipe
+    if is_float(z) and not is_float(real) and _has_outside_threshold((recipe.node,)):
+        return None
     if recipe.projections or real.dtype == recipe.dtype:
         return recipe.cast(real.dtype)
     return Recipe.stored(real, recipe.settings)  # on which the gradients of its reads meet
@@ -140,7 +181,14 @@ def _softmax_of_rows(x: mx.array, precise: bool) -> mx.array:
 
 
 def _log_softmax(op: Op, real: mx.array, z: Any, axis: Any = -1) -> Recipe | None:
-    return _along_classes(z, axis, real, op, -1)
+    if is_float(z):
+        return _along_classes(z, axis, real, op, -1)
+    return _along_classes(z, axis, real, _log_softmax_of_mask, op)
+
+
+def _log_softmax_of_mask(x: mx.array, log_softmax: Op) -> mx.array:
+    """A step that is not taken for a log-probability, since the kernels read only floats."""
+    return log_softmax(x, -1)
 
 
 def _topk(op: Op, real: mx.array, z: Any, k: int, axis: int | None = -1) -> mx.array | None:
@@ -149,8 +197,9 @@ def _topk(op: Op, real: mx.array, z: Any, k: int, axis: int | None = -1) -> mx.a
 
 
 def _along_classes(z: Any, axis: Any, real: mx.array, fn: Op, *args: Any) -> Recipe | None:
-    if not (recipe := z.recipe).projections or not is_float(z) or _axes(z, axis) != [z.ndim - 1]:
+    if not z.recipe.projections or not is_float(real) or _axes(z, axis) != [z.ndim - 1]:
         return None
+    recipe = z.recipe
     step = Step(fn, (recipe.node, *args), recipe.row)
     return replace(recipe, shape=real.shape).then(step, real.dtype)
 
@@ -207,6 +256,11 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 
 
+def keeps_classes_apart(name: str) -> bool:
+    """Whether the op can make sense on a shard of the classes."""
+    return RULES[name] not in (_reduce, _softmax, _log_softmax, _topk, _cross_entropy)
+
+
 def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """What the rule for `name` makes of `real`, which is `op(*args, **options)`."""
     rule = RULES[name]
@@ -218,7 +272,8 @@ def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[st
     if not isinstance(real, mx.array):  # NotImplemented, or the parts of a split
         return rule(op, real, *args, **options) if rule is _split and _is_logits(args[0]) else None
     if not any(map(_is_logits, args if rule is _elementwise else args[:1])):
-        return _of_reduced(rule, op, real, args, options) if is_float(real) and real.size else None
+        is_known = real.size and (is_float(real) or name in _DISCONTINUOUS)
+        return _of_reduced(rule, op, real, args, options) if is_known else None
     if any(_is_logits(x) and x.recipe.projections for x in args):
         is_known = real.size and (is_float(real) or real.dtype == mx.bool_ or rule is _reduce)
     else:
@@ -230,7 +285,7 @@ def _of_reduced(rule: Op, op: Op, real: mx.array, args: Any, options: Any) -> mx
     if rule is _elementwise:
         is_known = not options and all(isinstance(x, _OPERANDS) for x in args)
         return reduced.combined(op, real, args) if is_known and any(map(reading, args)) else None
-    if rule is _reduce and op.__name__ in ("sum", "mean", "logsumexp") and reading(args[0]):
+    if rule is _reduce and reading(args[0]):
         axis = args[1] if len(args) > 1 else options.get("axis")
         return reduced.summed(op, real, args[0], _axes(args[0], axis))
     if rule is indexing.get and reading(args[0]) and real.size < args[0].size:

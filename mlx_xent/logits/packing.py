@@ -16,7 +16,9 @@ from ..compat.autodiff import apart
 from ..compat.trees import replaced
 from ..heads.head import Head
 from ..loop.read import Projection, Source
-from .array import Logits, has_head, made, notice_evaluation
+from ..loop.stored import Chunking
+from .array import Logits, has_head, made, notice_storage
+from .reading import agree_with_chunks
 from .recipe import Node, Operand, Recipe, Step
 
 
@@ -33,9 +35,11 @@ def pack(tree: Any, *, is_argument: bool) -> tuple[Any, tuple["_Label", ...]]:
     parcel, labels = _Parcel(is_argument), []
 
     def packed(x: Any) -> Any:
-        notice_evaluation(x)
+        notice_storage(x)
         if not has_head(x):
             return x
+        if is_argument:  # The function may return a threshold, and no Python runs in later calls.
+            agree_with_chunks(x.recipe)
         is_first, place = not parcel.parts, parcel.add(x.recipe)
         label = _Label(f"{place} of {parcel.parts}")
         label.parts, label.place, label.shape = parcel.parts, place, x.shape
@@ -83,6 +87,7 @@ class _Origin:
     quantization: dict[str, Any] | None
     trained: list[str]
     is_training: bool
+    chunking: Chunking | None
     layer: nn.Module | None = field(repr=False)
     watcher: Any = field(repr=False)
     note: Any = field(repr=False)  # for an argument, the way to its source
@@ -118,6 +123,7 @@ class _Parcel:
             head.quantization,
             sorted(head.trained),
             source.is_training,
+            source.storage.chunking,
             source.layer if isinstance(source.layer, nn.Module) else None,
             source.watcher,
             x.noter() if self.is_argument else None,
@@ -142,6 +148,6 @@ def _projection(origin: _Origin, token: mx.array, *arrays: mx.array) -> Projecti
     head = Head(dict(zip(origin.names, arrays, strict=True)), origin.quantization, origin.trained)
     x, layer = head.arrays["x"], head.arrays["weight"] if origin.layer is None else origin.layer
     same = head, x, layer, origin.is_training, origin.watcher
-    return Projection(
-        Source(*same, token, origin.note) if origin.note else Source.of(*same), len(x)
-    )
+    source = Source(*same, token, origin.note) if origin.note else Source.of(*same)
+    source.storage.chunking = origin.chunking
+    return Projection(source, len(x))

@@ -15,6 +15,8 @@ from ..compat.pacing import platform
 from ..heads.head import PER_ROW
 from ..loop.chunks import Inputs, Kernel, RowFunction, Wanted, chunk_vjp
 from ..loop.read import Projection, Read
+from ..loop.stored import Chunking
+from . import storage
 from .recipe import Node, Operand, Recipe, Step, evaluate, leaves, rows_of, with_gradient
 
 
@@ -92,6 +94,7 @@ class _Plan:
         total: bool,
     ) -> None:
         self.leading, self.total = sides[0].shape[:-1], total
+        self.may_give_logits = fn.kernel is None
         first = next((side for side in sides if side.projections), sides[0])
         self.n_rows, self.codebooks = n_rows, codebooks = first.n_rows, first.row[:-1]
         self.sides = sides = [_in_rows_of(first, side) for side in sides]
@@ -131,6 +134,9 @@ class _Plan:
     def run(self) -> Named:
         for watcher in filter(None, (p.source.watcher for p in self.owners)):
             watcher.was_read()
+        if self.may_give_logits:
+            for side in self.sides:
+                agree_with_chunks(side, len(self.sides))
         dtype = accumulator(*(side.dtype for side in self.sides))
         outputs = self.read.run(self._ahead(), dtype, self.total)
         for name, y in outputs.items():
@@ -245,12 +251,18 @@ def _in_rows_of(first: Recipe, side: Recipe) -> Recipe:
     return Recipe(leaf, side.shape, base.dtype, first.n_rows, side.settings, leaf, base.dtype)
 
 
-def _chunk(side: Recipe, n_sides: int) -> tuple[int, int]:
-    """Its rows and bytes."""
+def agree_with_chunks(side: Recipe, n_sides: int = 1) -> None:
+    """Before a pass that may hand out some of these logits, which could serve as thresholds."""
+    if side.settings.group is None:  # A shard's array is never used.
+        for projection in side.projections:
+            storage.store_as_chunks(projection.source, _chunk(side, n_sides))
+
+
+def _chunk(side: Recipe, n_sides: int) -> Chunking:
     heads = [p.source.head for p in side.projections]
     row = max([h.classes * h.dtype.size for h in heads] or [side.width * side.dtype.size])
     size = side.settings.max_logit_bytes or default_chunk_bytes(row, n_sides)
-    return max(size // max(row, 1), 1), size
+    return Chunking(max(size // max(row, 1), 1), size)
 
 
 def default_chunk_bytes(row_bytes: int, n_sides: int = 1) -> int:

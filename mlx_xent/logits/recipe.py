@@ -121,6 +121,11 @@ class Recipe:
         return any(dtype.size <= 2 for dtype in self.dtypes)
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it has at most half of its head's classes."""
+        return any(0 < 2 * self.width <= p.source.head.classes for p in self.projections)
+
+    @property
     def sparse_share(self) -> float | None:
         """With a second head, such as an adapter's, a hidden state may be a trained weight's."""
         return self.settings.sparse_gradient if len(self.projections) == 1 else None
@@ -220,17 +225,19 @@ class Recipe:
                 new[x] = change(x)
         return replace(self, node=new[self.node], base=new[self.base], shape=shape, n_rows=n_rows)
 
-    def values(self) -> mx.array:
-        """All the logits at once."""
+    def values(self, *, calls_the_head: bool = False) -> mx.array:
+        """All the logits at once, from each head's stored output or from a new call of it."""
         if not self.projections:
             operands = [leaf for leaf in leaves(self.node) if isinstance(leaf, Operand)]
             return evaluate(self.node, {leaf: leaf.array for leaf in operands})
         known: dict[Node, mx.array] = {}
         for leaf in leaves(self.node):
-            if isinstance(leaf, Projection):
+            if isinstance(leaf, Operand):
+                known[leaf] = rows_of(leaf, self.n_rows)
+            elif calls_the_head:
                 known[leaf] = self.replicated(leaf).head().forward()[0]
             else:
-                known[leaf] = rows_of(leaf, self.n_rows)
+                known[leaf] = leaf.output()
         return evaluate(self.node, known).reshape(self.shape)
 
     def replicated(self, projection: Projection) -> Projection:

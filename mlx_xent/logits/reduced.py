@@ -105,7 +105,7 @@ def combined(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.
     counts = functools.reduce(mx.logical_or, masks) if len(masks) == len(known) else None
     if len(runs) > 1:
         return read(recipe, real, is_loss=True, counts=counts)
-    return Reduced(real, Reading(recipe, runs.pop(), counts))
+    return Reduced(real, Reading(recipe, runs.pop(), counts)) if is_float(real) else None
 
 
 def summed(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) -> mx.array | None:
@@ -119,6 +119,8 @@ def summed(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) 
         return None
     rows = replace(recipe, shape=(*x.shape[:-1], 1))
     rows = rows.then(Step(op, (recipe.node, -1, True), recipe.row), real.dtype)
+    if op.__name__ in ("max", "min"):  # A threshold, such as the least of the top k, is no loss.
+        return Reduced(real, replace(found, recipe=rows)) if len(axes) == 1 else None
     if len(axes) == 1:
         return read(rows, real, is_loss=True, counts=found.counts)
     each = read(rows, handle(x)[..., :1], is_loss=True, counts=found.counts)

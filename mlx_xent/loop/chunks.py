@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from ..compat.arithmetic import ceildiv
 from ..compat.autodiff import Arrays, Named, vjp
-from ..compat.pacing import ALL, FEW, MANY, Pacer, is_a_task
+from ..compat.pacing import ALL, FEW, MANY, Pacer, is_a_task, reached_in_order
 from ..heads.head import FLOAT16_ROOM, PER_ROW, Head, largest, power_of_two
 from .weight_sum import WeightSum
 
@@ -83,11 +83,13 @@ def sweep(
     waits = _waits(ready, i, chunks[0].stop, sums.dw) if len(chunks) > 1 else _Waits(0, 0, 0)
     per_row = [inputs.rows, cotangents, *(head.per_row for head in inputs.heads)]
     outputs, step = list[Named](), after
+    milestones: Arrays = []
 
     for sliced in _sliced(per_row, chunks):
         # The cotangents wait too: a gather's gradient needs nothing else, not even the logits.
         rows, given, *xs = pacer.after(sliced, step, waits.for_chunk)
         heads = [head.updated(x) for head, x in zip(ready, xs, strict=True)]
+        milestones.append(next(x for arrays in (*xs, rows) for x in arrays.values()))
         if i is not None and "counts" in rows and set(wanted.names) - set(PER_ROW):
             # In a sum over the rows, a NaN would get past its row's gradient of 0.
             zeroed = {k: mx.where(rows["counts"][:, None], x, 0) for k, x in xs[i].items()}
@@ -111,9 +113,19 @@ def sweep(
     # Whichever result is evaluated first, all the chunks are then done with.
     joined = {name: mx.concatenate([o[name] for o in outputs]) for name in found if outputs}
     joined = pacer.after(joined, step, 0)
+    if len(chunks) > 1:
+        sums.reach_in_order(milestones)
     if joined and (kernel := _kernel(fn, wanted, cotangents)):
         joined = kernel.finish(joined, inputs.rows | inputs.shared)
     return joined, sums
+
+
+def logits_of_chunks(head: Head, chunk_rows: int, chunk_bytes: int) -> mx.array:
+    """All the logits (N, V), bit for bit as `sweep` computes them."""
+    chunks = _slices(len(head.arrays["x"]), chunk_rows)
+    ready = head.for_pass(chunks[0].stop, chunk_bytes, Pacer(head.arrays["weight"]))
+    logits = [ready.updated(rows).forward()[0] for (rows,) in _sliced([head.per_row], chunks)]
+    return mx.concatenate(logits)
 
 
 def row_gradients(
@@ -175,6 +187,13 @@ class Gradients:
             else:
                 self.parts[name] = [sum(parts, grad.astype(mx.result_type(grad, mx.float32)))]
         return [self.parts[name][-1] for name in grads]
+
+    def reach_in_order(self, milestones: Arrays) -> None:
+        """Each sum ends a chain through all the chunks. Parts are in their order anyway."""
+        for name in self.parts.keys() - self.per_row:
+            self.parts[name] = reached_in_order(self.parts[name], milestones)
+        if self.dw:
+            self.dw.parts = reached_in_order(self.dw.parts, milestones)
 
     def finished(self, name: Any, factor: mx.array) -> mx.array:
         """A gradient times `factor`, which is a scalar or one per row, rounded once."""

@@ -21,6 +21,7 @@ from ..compat.objects import can_be_evaluated, is_traced, random_key, until_eval
 from ..heads.head import Head
 from .backward import Backward, Note, head_gradients
 from .chunks import Gradients, Inputs, RowFunction, Wanted, sweep
+from .stored import Storage, StoredOutput, whole_output
 
 Pick = Callable[[mx.array], mx.array]
 
@@ -57,6 +58,7 @@ class Source:
     token: mx.array
     # Takes a note and what its gradients depend on, and returns the cotangent for the token.
     note: Callable[[Note, Arrays], mx.array]
+    storage: Storage = field(default_factory=Storage)
 
     @staticmethod
     def of(
@@ -94,6 +96,7 @@ class Projection:
     n_rows: int
     picks: tuple[Pick, ...] = ()
     has_repeats: bool = False
+    stored: StoredOutput = field(default_factory=StoredOutput)
     # By a key that says which rows, so that reads of the same ones are seen to be.
     _parts: MutableMapping[Any, "Projection"] = field(default_factory=weakref.WeakValueDictionary)
 
@@ -123,6 +126,18 @@ class Projection:
             )
 
         return note
+
+    def output(self) -> mx.array:
+        """The head's output for these rows (N, V), as the array that is stored if it has to be."""
+        if self.stored.array is None:
+            chunking = self.source.storage.chunking
+            self.set_output(whole_output(self.head(chunking and chunking.bytes), chunking))
+        assert self.stored.array is not None
+        return self.stored.array
+
+    def set_output(self, logits: mx.array) -> None:
+        self.stored.array = logits.reshape(self.n_rows, logits.shape[-1])
+        self.source.storage.projections.append(weakref.ref(self))
 
     def head(self, max_bytes: int | None = None) -> Head:
         return self.source.head.rows(self.rows_of).with_norms(max_bytes)

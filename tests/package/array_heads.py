@@ -4,13 +4,8 @@ import mlx.core as mx
 
 from mlx_xent import linear_cross_entropy
 
-from .reference import (
-    assert_near,
-    problem,
-    to_torch,
-    torch_loss,
-    torch_options,
-)
+from .compare import assert_near
+from .reference import problem, to_torch, torch_loss, torch_options
 
 ROWS, SIZE, CLASSES = (3, 7), 32, 101
 THREE_CHUNKS = 7 * CLASSES * 4

@@ -8,7 +8,7 @@ from mlx.utils import tree_flatten
 
 import mlx_xent
 
-from .reference import assert_near, to_numpy
+from .compare import assert_near, to_numpy
 
 VOCAB, SIZE, CHUNKS = 96, 16, 3
 TOKENS = mx.random.randint(0, VOCAB, (3, 9), key=mx.random.key(0))

@@ -16,3 +16,13 @@ def primitives(*results):
 
 def matmuls(*results):
     return sum(name in ("Matmul", "AddMM", "QuantizedMatmul") for name in primitives(*results))
+
+
+def scalars(result):
+    """How many constants a graph broadcasts, as it does each Python number."""
+    text = io.StringIO()
+    mx.export_to_dot(text, result)
+    constants = set(re.findall(r'rank=source; "(\w+)"', text.getvalue()))
+    broadcasts = set(re.findall(r'(\d+) \[label ="Broadcast"', text.getvalue()))
+    edges = re.findall(r'"(\w+)" -> (\d+)', text.getvalue())
+    return sum(x in constants and op in broadcasts for x, op in edges)

@@ -7,7 +7,8 @@ from mlx.utils import tree_flatten
 
 from mlx_xent import linear_cross_entropy
 
-from .reference import assert_near, problem, to_torch, torch_loss
+from .compare import assert_near
+from .reference import problem, to_torch, torch_loss
 
 ROWS, SIZE, CLASSES = 12, 64, 96
 OPTIONS = {"label_smoothing": 0.1, "softcap": 9.0}

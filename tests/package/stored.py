@@ -8,8 +8,8 @@ import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
+from .compare import assert_near, to_numpy
 from .graphs import matmuls
-from .reference import assert_near, to_numpy
 
 
 @pytest.fixture

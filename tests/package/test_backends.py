@@ -22,7 +22,8 @@ from mlx_xent.backends.interface import (
 )
 from mlx_xent.backends.merge import merge, with_target
 
-from .reference import ROUNDING, assert_loss, restride, to_numpy, to_torch
+from .compare import ROUNDING, assert_loss, to_numpy
+from .reference import restride, to_torch
 from .softmax_reference import torch_divergence, torch_entropy, torch_z
 
 INF, NAN, LOWEST = np.inf, np.nan, float(np.finfo(np.float32).min)

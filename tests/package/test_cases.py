@@ -8,7 +8,8 @@ import pytest
 
 import mlx_xent
 
-from .reference import assert_gradient, assert_loss, loss_and_gradient
+from .compare import assert_gradient, assert_loss
+from .reference import loss_and_gradient
 
 
 def pytest_generate_tests(metafunc):

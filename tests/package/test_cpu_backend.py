@@ -29,15 +29,9 @@ from mlx_xent.backends.interface import (
     accumulator,
 )
 
+from .compare import to_numpy
 from .memory import settled_memory
-from .reference import (
-    every_option,
-    loss_and_gradient,
-    to_numpy,
-    to_torch,
-    torch_loss,
-    torch_options,
-)
+from .reference import every_option, loss_and_gradient, to_torch, torch_loss, torch_options
 from .softmax_reference import torch_divergence, torch_entropy, torch_z
 
 FLOATS = [mx.float32, mx.float16, mx.bfloat16, mx.float64]

@@ -10,9 +10,10 @@ import torch
 
 from mlx_xent import Logits, backends, js_div, kl_div
 
+from .compare import WRAPS, assert_gradient, assert_loss, assert_near
 from .graphs import matmuls
 from .memory import CHUNK, CLASSES, SIZE, extra_bytes
-from .reference import WRAPS, assert_gradient, assert_loss, assert_near, to_torch
+from .reference import to_torch
 from .softmax_reference import torch_divergence, torch_z
 
 both = pytest.mark.parametrize("beta", [None, 0.3], ids=["kl", "js"])

@@ -12,8 +12,9 @@ import torch
 
 from . import tiny_lm
 from .architectures import VOCAB, build
+from .compare import assert_loss, assert_near, to_numpy
 from .graphs import matmuls
-from .reference import assert_loss, to_numpy, to_torch
+from .reference import to_torch
 from .stored import assert_same_tree, both_ways, uncompiled  # noqa: F401
 
 mlx_lm = pytest.importorskip("mlx_lm")
@@ -107,6 +108,22 @@ def test_distillation_from_stored_targets():
     q, p = (torch.cat([x, 1 - x.sum(-1, keepdim=True)], -1) for x in (q, p))
     want = distill.TEMPERATURE**2 * (p * (p / q).log()).sum(-1)[to_torch(mask).bool()].mean()
     assert step[0].item() == pytest.approx(want.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("confidence", [1, 30, 100])
+def test_the_top_k_gradient_of_a_confident_student(confidence):
+    """At 100 it leaves less than float32's rounding of 1 outside the teacher's classes."""
+    teacher = 2 * mx.random.normal((64, 500))
+    classes = mx.argsort(-teacher, -1)[:, :8]
+    log_p = mx.take_along_axis(nn.log_softmax(teacher), classes, -1)
+    student = confidence * teacher / 4
+    got = mx.grad(lambda z: distill.top_k_kl(z, classes, log_p).sum())(student)
+
+    z, ids, p = to_torch(student, grad=True), to_torch(classes), to_torch(log_p).exp()
+    log_q = (z / distill.TEMPERATURE).log_softmax(-1)
+    q_rest = log_q.scatter(-1, ids, -math.inf).logsumexp(-1).exp() + distill.TINY
+    (-(p * log_q.gather(-1, ids)).sum() - ((1 - p.sum(-1)) * q_rest.log()).sum()).backward()
+    assert_near(got, z.grad, 1e-4)
 
 
 @pytest.mark.parametrize(

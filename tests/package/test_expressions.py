@@ -12,8 +12,8 @@ import pytest
 import mlx_xent
 from mlx_xent import Logits
 
+from .compare import to_numpy
 from .enabled import enabled
-from .reference import to_numpy
 
 ROWS, SIZE, CLASSES = (2, 3, 4), 8, 24
 TOLERANCE = {mx.float32: 1e-5, mx.bfloat16: 2**-6}

@@ -8,7 +8,8 @@ import torch
 
 from mlx_xent import Logits, linear_cross_entropy, map_logits
 
-from .reference import assert_near, to_numpy, to_torch, torch_loss
+from .compare import assert_near, to_numpy
+from .reference import to_torch, torch_loss
 
 
 def normal(*shape, std=1.0, seed=0):

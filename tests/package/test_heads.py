@@ -7,8 +7,9 @@ from mlx.utils import tree_flatten
 
 from mlx_xent import linear_cross_entropy
 
+from .compare import assert_near
 from .module_heads import CLASSES, ROWS, SIZE, compare, make_base, torch_logits, wrap
-from .reference import assert_near, problem, to_torch, torch_loss
+from .reference import problem, to_torch, torch_loss
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])

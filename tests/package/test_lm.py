@@ -7,7 +7,8 @@ from mlx.utils import tree_flatten
 
 from mlx_xent import lm
 
-from .reference import assert_loss, assert_near, to_numpy, to_torch, torch_loss
+from .compare import assert_loss, assert_near, to_numpy
+from .reference import to_torch, torch_loss
 from .toy_lm import BATCH, VOCAB, Model
 
 LENGTHS = mx.array([[0, 9], [3, 6], [2, 4]])

@@ -20,8 +20,9 @@ from mlx_xent.commands.measure import peak_bytes
 from mlx_xent.lm import calling
 
 from .architectures import NAMES, TABLE, VOCAB, build, variants
+from .compare import ROUNDING, assert_loss, to_numpy
 from .memory import settled_memory
-from .reference import ROUNDING, assert_loss, to_numpy, to_torch
+from .reference import to_torch
 
 mlx_lm = pytest.importorskip("mlx_lm")
 trainer = pytest.importorskip("mlx_lm.tuner.trainer")

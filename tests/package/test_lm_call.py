@@ -18,8 +18,8 @@ import pytest
 from mlx_xent import Logits, cross_entropy, lm
 
 from .architectures import build
+from .compare import assert_near, to_numpy
 from .graphs import primitives
-from .reference import assert_near, to_numpy
 from .toy_lm import BATCH, SIZE, VOCAB, Model
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -14,8 +14,8 @@ from mlx_xent.commands import lora as lora_command
 from mlx_xent.heads import sparse
 
 from . import tiny_lm
+from .compare import assert_near, to_numpy
 from .lm_commands import run  # noqa: F401
-from .reference import assert_near, to_numpy
 
 lora = pytest.importorskip("mlx_lm.lora")
 

@@ -18,9 +18,9 @@ from mlx_xent.logits.recipe import Settings
 from mlx_xent.loop import backward, chunks, read
 
 from . import tiny_lm
+from .compare import assert_near, to_numpy
 from .lm_commands import run, stored, texts  # noqa: F401
 from .memory import settled_memory
-from .reference import assert_near, to_numpy
 
 mlx_lm = pytest.importorskip("mlx_lm")
 dwq = pytest.importorskip("mlx_lm.quant.dwq")

@@ -14,7 +14,8 @@ from benchmarks.download import unpack_wheel
 from mlx_xent import lm
 from tests.wheels import BUILD
 
-from .reference import assert_loss, to_torch, torch_loss
+from .compare import assert_loss
+from .reference import to_torch, torch_loss
 from .stored import assert_same_tree, uncompiled  # noqa: F401
 
 pytestmark = [

@@ -10,7 +10,8 @@ import torch
 
 from mlx_xent import Logits, cross_entropy, map_logits
 
-from .reference import assert_near, problem, to_torch, torch_loss
+from .compare import assert_near
+from .reference import problem, to_torch, torch_loss
 
 ROWS, SIZE, CLASSES = (3, 7), 16, 53
 SMALL = {"max_logit_bytes": 4 * CLASSES * 4}

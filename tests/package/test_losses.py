@@ -11,15 +11,13 @@ import torch.nn.functional as F
 import mlx_xent
 from mlx_xent import cross_entropy, nll_loss
 
+from .compare import assert_gradient, assert_loss, to_numpy
 from .reference import (
-    assert_gradient,
-    assert_loss,
     check,
     every_option,
     loss_and_gradient,
     probabilities,
     problem,
-    to_numpy,
     to_torch,
     torch_loss,
     torch_options,

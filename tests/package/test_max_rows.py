@@ -7,10 +7,11 @@ import pytest
 from mlx_xent import Logits, cross_entropy, linear_cross_entropy
 
 from .array_heads import CLASSES, ROWS, THREE_CHUNKS, arrays, compare
+from .compare import assert_near
 from .graphs import matmuls
 from .module_heads import compare as compare_head
 from .module_heads import make_base, wrap
-from .reference import assert_near, check, every_option, probabilities, problem, to_torch
+from .reference import check, every_option, probabilities, problem, to_torch
 
 TARGETS = mx.where(mx.arange(21).reshape(ROWS) % 3 == 1, mx.arange(21).reshape(ROWS), -100)
 COUNTED = 7

@@ -3,21 +3,33 @@
 Without a GPU, MLX is made to look like a Mac's, whose kernels run in the simulator.
 """
 
+import math
 from contextlib import nullcontext
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 
 from mlx_xent import Logits, linear_cross_entropy, map_logits
 from mlx_xent.compat import pacing
 
+from .compare import assert_near
 from .graphs import primitives
-from .reference import assert_near, to_torch, torch_loss
+from .reference import to_torch, torch_loss
 
 SMALL = {"reduction": "mean", "max_logit_bytes": 4 * 96 * 4}
 LIMIT = "MLX_MAX_MB_PER_BUFFER"
 UNFINISHED = 10  # the tasks beyond which MLX's host waits
+
+
+def data_size(x):
+    """The elements that an array has in memory, by which a device counts it."""
+    if x.size < 1 << 16:
+        return x.size
+    mx.eval(x)
+    strides = memoryview(x).strides
+    return math.prod(n for n, stride in zip(x.shape, strides, strict=True) if stride)
 
 
 class Queue:
@@ -33,7 +45,7 @@ class Queue:
             shapes = shapes | {x.shape for x in bound}
             # Metal counts a buffer once, however often it is bound.
             counted = {id(x): x for x in bound}.values() if self.is_metal else bound
-            found += [shapes] * (sum(x.size for x in counted) >> 20 > limit)
+            found += [shapes] * (sum(map(data_size, counted)) >> 20 > limit)
         return found
 
 
@@ -129,11 +141,39 @@ def test_a_limit_out_of_reach_is_reported(queue, monkeypatch):
 def test_any_head_passes_the_default_limit(queue, monkeypatch, elements):
     """Packed, the heads of Mistral 7B and Llama 3.2 3B are under Metal's."""
     monkeypatch.delenv(LIMIT)
-    weight = mx.broadcast_to(mx.array(1.0), (4096, elements // 4096))
+    weight = mx.zeros((4096, elements // 4096), mx.bfloat16)
     Logits(weight[:2], weight, max_logit_bytes=1).max(-1)
     assert len(queue.tasks(50 if queue.is_metal else 1000)) > UNFINISHED
     extra = [x.nbytes for bound in queue.launches for x in bound if x.shape != weight.shape]
     assert max(extra) <= 52 << 20
+
+
+@pytest.mark.parametrize("distinct", [(), (1024,), (4096, 1)])
+def test_a_broadcast_weight_is_paced_like_any_other(queue, distinct):
+    weight = mx.broadcast_to(mx.ones(distinct), (4096, 1024))
+    Logits(weight[:2], weight, max_logit_bytes=1).max(-1)
+    assert len(queue.tasks(1)) > UNFINISHED
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_an_ordinary_weight_is_the_ballast_without_a_copy(queue, is_transposed):
+    weight = mx.ones((1024, 4096)).T if is_transposed else mx.ones((4096, 1024))
+    Logits(weight[:2], weight, max_logit_bytes=1).max(-1)
+    ballast = max(queue.launches[0], key=lambda x: x.size)
+    assert np.shares_memory(np.asarray(ballast), np.asarray(weight))
+
+
+@pytest.mark.skipif(not hasattr(mx, "config"), reason="this MLX reads only the environment")
+def test_the_device_gives_mx_config_its_default_before_we_ask(monkeypatch):
+    """mx.config keeps the first default that it is given, and Metal gives one with every op."""
+    settings, evaluate = {}, mx.eval
+    monkeypatch.delenv(LIMIT, raising=False)
+    monkeypatch.setattr(pacing, "platform", lambda: "metal")
+    monkeypatch.setattr(mx.config, "get", settings.setdefault)
+    monkeypatch.setattr(mx, "eval", lambda *xs: (settings.setdefault(LIMIT, 45), evaluate(*xs)))
+    pacing._let_the_device_set_its_defaults.cache_clear()
+    assert pacing.ballast_bytes() > 45 << 20
+    assert settings == {LIMIT: 45}
 
 
 def test_one_chunk_is_not_paced(tuned):

@@ -2,15 +2,17 @@
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 
-from mlx_xent import Logits, cross_entropy, kl_div
+from mlx_xent import Logits, cross_entropy, kl_div, map_logits
 from mlx_xent.compat.pacing import platform
 from mlx_xent.heads import weight
 
+from .compare import ROUNDING, assert_near, to_numpy
 from .graphs import primitives
 from .memory import extra_bytes
-from .reference import assert_near, to_torch, torch_loss
+from .reference import to_torch, torch_loss
 
 pytestmark = pytest.mark.usefixtures("tuned")
 
@@ -95,3 +97,41 @@ def test_it_takes_at_most_two_chunks_more(least, chunks_in_head):
     hidden = mx.random.normal((3 * rows, chunks_in_head * rows)).astype(mx.bfloat16)
     extra = extra_bytes(lambda x: step(head, x, rows), hidden)
     assert extra < (3 + 2) * chunk + 3 * hidden.nbytes
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16])
+@pytest.mark.parametrize(
+    ("mode", "bits"),
+    [*(("affine", n) for n in (2, 3, 4, 5, 6, 8)), ("mxfp4", 4), ("mxfp8", 8), ("nvfp4", 4)],
+)
+def test_each_element_of_the_weight_is_rounded_once(least, mode, bits, dtype):
+    layer = nn.Linear(128, 200, bias=False)
+    layer.set_dtype(dtype)
+    head = layer.to_quantized(mode=mode, bits=bits)
+    one_hot = mx.eye(128, dtype=dtype)
+    got = map_logits(lambda z: z, Logits(one_hot, head)).T
+
+    floats = [head[k].astype(mx.float32) for k in ("scales", "biases")] if "biases" in head else []
+    options = {"mode": mode, "bits": bits, "dtype": mx.float32}
+    exact = to_numpy(mx.dequantize(head.weight, *(floats or [head.scales]), **options))
+    relative, smallest = ROUNDING[dtype]
+    bound = relative * np.abs(exact) + smallest + 2**-23 * np.abs(exact).max()
+    assert (np.abs(to_numpy(got) - exact) <= bound).all()
+
+
+def test_a_bfloat16_gradient_is_about_as_accurate_as_mlxs(least):
+    layer = nn.Linear(64, 600, bias=False)
+    layer.weight = (5 * layer.weight + 0.3 * mx.random.normal((64,))).astype(mx.bfloat16)
+    head = layer.to_quantized(bits=8)
+    hidden, targets = mx.random.normal((4 * least, 64)).astype(mx.bfloat16), mx.arange(4 * least)
+
+    x = to_torch(hidden, grad=True)
+    floats = head.scales.astype(mx.float32), head.biases.astype(mx.float32)
+    dense = to_torch(mx.dequantize(head.weight, *floats, bits=8))
+    torch_loss(x @ dense.T, to_torch(targets), reduction="mean").backward()
+
+    def error(logits_of):
+        loss = lambda h: cross_entropy(logits_of(h).astype(mx.float32), targets).mean()  # noqa: E731
+        return np.linalg.norm(to_numpy(mx.grad(loss)(hidden)) - x.grad.numpy())
+
+    assert error(lambda h: Logits(h, head)) < 1.3 * error(head)

@@ -7,7 +7,7 @@ import pytest
 
 from mlx_xent import Logits, cross_entropy, map_logits, nll_loss, take, token_stats
 
-from .reference import WRAPS, assert_near, to_numpy
+from .compare import WRAPS, assert_near, to_numpy
 
 ROWS, SIZE, CLASSES = 24, 32, 200
 TARGETS = mx.arange(ROWS) * 3
@@ -135,8 +135,12 @@ def test_a_row_function_that_draws_never_gets_another_draws_gradient(tuned, draw
         ratios, actions = map_logits(sample, Logits(hidden, weight, precompute=precompute))
         return ratios.sum(), actions
 
+    if precompute == "none" and draw is mx.random.categorical:
+        with pytest.raises(ValueError, match="draws random numbers.*pass it as a row"):
+            mx.value_and_grad(loss)(hidden)
+        return
     (_, actions), grad = mx.value_and_grad(loss)(hidden)
-    if precompute == "none":
+    if precompute == "none":  # Only the second pass shows that NumPy has drawn.
         assert mx.isnan(grad).all()
     else:
         want = mx.grad(lambda h: -nn.losses.cross_entropy(h @ weight.T, actions).sum())(hidden)

@@ -13,9 +13,9 @@ import pytest
 
 from mlx_xent import Logits, backends, cross_entropy, kl_div, map_logits, nll_loss, token_stats
 
+from .compare import assert_near, to_numpy
 from .graphs import matmuls
 from .memory import extra_bytes, settled_memory
-from .reference import assert_near, to_numpy
 
 ROWS, SIZE, CLASSES, CHUNKS = (4, 256), 4, 4096, 64
 STORED = 4 * 256 * CLASSES * 4

@@ -7,9 +7,10 @@ import torch
 
 from mlx_xent import Logits, map_logits, token_stats
 
+from .compare import assert_gradient, assert_loss, assert_near
 from .graphs import matmuls
 from .memory import CHUNK, CLASSES, SIZE, extra_bytes
-from .reference import assert_gradient, assert_loss, assert_near, to_torch
+from .reference import to_torch
 from .softmax_reference import torch_entropy, torch_z
 
 OPTIONS = {"scale": 0.7, "softcap": 8.0}

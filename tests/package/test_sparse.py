@@ -9,8 +9,8 @@ import mlx_xent
 from mlx_xent import Logits, cross_entropy, js_div, kl_div, lm, map_logits, token_stats
 
 from . import enabled as toy
+from .compare import assert_near, to_numpy
 from .module_heads import wrap
-from .reference import assert_near, to_numpy
 
 pytestmark = pytest.mark.usefixtures("tuned")
 

@@ -10,9 +10,10 @@ import torch
 
 from mlx_xent import Logits, cross_entropy, take, token_stats, top_k
 
+from .compare import WRAPS, assert_gradient, assert_loss, assert_near, to_numpy
 from .graphs import matmuls
 from .memory import CHUNK, CLASSES, SIZE, extra_bytes
-from .reference import WRAPS, assert_gradient, assert_loss, assert_near, problem, to_numpy, to_torch
+from .reference import problem, to_torch
 from .softmax_reference import torch_entropy, torch_z
 
 INF, NAN = math.inf, math.nan

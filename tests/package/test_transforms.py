@@ -8,20 +8,10 @@ import torch
 from mlx_xent import cross_entropy, nll_loss
 from mlx_xent.rows import spread
 
+from .compare import assert_gradient, assert_loss, assert_near, to_numpy
 from .graphs import primitives
 from .memory import settled_memory
-from .reference import (
-    assert_gradient,
-    assert_loss,
-    assert_near,
-    every_option,
-    probabilities,
-    problem,
-    to_numpy,
-    to_torch,
-    torch_loss,
-    torch_options,
-)
+from .reference import every_option, probabilities, problem, to_torch, torch_loss, torch_options
 
 SHAPE = (6, 11)
 OPTIONS = {"plain": {}, "every option": every_option(*SHAPE)}

@@ -10,7 +10,8 @@ import pytest
 import mlx_xent
 from tests.package.graphs import primitives
 
-from ..reference import assert_loss, assert_near, to_torch, torch_loss
+from ..compare import assert_loss, assert_near
+from ..reference import to_torch, torch_loss
 from .launch import mlx_launch, results_of, unsupervised
 from .scenarios import SCENARIOS, SHARDED, problem
 
@@ -65,6 +66,21 @@ def test_map_logits_and_the_other_functions_refuse_a_shard(ranks):
     for rank in ranks:
         names = [message.split(" is split over a group")[0] for message in rank["refusals"]]
         assert names == ["logits", "rows[0]", "logits", "logits", "logits", "student", "teacher"]
+
+
+def test_a_shard_never_passes_for_all_the_classes(ranks):
+    for rank in ranks:
+        found = dict(rank["ways to lose the group"])
+        whole = found.pop("whole")
+        for way, loss in found.items():
+            if way.startswith("kept"):
+                assert loss == pytest.approx(whole, rel=1e-5), way
+            else:
+                assert "group" in loss if isinstance(loss, str) else math.isnan(loss), way
+
+
+def test_a_model_that_returns_a_shard_without_its_group_is_refused(ranks):
+    assert all("one rank's shard" in rank["a model's shard"] for rank in ranks)
 
 
 def test_each_rank_compiles_into_its_own_folder(ranks):

@@ -6,7 +6,8 @@ import pytest
 import torch
 from mlx.utils import tree_flatten
 
-from ..reference import assert_loss, assert_near, to_torch, torch_loss
+from ..compare import assert_loss, assert_near
+from ..reference import to_torch, torch_loss
 from .launch import results_of
 from .scenarios import two_layers
 

@@ -105,6 +105,71 @@ def refusals():
     return messages
 
 
+def ways_to_lose_the_group():
+    """The loss of a sharded Logits after each, or "refused". Its whole value comes first."""
+    mx.random.seed(0)
+    hidden, weight = mx.random.normal((8, 16)), mx.random.normal((20 * group.size(), 16))
+    targets, mine = mx.arange(8), weight[20 * group.rank() :][:20]
+
+    def loss(z, **options):
+        return mlx_xent.cross_entropy(z, targets, reduction="mean", **options)
+
+    def evaluated(z):
+        mx.eval(z)
+        return z
+
+    def edited(z):
+        z[0] = z.array()[0]
+        z **= 1
+        return z
+
+    def enabled(way):
+        def run(z):
+            mlx_xent.enable()
+            try:
+                return way(z)
+            finally:
+                mlx_xent.disable()
+
+        return run
+
+    ways = {
+        "kept: methods": lambda z: loss((z.astype(mx.float32) + 0)[::1]),
+        "kept: evaluated": lambda z: loss(evaluated(z) + 0),
+        "kept: edited in place": lambda z: loss(edited(z)),
+        "kept: the shard and its group": lambda z: loss(z.array(), group=group),
+        "kept: a hooked function": enabled(lambda z: loss(mx.add(z, 0))),
+        "compile": lambda z: mx.compile(loss)(z),
+        "checkpoint": lambda z: mx.checkpoint(loss)(z),
+        "grad": lambda z: mx.grad(loss)(z).sum(),
+        "an unknown op": lambda z: loss(mx.add(z, 0)),
+        "the group again": lambda z: loss(mx.add(z, 0), group=group),
+        "a shift by the maximum": lambda z: loss(z - z.max(-1, keepdims=True)),
+        "a column": lambda z: (z.logsumexp(-1) - z[mx.arange(8), targets]).mean(),
+        "nll_loss": lambda z: mlx_xent.nll_loss(z, targets, reduction="mean"),
+        "MLX's loss": lambda z: nn.losses.cross_entropy(z, targets).mean(),
+        "MLX's loss, hooked": enabled(lambda z: nn.losses.cross_entropy(z, targets).mean()),
+        "a softmax, hooked": enabled(lambda z: loss(nn.log_softmax(z))),
+        "a gather, hooked": enabled(lambda z: mx.take_along_axis(z, targets[:, None], -1).sum()),
+    }
+    found = {"whole": loss(hidden @ weight.T).item()}
+    for name, way in ways.items():
+        for kind, parts in ("head", (hidden, mine)), ("stored", (hidden @ mine.T, None)):
+            try:
+                found[f"{name}, {kind}"] = way(mlx_xent.Logits(*parts, group=group)).item()
+            except ValueError as error:
+                found[f"{name}, {kind}"] = str(error)
+    return found
+
+
+def a_shard_after_an_unknown_op():
+    head = nn.layers.distributed.shard_linear(nn.Linear(8, 24), "all-to-sharded", group=group)
+    try:
+        mlx_xent.lm.logits(nn.Sequential(head, lambda z: mx.roll(z, 1, 0)), mx.ones((4, 8)))
+    except ValueError as error:
+        return str(error)
+
+
 results = {name: solve(scenario) for name, scenario in SCENARIOS.items()}
 results |= {
     "backend": mlx_xent.backend(),
@@ -113,5 +178,7 @@ results |= {
     "disagreements": disagreements(),
     "too many rows": solve(Scenario("Logits", {"max_rows": 7}))["loss"],
     "refusals": refusals(),
+    "ways to lose the group": ways_to_lose_the_group(),
+    "a model's shard": a_shard_after_an_unknown_op(),
 }
 Path(sys.argv[1], f"{group.rank()}.pickle").write_bytes(pickle.dumps(results))
