@@ -243,12 +243,13 @@ def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     real = op(*values, **options)  # with MLX's own errors, shape and dtype
     found = None if scope.get().is_plain else ops.follow(name, op, real, args, options)
     if isinstance(found, Recipe) and _can_keep(found):
-        result = _of_recipe(name, found, real, args)
+        result: Any = _of_recipe(name, found, real, args)
     elif found is None or isinstance(found, Recipe):
         if any(map(has_head, args)) and not is_sharded:  # The result has to hold their leases.
             real = op(*map(handle, args), **options)
-        is_logits = found is not None and is_float(real)
-        result = made(Recipe.stored(real, found.settings), real) if is_logits else real
+        result = real
+        if found is not None and is_float(real):
+            result = made(Recipe.stored(real, found.settings), real)
     else:
         result = found
     parts = result if isinstance(result, list) else [result]

@@ -13,7 +13,7 @@ then drops it. So whichever computation the program takes values from first serv
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import mlx.core as mx
 
@@ -45,7 +45,7 @@ class Lease:
 
 
 def lease(
-    owner: mx.array, recipe: Recipe, array: mx.array, on_gradient: Callable[[Lease], None]
+    owner: Any, recipe: Recipe, array: mx.array, on_gradient: Callable[[Lease], None]
 ) -> "weakref.ref[Lease]":
     """Make `owner` the `array`, behind a node that holds a new lease."""
     leased, reference = until_evaluated(
