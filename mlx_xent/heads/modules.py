@@ -72,13 +72,23 @@ def width(layer: nn.Module) -> int:
 
 
 def is_supported(module: Any) -> bool:
-    return _kind(_base(module)) in ("plain", "sharded")
+    base = _base(module)
+    return _kind(base) in ("plain", "sharded") and method_name(base) == method_name(module)
+
+
+def _entries(base: nn.Module) -> dict[str, mx.array]:
+    """The arrays that the call of a supported layer reads. A subclass may hold others."""
+    method = getattr(type(base), method_name(base))
+    names = ["weight", "scales", "biases"] if "Quantized" in method.__qualname__ else ["weight"]
+    names += ["bias"] if method_name(base) == "__call__" else []
+    return {name: base[name] for name in names if name in base}
 
 
 def is_whole(module: Any) -> bool:
     """Whether it has all its classes, with a row of the weight and at most one bias for each."""
     base = _base(module)
-    is_regular = base.weight.ndim == 2 and ("bias" not in base or base.bias.shape == (width(base),))
+    bias = _entries(base).get("bias")
+    is_regular = base.weight.ndim == 2 and (bias is None or bias.shape == (width(base),))
     return is_regular and _kind(base) == "plain"
 
 
@@ -116,7 +126,7 @@ def take_apart(hidden: mx.array, head: Any, bias: mx.array | None) -> Head:
             arrays["bias"] = arguments.array("bias", bias, (len(head),), why)
         trained = set(arrays)
     elif is_supported(head):
-        arrays = {k: base[k] for k in ("weight", "scales", "biases", "bias") if k in base}
+        arrays = _entries(base)
         trained = set(base.trainable_parameters())
         if "scales" in arrays:
             quantization = {name: getattr(base, name) for name in ("group_size", "bits", "mode")}
@@ -188,7 +198,9 @@ def _home(method: Any) -> str | None:
 
 def _base(head: Any) -> Any:
     """The layer inside an adapter."""
-    return head.get("linear", head.get("embedding")) if is_adapter(head) else head
+    if not is_adapter(head):
+        return head
+    return head.get("embedding" if method_name(head) == "as_linear" else "linear")
 
 
 def _why_unsupported(head: Any) -> str:

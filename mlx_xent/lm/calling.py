@@ -13,10 +13,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments
+from ..compat.arithmetic import is_float
+from ..compat.objects import handle
 from ..hooks import layers
 from ..hooks.candidates import Call, Candidate, Trace
 from ..hooks.table import set_hooks
 from ..logits.array import Logits, has_head
+from ..logits.reduced import Reduced
 
 _warned: set[type] = set()
 # By a model's id, the fewest classes that its heads have had. Watching narrower layers costs time.
@@ -34,12 +37,16 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """
     if not isinstance(model, nn.Module):
         arguments.reject("model", f"is a {type(model).__name__}", "an nn.Module")
-    found: list[int] = []  # the classes of each head
+    heads_outputs: list[Logits] = []
+    others: list[mx.array] = []  # the floats that the model returns beside them
     replayed: dict[Trace, Any] = {}
 
     def convert(x: Any) -> Any:
         x = x.made_again(replayed) if isinstance(x, Candidate) else x
-        found.extend([p.source.head.classes for p in x.recipe.projections] if has_head(x) else [])
+        if has_head(x):
+            heads_outputs.append(x)
+        elif is_float(x) and not isinstance(x, Reduced):
+            others.append(x)
         return x
 
     def finish(output: Any) -> Any:
@@ -47,7 +54,14 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(result, mx.array | tuple | list | dict):
             needs = "it needs to return logits, an output with .logits, or a tuple, list or dict"
             raise ValueError(f"model returned a {type(output).__name__}; {needs}.")
-        return _converted(result, convert)
+        converted = _converted(result, convert)
+        sources = [p.source for x in heads_outputs for p in x.recipe.projections]
+        for source in sources:
+            source.storage.is_fixed = any(_may_be_thresholds(x, source.hidden) for x in others)
+        if any(source.storage.is_fixed and source.storage.chunking for source in sources):
+            heads_outputs.clear()  # Replaying the model's ops has already tied them to chunks.
+            return _converted(result, handle)
+        return converted
 
     is_training = getattr(model, "_training", True)  # some models skip Module.__init__
     if (key := id(model)) not in _narrowest:
@@ -56,13 +70,15 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     options = heads.settings.given() if (heads := layers.of_process) else {}  # those of `enable`
     call = Call(is_training, narrowest, options)
     result = _watch(lambda: model(*args, **kwargs), finish, call)
+    projections = [p for x in heads_outputs for p in x.recipe.projections]
+    found = [p.source.head.classes for p in projections]
+    if not found and any(x.shape[-1:] == (call.shard_width,) for x in others):
+        raise ValueError(
+            "The model returned one rank's shard of its logits, after an op that mlx_xent does "
+            "not know. Call the model yourself, and pass group= to cross_entropy."
+        )
     _narrowest[key] = min([*found, narrowest] if found and narrowest else found, default=0)
     if isinstance(result, mx.array) and not isinstance(result, Logits):
-        if result.shape[-1:] == (call.shard_width,):
-            raise ValueError(
-                "The model returned one rank's shard of its logits, after an op that mlx_xent does "
-                "not know. Call the model yourself, and pass group= to cross_entropy."
-            )
         result = Logits(arguments.float_array("the model's result", result), None)
     if not found and type(model) not in _warned:
         _warned.add(type(model))
@@ -73,6 +89,11 @@ def logits(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return result
+
+
+def _may_be_thresholds(x: mx.array, hidden: mx.array) -> bool:
+    """Whether the model may have taken `x` from its own logits, with an op that we did not see."""
+    return x.shape[: hidden.ndim - 1] == hidden.shape[:-1] and x.shape != hidden.shape
 
 
 def _converted(tree: Any, convert: Callable[[Any], Any]) -> Any:

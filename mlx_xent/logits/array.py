@@ -76,6 +76,7 @@ class Logits(Subclass):
     ) -> None:
         group = modules.own_group(head) if group is None else group
         settings = checked(group, max_logit_bytes, precompute, sparse_gradient)
+        hidden = _shard_values(hidden) if head is None and settings.group else hidden
         recipe = _first_recipe(hidden, head, bias, settings, handle(head))
         self._become(recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap)))
 
@@ -140,6 +141,7 @@ class Logits(Subclass):
     def __setitem__(self, index: Any, value: Any) -> None:
         notice_storage(self)
         values = self._values()
+        value = _shard_values(value) if self.group is not None else value
         values[index] = value  # with MLX's own errors
         recipe = indexing.put(self.recipe, index, value)
         if recipe is not None and _can_keep(recipe):
@@ -271,6 +273,11 @@ def _of_recipe(name: str, recipe: Recipe, real: mx.array, args: tuple[Any, ...])
 
 def _is_shard(x: Any) -> bool:
     return isinstance(x, Logits) and x.group is not None
+
+
+def _shard_values(x: Any) -> Any:
+    """For an argument that goes into another shard."""
+    return x._values() if _is_shard(x) else x
 
 
 def _refuse_shard(name: str) -> NoReturn:
@@ -424,6 +431,7 @@ def _in_place(name: str, pure: str) -> Callable[..., Any]:
         elif is_same_kind and is_like(result, self):
             self._adopt(result)
         else:
+            other = _shard_values(other) if self.group is not None else other
             self._edit_stored(lambda x: edit(x, other))
         return self
 

@@ -19,7 +19,7 @@ from ..loop.chunks import RowFunction
 from . import indexing, reduced
 from .loss import mlx_loss
 from .reading import map_rows
-from .recipe import Node, Operand, Recipe, Step, leaves
+from .recipe import Node, Operand, Recipe, Step, in_order
 from .reduced import reading
 
 Op = Callable[..., Any]
@@ -87,6 +87,8 @@ def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe |
         if (found := reading(x)) and found.recipe.shape == x.shape and found.recipe.reads_as(z):
             recipes.append(found.recipe)
             return found.recipe.node
+        if _is_logits(x) and x.group is not None:
+            return z.operand(x._values())
         return z.operand(handle(x)) if isinstance(x, mx.array) else x
 
     nodes, name = tuple(map(node, args)), op.__name__
@@ -110,9 +112,23 @@ def _has_outside_threshold(args: tuple[Any, ...]) -> bool:
     It would then come from another computation of them, so the comparison has to use the stored
     array. An array that both sides share, such as a temperature, is no threshold.
     """
-    sides = [set(leaves(x)) for x in args if isinstance(x, Node)]
-    own = sides[0] ^ sides[1] if len(sides) == 2 else sides[0]
-    return any(isinstance(x, Operand) and x.row and is_float(x.array) for x in own)
+    is_sign_test = any(isinstance(x, numbers.Real) and x == 0 for x in args)
+    sides = [_possible_thresholds(x, is_sign_test) for x in args if isinstance(x, Node)]
+    return bool(sides[0] ^ sides[1] if len(sides) == 2 else sides[0])
+
+
+def _possible_thresholds(node: Node, is_sign_test: bool) -> set[Node]:
+    """The floats for each row from which an equal logit would still show in `node`'s value.
+
+    That is not so of a factor, or after a softmax. A divisor gives a 1, which is no matter of sign.
+    """
+    scalings = (*_TIMES, *_OVER) if is_sign_test else _TIMES
+    reached = {node}
+    for step in reversed(in_order(node)):
+        if step in reached and isinstance(step, Step) and "softmax" not in step.name:
+            is_scaling = step.name in scalings
+            reached.update(x for x in step.inputs if not (is_scaling and isinstance(x, Operand)))
+    return {x for x in reached if isinstance(x, Operand) and x.row and is_float(x.array)}
 
 
 def _have_the_same_rows(a: Recipe, b: Recipe) -> bool:
@@ -125,7 +141,8 @@ def _cast(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe | None:
         return None
     if recipe.projections or real.dtype == recipe.dtype:
         return recipe.cast(real.dtype)
-    return Recipe.stored(real, recipe.settings)  # on which the gradients of its reads meet
+    stored = Recipe.stored(real, recipe.settings)  # on which the gradients of its reads meet
+    return replace(stored, forgotten=recipe.forgotten)
 
 
 def _reshape(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe | None:
@@ -152,7 +169,7 @@ def _reduce(op: Op, real: mx.array, z: Any, axis: Any = None, keepdims: bool = F
     ):
         return None
     if len(axes) > 1 and not is_total:
-        if name not in ("sum", "mean") or not is_float(z):
+        if name not in ("sum", "mean", "max", "min") or not is_float(z):
             return None
         rows = getattr(z.astype(accumulator(z.dtype)), name)(-1, keepdims=True)
         return op(handle(rows), axes, keepdims).astype(real.dtype)

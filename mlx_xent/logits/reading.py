@@ -258,6 +258,13 @@ def agree_with_chunks(side: Recipe, n_sides: int = 1) -> None:
             storage.store_as_chunks(projection.source, _chunk(side, n_sides))
 
 
+def can_agree_with_chunks(side: Recipe) -> bool:
+    """Not if a head's stored output is already tied to a computation of another shape."""
+    own = _chunk(side, 1).rows
+    storages = [projection.source.storage for projection in side.projections]
+    return not any(s.is_fixed or (s.chunking and s.chunking.rows != own) for s in storages)
+
+
 def _chunk(side: Recipe, n_sides: int) -> Chunking:
     heads = [p.source.head for p in side.projections]
     row = max([h.classes * h.dtype.size for h in heads] or [side.width * side.dtype.size])

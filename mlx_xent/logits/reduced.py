@@ -17,8 +17,10 @@ from ..compat.objects import Subclass, handle, overwrite, until_evaluated
 from ..loop.chunks import RowFunction
 from .loss import masked_loss, mlx_loss, wrapped
 from .patterns import log_probability, take
-from .reading import by_chunks, map_rows
+from .reading import by_chunks, can_agree_with_chunks, map_rows
 from .recipe import MAX_STEPS, Operand, Recipe, Step
+
+_SELECTING = "max", "min", "topk", "take", "_as_rows"  # the steps that hand out logits
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +58,7 @@ def reading(x: Any) -> Reading | None:
 
 def read(
     recipe: Recipe, real: mx.array, is_loss: bool = False, counts: mx.array | None = None
-) -> mx.array:
+) -> mx.array | None:
     """`real`, from a run of the loop. Only what may be a loss precomputes its gradient unasked."""
     recipe = recipe.unfused()
     if not is_float(real):
@@ -65,6 +67,8 @@ def read(
         sign, z, targets, mask = found
         loss = mlx_loss(z, targets) if mask is None else masked_loss(z, targets, mask)
         value = (-loss if sign > 0 else loss).astype(real.dtype)
+    elif recipe.node.name in _SELECTING and not can_agree_with_chunks(recipe):  # type: ignore[union-attr]
+        return None
     elif recipe.shape[-1] > 1:
         value = by_chunks(recipe, counts)
     else:  # a view would keep its whole chunk

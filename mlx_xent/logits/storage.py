@@ -69,7 +69,7 @@ def is_stored(projection: Projection) -> bool:
 
 def store_as_chunks(source: Source, chunking: Chunking) -> None:
     """From now on, the arrays of this call of a head have the bits of these chunks."""
-    if source.storage.chunking is not None:
+    if source.storage.chunking is not None or source.storage.is_fixed:
         return
     alive = [p for reference in source.storage.projections if (p := reference())]
     free = [p for p in alive if not is_stored(p)]

@@ -133,10 +133,10 @@ class Projection:
             chunking = self.source.storage.chunking
             self.set_output(whole_output(self.head(chunking and chunking.bytes), chunking))
         assert self.stored.array is not None
-        return self.stored.array
+        return self.stored.array.reshape(self.n_rows, self.source.head.classes)
 
     def set_output(self, logits: mx.array) -> None:
-        self.stored.array = logits.reshape(self.n_rows, logits.shape[-1])
+        self.stored.array = logits
         self.source.storage.projections.append(weakref.ref(self))
 
     def head(self, max_bytes: int | None = None) -> Head:

@@ -21,7 +21,7 @@ class Chunking(NamedTuple):
 class StoredOutput:
     """The one array that all `Logits` of the same rows are made from."""
 
-    array: mx.array | None = None  # (N, V), and not evaluated until it is needed
+    array: mx.array | None = None  # (..., V), and not evaluated until it is needed
     is_taken: bool = False  # whether an unknown op has it, or it has been evaluated
     leases: list[Any] = field(default_factory=list)  # weak references
 
@@ -31,6 +31,7 @@ class Storage:
     """How the outputs of one call of a head are stored."""
 
     chunking: Chunking | None = None  # if they have to agree with a pass
+    is_fixed: bool = False  # whether they have to stay what the layer's own call gave
     projections: list[Any] = field(default_factory=list)  # weak references
 
 

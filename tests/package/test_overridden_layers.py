@@ -113,3 +113,11 @@ def test_logits_refuses_it_and_names_the_cause(name):
 def test_a_subclass_that_overrides_something_else_is_a_head():
     head = overriding(nn.Linear, _extra_repr=lambda self: "", bias=False)(SIZE, VOCAB, bias=False)
     assert Logits(mx.ones((2, SIZE)), head).head is head
+
+
+@pytest.mark.parametrize(("kind", "entry"), [(nn.Embedding, "bias"), (nn.Linear, "scales")])
+def test_an_entry_that_the_layers_call_does_not_read_is_left_out(kind, entry):
+    layer = kind(VOCAB, SIZE) if kind is nn.Embedding else kind(SIZE, VOCAB)
+    layer[entry], hidden = mx.random.normal((VOCAB,)), mx.random.normal((*TARGETS.shape, SIZE))
+    want = cross_entropy(getattr(layer, "as_linear", layer)(hidden), TARGETS)
+    assert_same(cross_entropy(Logits(hidden, layer), TARGETS), want)

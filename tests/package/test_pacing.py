@@ -177,7 +177,7 @@ def test_the_device_gives_mx_config_its_default_before_we_ask(monkeypatch):
 
 
 def test_one_chunk_is_not_paced(tuned):
-    loss = linear_cross_entropy(mx.ones((4, 64)), small_head(), mx.arange(4), **SMALL)
+    loss = linear_cross_entropy(mx.ones((4, 64)), nn.Linear(64, 96), mx.arange(4), **SMALL)
     assert "CumSum" not in primitives(loss) and primitives(loss).count("CustomKernel") <= 1
 
 

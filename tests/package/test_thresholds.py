@@ -163,6 +163,52 @@ def test_the_gradient_of_a_top_k_loss(wrap, threshold):
     assert_same(*both(run, CHUNK))
 
 
+def test_an_evaluated_threshold_of_logits_with_two_leading_axes():
+    with enabled(CHUNK):
+        head, hidden = make_head()
+        z = head(hidden.reshape(2, -1, SIZE))
+        kth = evaluated(mx.sort(z / 0.7)[..., -K:][..., :1])
+        z.argmax(-1)
+        assert ((z / 0.7 >= kth).sum(-1) == K).all()
+
+
+def test_a_threshold_of_two_heads_whose_chunks_differ():
+    head, hidden = make_head()
+    narrow, wide = (
+        Logits(hidden, x, max_logit_bytes=CHUNK) for x in (head, nn.Linear(SIZE, 300, bias=False))
+    )
+    with enabled(CHUNK):
+        narrow.argmax(-1)
+        z = narrow + wide[:, :CLASSES]
+        assert ((z >= THRESHOLDS["a sorted topk"](z)).sum(-1) == K).all()
+
+
+@pytest.mark.parametrize("threshold", ["sort", "topk"])
+def test_a_threshold_that_the_model_returns_beside_its_logits(threshold):
+    head, hidden = make_head()
+    model = nn.Sequential(head, lambda z: (z, THRESHOLDS[threshold](z)))
+    z, kth = mlx_xent.lm.logits(model, hidden)
+    z.argmax(-1)
+    assert ((z >= kth).sum(-1) == K).all()
+
+
+@pytest.mark.parametrize("scaled", [lambda z, t: mx.softmax(z / t, -1), lambda z, t: z.exp() / t])
+def test_a_temperature_for_each_row_is_no_threshold(scaled):
+    with enabled(CHUNK):
+        head, hidden = make_head()
+        p = scaled(head(hidden), mx.linspace(0.5, 2, ROWS)[:, None])
+        assert mx.where(p > 0, p * mx.log(p), 0).head is head
+
+
+def test_a_cast_of_stored_logits_does_not_pretend_to_know_their_scale():
+    head, hidden = make_head()
+    z = Logits(hidden, head, scale=0.25)
+    sample = mx.random.categorical(z)
+    with pytest.raises(ValueError, match="forgets its scale"):
+        z.astype(mx.float16).replace(scale=1.0)
+    assert sample.shape == (ROWS,)
+
+
 def test_a_threshold_in_the_same_pass_stores_nothing():
     with enabled(CHUNK):
         head, hidden = make_head()

@@ -139,6 +139,9 @@ def ways_to_lose_the_group():
         "kept: edited in place": lambda z: loss(edited(z)),
         "kept: the shard and its group": lambda z: loss(z.array(), group=group),
         "kept: a hooked function": enabled(lambda z: loss(mx.add(z, 0))),
+        "kept: two shards": lambda z: loss(z + 0 * z[:1]),
+        "kept: assigned a shard": lambda z: (z.__setitem__(0, z[0]), loss(z))[1],
+        "kept: given its group again": lambda z: loss(mlx_xent.Logits(z, None, group=group)),
         "compile": lambda z: mx.compile(loss)(z),
         "checkpoint": lambda z: mx.checkpoint(loss)(z),
         "grad": lambda z: mx.grad(loss)(z).sum(),
@@ -165,7 +168,7 @@ def ways_to_lose_the_group():
 def a_shard_after_an_unknown_op():
     head = nn.layers.distributed.shard_linear(nn.Linear(8, 24), "all-to-sharded", group=group)
     try:
-        mlx_xent.lm.logits(nn.Sequential(head, lambda z: mx.roll(z, 1, 0)), mx.ones((4, 8)))
+        mlx_xent.lm.logits(nn.Sequential(head, lambda z: (mx.roll(z, 1, 0), 1)), mx.ones((4, 8)))
     except ValueError as error:
         return str(error)
 
