@@ -2,7 +2,7 @@
 
 from . import lm, sharded
 from .divergences import js_div, kl_div
-from .hooks.switch import disable, enable
+from .hooks.enable import disable, enable
 from .logits import Logits
 from .losses import backend, cross_entropy, linear_cross_entropy, nll_loss
 from .mapping import map_logits

@@ -7,10 +7,12 @@ import mlx.core as mx
 
 from . import arguments, backends
 from .backends.interface import Pair, Side
-from .compat.autodiff import Arrays, Named, apart
-from .logits.array import whole_recipe
-from .logits.reading import map_rows
-from .loop.chunks import Kernel, RowFunction
+from .compat.autodiff import Arrays, NamedArrays, opaque_identity
+from .heads import float16
+from .logits.array import unsharded_recipe_of
+from .logits.map_rows import map_rows
+from .logits.recipe import Recipe
+from .loop.row_function import FusedKernel, RowFunction
 from .rows import differentiable
 from .rows.options import Options, Reduction
 
@@ -23,7 +25,7 @@ def kl_div(
     reduction: Reduction = "none",
     max_rows: int | None = None,
 ) -> mx.array:
-    """KL(teacher || student), from one read of both. It equals::
+    """KL(teacher || student), from one scan of both. It equals::
 
         log_q, log_p = nn.log_softmax(student), nn.log_softmax(teacher)
         kl = (mx.exp(log_p) * (log_p - log_q)).sum(-1)
@@ -74,44 +76,71 @@ def js_div(
 def _divergence(
     student: Any, teacher: Any, beta: float | None, mask: Any, reduction: Reduction, max_rows: Any
 ) -> mx.array:
+    """Return KL if `beta` is None or 0, the reverse KL if it is 1, and otherwise JS."""
     max_rows = Options(reduction=reduction, max_rows=max_rows).max_rows
-    sides = [whole_recipe("student", student), whole_recipe("teacher", teacher)]
-    if (shape := sides[0].shape) != sides[1].shape:
-        arguments.reject("teacher", f"has shape {sides[1].shape}", f"{shape}, as the student's is")
+    recipes = [unsharded_recipe_of("student", student), unsharded_recipe_of("teacher", teacher)]
+    shape = recipes[0].shape
+    if recipes[1].shape != shape:
+        needs = f"{shape}, as the student's is"
+        arguments.reject("teacher", f"has shape {recipes[1].shape}", needs)
+    per_row = {}
     if mask is not None:
-        arguments.array("mask", mask, shape[:-1], "one for each row")
-        if mx.issubdtype(mask.dtype, mx.floating):
-            needs = "bool or integer, as `mask != 0` is"
-            arguments.reject("mask", f"has dtype {mask.dtype}", needs)
-        mask = mx.stop_gradient((mask if max_rows is None else apart(mask)) != 0)
-    rows = {} if mask is None else {"mask": mask}
-    # For the reverse KL, the kernels' student is the teacher. Ours stays the loop's first head.
-    ours = int(beta == 1)
-    beta = None if beta in (0, 1) else beta
-    transforms = [(side.scale, side.softcap) for side in (sides[ours], sides[1 - ours])]
+        mask = per_row["mask"] = _checked_mask(mask, shape[:-1], selects_rows=max_rows is not None)
 
-    def pair(a: Named) -> Pair:
-        q, p = Side(a["student"], *transforms[0]), Side(a["teacher"], *transforms[1])
-        return Pair(q, p, a.get("mask"), beta)
-
-    def inputs(chunks: Arrays, a: Named) -> Named:
-        return {"student": chunks[ours], "teacher": chunks[1 - ours]} | {k: a[k] for k in rows}
-
-    def forward(chunks: Arrays, a: Named) -> Named:
-        return differentiable.divergence(pair, inputs(chunks, a))
-
-    def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
-        given = pair(inputs(chunks, a))
-        backend = backends.select(given.student)
-        if cotangent is None:
-            return {"value": backend.divergence(given).value}, None
-        found, grads = backend.divergence_and_gradient(given, cotangent, (ours == 0, ours == 1))
-        return {"value": found.value}, grads[ours]
-
-    # KL's gradient in the teacher has no bound.
-    slopes = [2 * side.scale if beta or i == ours else None for i, side in enumerate(sides)]
-    fn, total = RowFunction(forward, Kernel(read), slopes), reduction != "none"
-    value = map_rows(fn, sides, rows, counts=mask, max_rows=max_rows, total=total)["value"]
+    fn = _row_function(recipes, beta, list(per_row))
+    total = reduction != "none"
+    value = map_rows(fn, recipes, per_row, valid_rows=mask, max_rows=max_rows, total=total)["value"]
     if reduction != "mean":
         return value
-    return value / mx.maximum(math.prod(shape[:-1]) if mask is None else mask.sum(), 1)
+    n_valid = math.prod(shape[:-1]) if mask is None else mask.sum()
+    return value / mx.maximum(n_valid, 1)
+
+
+def _checked_mask(mask: Any, leading: tuple[int, ...], selects_rows: bool) -> mx.array:
+    arguments.array("mask", mask, leading, "one for each row")
+    if mx.issubdtype(mask.dtype, mx.floating):
+        arguments.reject("mask", f"has dtype {mask.dtype}", "bool or integer, as `mask != 0` is")
+    if selects_rows:  # Other reads may select the same rows, and mx.compile must not merge them.
+        mask = opaque_identity(mask)
+    return mx.stop_gradient(mask != 0)
+
+
+def _row_function(recipes: list[Recipe], beta: float | None, mask_names: list[str]) -> RowFunction:
+    """Return the function of the student's and the teacher's chunks, in that order.
+
+    The kernels have only KL(p || q). For the reverse, the user's student is their p. It still comes
+    first in the loop, which precomputes the gradient of its first head.
+    """
+    is_reversed = beta == 1
+    q_index, p_index = (1, 0) if is_reversed else (0, 1)
+    js_beta = None if beta in (0, 1) else beta
+    q_options = recipes[q_index].scale, recipes[q_index].softcap
+    p_options = recipes[p_index].scale, recipes[p_index].softcap
+
+    def pair_of(inputs: NamedArrays) -> Pair:
+        q = Side(inputs["student"], *q_options)
+        p = Side(inputs["teacher"], *p_options)
+        return Pair(q, p, inputs.get("mask"), js_beta)
+
+    def inputs_of(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
+        masks = {name: arrays[name] for name in mask_names}
+        return {"student": chunks[q_index], "teacher": chunks[p_index]} | masks
+
+    def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
+        return differentiable.divergence(pair_of, inputs_of(chunks, arrays))
+
+    def run_kernel(
+        chunks: Arrays, arrays: NamedArrays, cotangent: mx.array | None
+    ) -> tuple[NamedArrays, Any]:
+        pair = pair_of(inputs_of(chunks, arrays))
+        backend = backends.select(pair.student)
+        if cotangent is None:
+            return {"value": backend.divergence(pair).value}, None
+        wanted = (not is_reversed, is_reversed)
+        divergence, (dq, dp) = backend.divergence_and_gradient(pair, cotangent, wanted)
+        return {"value": divergence.value}, dp if is_reversed else dq
+
+    bounds: list[Any] = [float16.softmax_difference_bound(recipe.scale) for recipe in recipes]
+    if js_beta is None:  # KL's gradient in p has no bound.
+        bounds[p_index] = None
+    return RowFunction(forward, FusedKernel(run_kernel), bounds)

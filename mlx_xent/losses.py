@@ -1,4 +1,4 @@
-"""The losses on logits, on a head and on log-probabilities."""
+"""The public losses: of logits, of a head and its hidden states, and of log-probabilities."""
 
 import math
 from typing import Any
@@ -9,13 +9,15 @@ import mlx.nn as nn
 from . import arguments, backends
 from .backends.interface import IGNORED, INVALID
 from .compat.arithmetic import nan_where
-from .compat.autodiff import Arrays, Named, fused
-from .compat.objects import handle
-from .logits.array import Logits, as_recipe, whole_recipe
-from .logits.loss import loss_of_rows
-from .logits.reading import map_rows
-from .logits.recipe import Operand, Precompute, Recipe
-from .loop.chunks import RowFunction
+from .compat.arrays import plain_array
+from .compat.autodiff import Arrays, NamedArrays
+from .compat.custom_op import custom_op
+from .logits.array import Logits, recipe_of, unsharded_recipe_of
+from .logits.loss import loss_of_recipe
+from .logits.map_rows import map_rows
+from .logits.recipe import Operand, Recipe
+from .logits.settings import Precompute
+from .loop.row_function import RowFunction
 from .rows import differentiable
 from .rows.formula import Objective
 from .rows.options import OnInvalid, Options, Reduction
@@ -23,7 +25,7 @@ from .rows.ranks import find_shard
 
 
 def backend() -> str:
-    """The back end for the default device: "metal", "cuda", "cpu" or "composed"."""
+    """Return the back end for the default device: "metal", "cuda", "cpu" or "composed"."""
     return backends.current().name
 
 
@@ -44,7 +46,7 @@ def cross_entropy(
     group: mx.distributed.Group | None = None,
     max_rows: int | None = None,
 ) -> mx.array:
-    """The cross-entropy loss, in one read of the logits. With PyTorch's `F`, it equals::
+    """The cross-entropy loss, in one scan of the logits. With PyTorch's `F`, it equals::
 
         z = softcap * tanh(logit_scale * logits / softcap)
         loss = F.cross_entropy(z, targets, weight=class_weights, label_smoothing=...)
@@ -59,7 +61,7 @@ def cross_entropy(
         label_smoothing: In `[0, 1)`.
         reduction: "mean" divides by the number of rows that count, or by their summed
             class weight, and is 0 when that is 0.
-        ignore_index: Rows with this target have loss 0 and gradient 0, and are not read.
+        ignore_index: Rows with this target have loss 0 and gradient 0, whatever they hold.
         class_weights: One per class.
         logit_scale: Applied before the cap.
         softcap: Positive, or None for no cap.
@@ -77,19 +79,21 @@ def cross_entropy(
     options = Options(
         label_smoothing, reduction, ignore_index, logit_scale, softcap, z_loss, on_invalid, max_rows
     )
-    recipe, shape = as_recipe("logits", logits), logits.shape
+    recipe = recipe_of("logits", logits)
+    shape = logits.shape
     axis = arguments.axis(axis, len(shape))
     group = arguments.group(recipe.settings.group if group is None else group)
-    if axis != len(shape) - 1 and recipe.projections:
-        recipe = Recipe.stored(handle(logits), recipe.settings)
+    if axis != len(shape) - 1 and recipe.projections:  # A chunk would not have whole rows.
+        recipe = Recipe.of_stored(plain_array(logits), recipe.settings)
     n_rows = math.prod(shape[:axis] + shape[axis + 1 :])
     shard = find_shard(group, shape[axis], n_rows, class_weights)
     objective = Objective.checked(
         shape, logits.dtype, axis, shard.classes, options, targets, weights, class_weights
     )
-    if isinstance(recipe.node, Operand) and group is None and max_rows is None:
+    is_plain_array = isinstance(recipe.node, Operand)
+    if is_plain_array and group is None and max_rows is None:
         return differentiable.loss(objective, recipe.stored_base)
-    return loss_of_rows(recipe.with_settings(group=group), objective, shard)
+    return loss_of_recipe(recipe.with_settings(group=group), objective, shard)
 
 
 def linear_cross_entropy(
@@ -119,9 +123,11 @@ def linear_cross_entropy(
     """
     if head is None:
         arguments.reject("head", "is None", "an array or a module")
-    costs: Any = {"max_logit_bytes": max_logit_bytes, "precompute": precompute}
+    logits = Logits(
+        hidden, head, bias, group=group, max_logit_bytes=max_logit_bytes, precompute=precompute
+    )
     return cross_entropy(
-        Logits(hidden, head, bias, group=group, **costs),
+        logits,
         targets,
         weights,
         label_smoothing=label_smoothing,
@@ -158,40 +164,44 @@ def nll_loss(
     objective = Objective.checked(
         shape, inputs.dtype, axis, shape[axis], options, targets, None, class_weights
     )
-    recipe, dtype = whole_recipe("inputs", inputs), objective.dtype
+    recipe = unsharded_recipe_of("inputs", inputs)
+    dtype = objective.dtype
+    labels = objective.labels
 
-    def forward(chunks: Arrays, a: Named) -> Named:
-        return {"value": _negated_score(chunks[0], a["labels"], 1, dtype)}
+    def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
+        return {"value": _negated_scores(chunks[0], arrays["labels"], 1, dtype)}
 
     if recipe.projections and axis == len(shape) - 1:
-        fn, rows = RowFunction(forward, cancels=["value"]), {"labels": objective.labels}
-        nll = map_rows(fn, [recipe.unfused()], rows, counts=objective.labels != IGNORED)["value"]
+        fn = RowFunction(forward, needs_float32_sum=["value"])
+        outputs = map_rows(fn, [recipe.unfused()], {"labels": labels}, valid_rows=labels != IGNORED)
+        nll = outputs["value"]
     else:
-        nll = _negated_score(handle(inputs), objective.labels, axis, dtype)
+        nll = _negated_scores(plain_array(inputs), labels, axis, dtype)
     return objective.loss({"nll": nll}, objective.coefficients())
 
 
-def _negated_score(inputs: mx.array, labels: mx.array, axis: int, dtype: mx.Dtype) -> mx.array:
-    """A gather reads one element a row, so there is nothing for a kernel to fuse."""
+def _negated_scores(inputs: mx.array, labels: mx.array, axis: int, dtype: mx.Dtype) -> mx.array:
+    """Return minus the input at each row's label. A gather leaves a kernel nothing to fuse."""
     if inputs.size == 0:
         return nan_where(labels == INVALID, dtype)
 
-    def index(labels: mx.array) -> mx.array:
+    def indices_of(labels: mx.array) -> mx.array:
         return mx.expand_dims(mx.stop_gradient(mx.maximum(labels, 0)), axis)
 
-    def gather(a: Named) -> Named:
-        x, labels = a["inputs"], a["labels"]
-        score = mx.take_along_axis(x, index(labels), axis).squeeze(axis).astype(dtype)
-        return {"nll": mx.where(labels >= 0, -score, nan_where(labels == INVALID, dtype))}
+    def gather(arrays: NamedArrays) -> NamedArrays:
+        labels = arrays["labels"]
+        scores = mx.take_along_axis(arrays["inputs"], indices_of(labels), axis)
+        scores = scores.squeeze(axis).astype(dtype)
+        return {"nll": mx.where(labels >= 0, -scores, nan_where(labels == INVALID, dtype))}
 
-    # The gather's own vjp would leave an invalid row's gradient at 0.
-    def scatter(a: Named, _: Any, cotangents: Named, __: Any) -> Named:
-        x, labels = a["inputs"], a["labels"]
+    def scatter(arrays: NamedArrays, _: Any, cotangents: NamedArrays, __: Any) -> NamedArrays:
+        """The gather's own vjp would leave an invalid row's gradient at 0, and not NaN."""
+        x, labels = arrays["inputs"], arrays["labels"]
         fill = nan_where(labels == INVALID, x.dtype)
-        at_target = mx.where(labels >= 0, -cotangents["nll"].astype(x.dtype), fill)
+        at_label = mx.where(labels >= 0, -cotangents["nll"].astype(x.dtype), fill)
         grad = mx.broadcast_to(mx.expand_dims(fill, axis), x.shape)
-        at_target = mx.expand_dims(at_target, axis)
-        return {"inputs": mx.put_along_axis(grad, index(labels), at_target, axis)}
+        grad = mx.put_along_axis(grad, indices_of(labels), mx.expand_dims(at_label, axis), axis)
+        return {"inputs": grad}
 
     arrays = {"inputs": inputs, "labels": labels}
-    return fused(lambda a: (gather(a), ()), gather, arrays, scatter)["nll"]
+    return custom_op(lambda arrays: (gather(arrays), ()), gather, arrays, scatter)["nll"]

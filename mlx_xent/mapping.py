@@ -1,4 +1,4 @@
-"""A user's function of each row of the logits."""
+"""`map_logits`: a user's own function of each row. loop/user_checks.py keeps it safe."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import mlx.core as mx
 
 from . import arguments
-from .compat.autodiff import Arrays, Named
-from .compat.objects import frozen, handle
-from .logits.array import Logits, whole_recipe
-from .logits.reading import map_rows
-from .loop.chunks import RowFunction
+from .compat.arrays import plain_array
+from .compat.autodiff import Arrays, NamedArrays
+from .compat.functions import with_frozen_closure
+from .logits.array import Logits, unsharded_recipe_of
+from .logits.map_rows import map_rows
+from .loop.row_function import RowFunction
 
 
 def map_logits(fn: Callable[..., Any], logits: mx.array, *rows: mx.array) -> Any:
@@ -33,33 +34,48 @@ def map_logits(fn: Callable[..., Any], logits: mx.array, *rows: mx.array) -> Any
     """
     if not callable(fn):
         arguments.reject("fn", f"is a {type(fn).__name__}", "a function")
-    sides, arrays = {0: whole_recipe("logits", logits).unfused()}, {}
+    # Each argument of `fn` goes by its position, either among the recipes or among the arrays.
+    recipes = {0: unsharded_recipe_of("logits", logits).unfused()}
+    per_row = {}
     leading = logits.shape[:-1]
-    for i, x in enumerate(rows, 1):
-        name = f"rows[{i - 1}]"
+    for position, x in enumerate(rows, 1):
+        name = f"rows[{position - 1}]"
         if arguments.array(name, x).shape[: len(leading)] != leading:
             arguments.reject(name, f"has shape {x.shape}", f"one that starts with {leading}")
         if isinstance(x, Logits) and x.ndim == logits.ndim:
-            sides[i] = whole_recipe(name, x).unfused()
+            recipes[position] = unsharded_recipe_of(name, x).unfused()
         else:
-            arrays[f"row {i}"] = handle(x)
-    container: list[type] = []
-    dtypes, positions = {i: side.dtype for i, side in sides.items()}, range(len(rows) + 1)
+            per_row[f"row {position}"] = plain_array(x)
+    dtypes = {position: recipe.dtype for position, recipe in recipes.items()}
+    n_arguments = 1 + len(rows)
+    result_types: list[type] = []
 
-    def forward(chunks: Arrays, arrays: Named) -> Named:
-        ready = {i: z.astype(dtype) for (i, dtype), z in zip(dtypes.items(), chunks, strict=True)}
-        result = fn(*(ready[i] if i in ready else handle(arrays[f"row {i}"]) for i in positions))
-        outputs = result if isinstance(result, (tuple, list)) else [result]
-        container.append(type(result))
-        for y in outputs or [None]:
-            if arguments.array("fn's result", y).shape[:1] != (n := len(chunks[0]),):
-                needs = f"({n}, ...), a row per row"
-                arguments.reject("fn's result", f"has shape {y.shape}", needs)
-        first, *rest = map(mx.contiguous, outputs)  # a view would keep its whole chunk
-        return {"value": first} | {f"output {i}": y for i, y in enumerate(rest)}
+    def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
+        chunk_at = dict(zip(dtypes, chunks, strict=True))
+        args = [
+            chunk_at[i].astype(dtypes[i]) if i in dtypes else plain_array(arrays[f"row {i}"])
+            for i in range(n_arguments)
+        ]
+        result = fn(*args)
+        result_types.append(type(result))
+        return _named_outputs(result, n_rows=len(chunks[0]))
 
-    outputs = map_rows(RowFunction(forward, is_users=True), list(sides.values()), arrays).values()
-    fn = frozen(fn)  # for the backward pass, by when a loop's variable may have moved on
-    if not issubclass(kind := container[0], (tuple, list)):
-        return next(iter(outputs))
-    return getattr(kind, "_make", kind)(outputs)
+    outputs = map_rows(RowFunction(forward, is_user_function=True), list(recipes.values()), per_row)
+    # `forward` sees this in the backward pass, by when a loop's variable may have moved on.
+    fn = with_frozen_closure(fn)
+    result_type = result_types[0]
+    if not issubclass(result_type, tuple | list):
+        return outputs["value"]
+    make = getattr(result_type, "_make", result_type)
+    return make(outputs.values())
+
+
+def _named_outputs(result: Any, n_rows: int) -> NamedArrays:
+    """Check what `fn` has returned for a chunk, and name its first array "value"."""
+    outputs = result if isinstance(result, tuple | list) else [result]
+    for y in outputs or [None]:
+        if arguments.array("fn's result", y).shape[:1] != (n_rows,):
+            needs = f"({n_rows}, ...), a row per row"
+            arguments.reject("fn's result", f"has shape {y.shape}", needs)
+    first, *others = map(mx.contiguous, outputs)  # A view would keep its whole chunk.
+    return {"value": first} | {f"output {i}": y for i, y in enumerate(others)}

@@ -20,7 +20,7 @@ from . import arguments
 from .backends.interface import Statistics
 from .compat.autodiff import not_differentiable
 from .logits import Logits
-from .logits.loss import loss_of_rows, shard_statistics
+from .logits.loss import loss_of_recipe, shard_statistics
 from .rows.formula import Objective, terms_of
 from .rows.options import Options
 from .rows.ranks import Shard, pack, unpack
@@ -48,14 +48,16 @@ def statistics(
     logits = Logits(hidden, head, bias, max_logit_bytes=max_logit_bytes)
     shard = _shard(logits, vocab_start, vocab_size)
     objective = _objective(logits.shape, logits.dtype, shard.classes, targets, **options)
-    local = shard_statistics(recipe := logits.recipe.with_settings(group=None), objective, shard)
-    bounds = [
-        mx.full((1, *objective.shape), at, objective.dtype)
-        for at in (vocab_start, vocab_start + shard.width)
+    recipe = logits.recipe.with_settings(group=None)
+    local = shard_statistics(recipe, objective, shard)
+    # The message ends with the shard's range of classes, so that the next steps can check it.
+    class_range = [
+        mx.full((1, *objective.shape), end, objective.dtype)
+        for end in (vocab_start, vocab_start + shard.width)
     ]
-    message = mx.concatenate([pack(local, objective.labels), *bounds])
-    causes = [p.source.token for p in recipe.projections] or [hidden]
-    return not_differentiable(message, causes, _USE_GRADIENTS)
+    message = mx.concatenate([pack(local, objective.labels), *class_range])
+    dependencies = [projection.call.anchor for projection in recipe.projections] or [hidden]
+    return not_differentiable(message, dependencies, _USE_GRADIENTS)
 
 
 def loss(
@@ -66,10 +68,10 @@ def loss(
     It is NaN unless the shards cover the vocabulary once and were all given these targets.
     """
     messages = _stacked(statistics)
-    rows = messages.shape[2:]
+    leading = messages.shape[2:]
     classes = arguments.integer("vocab_size", vocab_size, 0)
-    is_soft = arguments.array("targets", targets).ndim > len(rows)
-    shape = (*rows, targets.shape[-1] if is_soft else classes)
+    are_probabilities = arguments.array("targets", targets).ndim > len(leading)
+    shape = (*leading, targets.shape[-1] if are_probabilities else classes)
     objective = _objective(shape, messages.dtype, classes, targets, **options)
     coefficients = objective.coefficients()
     return objective.loss(terms_of(_merged(messages, objective), coefficients), coefficients)
@@ -101,22 +103,22 @@ def gradients(
     else:
         parameters = {k: v for k, v in (("weight", head), ("bias", bias)) if v is not None}
 
-    def value(hidden: mx.array, parameters: dict[str, Any]) -> mx.array:
+    def weighted_loss(hidden: mx.array, parameters: dict[str, Any]) -> mx.array:
         layer = head.update(parameters) if isinstance(head, nn.Module) else parameters.get("weight")
-        own_bias = None if bias is None else parameters["bias"]
-        logits = Logits(hidden, layer, own_bias, max_logit_bytes=max_logit_bytes)
+        traced_bias = None if bias is None else parameters["bias"]
+        logits = Logits(hidden, layer, traced_bias, max_logit_bytes=max_logit_bytes)
         objective = _objective(logits.shape, logits.dtype, shard.classes, targets, **options)
-        whole = _merged(messages, objective)
-        result = loss_of_rows(logits.recipe.with_settings(group=None), objective, shard, whole)
+        merged = _merged(messages, objective)
+        losses = loss_of_recipe(logits.recipe.with_settings(group=None), objective, shard, merged)
         if cotangent is None:
-            return result.sum()
-        return (arguments.array("cotangent", cotangent, result.shape, "the loss's") * result).sum()
+            return losses.sum()
+        return (arguments.array("cotangent", cotangent, losses.shape, "the loss's") * losses).sum()
 
     try:
-        return mx.grad(value, argnums=(0, 1))(hidden, parameters)
+        return mx.grad(weighted_loss, argnums=(0, 1))(hidden, parameters)
     finally:
         if isinstance(head, nn.Module):
-            head.update(parameters)
+            head.update(parameters)  # It must not keep the traced arrays.
 
 
 def _shard(logits: Logits, start: int, size: int) -> Shard:
@@ -136,11 +138,14 @@ def _objective(
 ) -> Objective:
     if options.get("max_rows") is not None:
         arguments.reject("max_rows", "is given", "None here: index the rows that count first")
-    arrays = targets, weights, class_weights
-    return Objective.checked(shape, dtype, len(shape) - 1, classes, Options(**options), *arrays)
+    axis = len(shape) - 1
+    return Objective.checked(
+        shape, dtype, axis, classes, Options(**options), targets, weights, class_weights
+    )
 
 
 def _stacked(statistics: mx.array | Sequence[mx.array]) -> mx.array:
+    """Return every shard's message, as one array (shards, floats, *rows)."""
     if isinstance(statistics, mx.array):
         if statistics.ndim < 2 or statistics.shape[1] not in (6, 8):
             arguments.reject(
@@ -154,9 +159,12 @@ def _stacked(statistics: mx.array | Sequence[mx.array]) -> mx.array:
 
 
 def _merged(messages: mx.array, objective: Objective) -> Statistics:
-    shape = (*messages.shape[:1], 8 if objective.has_spread else 6, *objective.shape)
+    """Return the statistics of whole rows, which are NaN unless the shards fit together."""
+    n_floats = 8 if objective.has_spread else 6
+    shape = (len(messages), n_floats, *objective.shape)
     arguments.array("statistics", messages, shape, "every shard's for these targets and options")
-    # In order, each shard has to start where the last one stopped.
-    starts, stops = mx.sort(messages[:, -2], 0), mx.sort(messages[:, -1], 0)
-    tiled = (starts[0] == 0) & (starts[1:] == stops[:-1]).all(0) & (stops[-1] == objective.classes)
-    return unpack(messages[:, :-2], objective.labels, tiled)
+    starts = mx.sort(messages[:, -2], 0)
+    stops = mx.sort(messages[:, -1], 0)
+    are_adjacent = (starts[1:] == stops[:-1]).all(0)
+    cover_all_classes = (starts[0] == 0) & are_adjacent & (stops[-1] == objective.classes)
+    return unpack(messages[:, :-2], objective.labels, cover_all_classes)

@@ -1,7 +1,6 @@
-"""What else people read from logits: log-probabilities, entropy, argmax and the top classes."""
+"""What else people compute from logits: log-probabilities, entropy, argmax and the top classes."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,17 +10,19 @@ from . import arguments
 from .backends.composed import transform
 from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Statistics, accumulator
 from .compat.arithmetic import nan_where
-from .compat.autodiff import Arrays, Named
-from .compat.objects import handle
-from .logits.array import whole_recipe
-from .logits.loss import read_rows
-from .logits.reading import map_rows
-from .logits.recipe import Operand, Recipe, Step
-from .logits.reduced import Reading, Reduced
-from .loop.chunks import Kernel, RowFunction
+from .compat.arrays import plain_array
+from .compat.autodiff import Arrays, NamedArrays
+from .heads import float16
+from .logits.array import unsharded_recipe_of
+from .logits.loss import statistics_and_gradient
+from .logits.map_rows import map_rows
+from .logits.recipe import Operand, Recipe
+from .logits.reduced import Provenance, Reduced
+from .loop.row_function import Forward, FusedKernel, RowFunction
 from .rows import differentiable, several
 from .rows.formula import Objective, terms_of
 from .rows.options import Options
+from .steps import Step
 
 
 class TokenStats(NamedTuple):
@@ -40,7 +41,7 @@ def token_stats(
     ignore_index: int | None = -100,
     max_rows: int | None = None,
 ) -> TokenStats:
-    """Four statistics of each row, from one read of the logits. They equal::
+    """Four statistics of each row, from one scan of the logits. They equal::
 
         logsumexp = mx.logsumexp(logits, -1)
         log_p = logits - logsumexp[..., None]
@@ -63,39 +64,53 @@ def token_stats(
         >>> stats = token_stats(logits, targets)
         >>> loss, accuracy = -stats.logprob.mean(), (stats.argmax == targets).mean()
     """
-    side = whole_recipe("logits", logits)
+    recipe = unsharded_recipe_of("logits", logits)
     options = Options(ignore_index=ignore_index, max_rows=max_rows)
-    if targets is not None and arguments.array("targets", targets).ndim == len(side.shape):
-        return _several(side, targets, options)
+    leading = recipe.shape[:-1]
     if targets is None:
-        names, labels = ["lse", "entropy"], mx.full(side.shape[:-1], ABSENT)
+        terms = ["lse", "entropy"]
+        labels = mx.full(leading, ABSENT)
+    elif arguments.array("targets", targets).ndim == len(recipe.shape):
+        return _stats_of_several_targets(recipe, targets, options)
     else:
-        arguments.array("targets", targets, side.shape[:-1], "one for each row")
-        names, labels = ["nll", "lse", "entropy"], _labels(targets, side, options)
+        arguments.array("targets", targets, leading, "one for each row")
+        terms = ["nll", "lse", "entropy"]
+        labels = _labels(targets, recipe, options)
+    scale, softcap = recipe.scale, recipe.softcap
 
-    def rows(z: mx.array, a: Named) -> Rows:
-        asked = Rows(z, a["labels"], z.ndim - 1, side.scale, side.softcap)
-        return asked._replace(with_entropy=True, with_argmax=True)
+    def rows_of(z: mx.array, arrays: NamedArrays) -> Rows:
+        rows = Rows(z, arrays["labels"], z.ndim - 1, scale, softcap)
+        return rows._replace(with_entropy=True, with_argmax=True)
 
-    def outputs(terms: Named) -> Named:
-        """The loop precomputes the gradient of "value"."""
-        return {"value" if name == "nll" else name: x for name, x in terms.items()}
+    def as_outputs(values: NamedArrays) -> NamedArrays:
+        """The loop precomputes the gradient of the output that is named "value"."""
+        return {"value" if term == "nll" else term: x for term, x in values.items()}
 
-    def forward(chunks: Arrays, a: Named) -> Named:
-        return outputs(differentiable.terms(rows(chunks[0], a), names))
+    def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
+        return as_outputs(differentiable.terms(rows_of(chunks[0], arrays), terms))
 
-    def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
-        return read_rows(rows(chunks[0], a), {} if cotangent is None else {"nll": cotangent})
+    def run_kernel(
+        chunks: Arrays, arrays: NamedArrays, cotangent: mx.array | None
+    ) -> tuple[NamedArrays, Any]:
+        coefficients = {} if cotangent is None else {"nll": cotangent}
+        return statistics_and_gradient(rows_of(chunks[0], arrays), coefficients)
 
-    def finish(statistics: Named, a: Named) -> Named:
-        return outputs(terms_of(Statistics(**statistics), names, a["labels"]))
+    def finish(statistics: NamedArrays, arrays: NamedArrays) -> NamedArrays:
+        return as_outputs(terms_of(Statistics(**statistics), terms, arrays["labels"]))
 
-    slope = 2 * side.scale * math.log(side.shape[-1] + 3)  # the entropy's is the largest
-    fn = RowFunction(forward, Kernel(read, finish), [slope], targets is not None, cancels=["lse"])
-    fn, counts = fn._replace(sparse=side.sparse_share), labels != IGNORED
-    found = map_rows(fn, [side], {"labels": labels}, counts=counts, max_rows=options.max_rows)
-    logprob = None if targets is None else 0 - found["value"]
-    return TokenStats(logprob, found["lse"], found["entropy"], found["argmax"])
+    fn = RowFunction(
+        forward,
+        kernel=FusedKernel(run_kernel, finish),
+        dlogits_bounds=[float16.statistics_bound(scale, recipe.shape[-1])],
+        has_value=targets is not None,
+        needs_float32_sum=["lse"],
+        sparse_share=recipe.sparse_share,
+    )
+    outputs = map_rows(
+        fn, [recipe], {"labels": labels}, valid_rows=labels != IGNORED, max_rows=options.max_rows
+    )
+    logprob = None if targets is None else 0 - outputs["value"]  # A negation would give -0.0.
+    return TokenStats(logprob, outputs["lse"], outputs["entropy"], outputs["argmax"])
 
 
 def take(logits: mx.array, indices: mx.array) -> mx.array:
@@ -110,23 +125,25 @@ def take(logits: mx.array, indices: mx.array) -> mx.array:
         >>> values, indices = top_k(teacher_logits, 64)
         >>> loss = kl_div(take(student_logits, indices), values)
     """
-    side = _for_gathering(logits)
-    leading, shape = side.shape[:-1], arguments.array("indices", indices).shape
-    if len(shape) != len(side.shape) or any(n not in (1, m) for n, m in zip(shape, leading)):  # noqa: B905
+    recipe = _recipe_for_gathering(logits)
+    leading = recipe.shape[:-1]
+    shape = arguments.array("indices", indices).shape
+    can_broadcast = all(n in (1, size) for n, size in zip(shape, leading, strict=False))
+    if len(shape) != len(recipe.shape) or not can_broadcast:
         arguments.reject("indices", f"has shape {shape}", f"{leading} and one more axis")
     if not mx.issubdtype(indices.dtype, mx.integer):
         arguments.reject("indices", f"has dtype {indices.dtype}", "integer class indices")
-    if side.shape[-1] == 0:
-        arguments.reject("logits", f"has shape {side.shape}", "one with at least one class")
-    labels = _labels(indices, side, Options(ignore_index=None))
+    if recipe.shape[-1] == 0:
+        arguments.reject("logits", f"has shape {recipe.shape}", "one with at least one class")
+    labels = _labels(indices, recipe, Options(ignore_index=None))
 
-    def forward(chunks: Arrays, a: Named) -> Named:
-        values = _gather(side, chunks[0], mx.maximum(a["labels"], 0))  # (n, K)
-        invalid = a["labels"] == INVALID
-        return {"values": mx.where(invalid, nan_where(invalid, values.dtype), values)}
+    def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
+        values = _gather(recipe, chunks[0], mx.maximum(arrays["labels"], 0))  # (n, K)
+        is_invalid = arrays["labels"] == INVALID
+        return {"values": mx.where(is_invalid, nan_where(is_invalid, values.dtype), values)}
 
-    rows = {"labels": mx.broadcast_to(labels, (*leading, shape[-1]))}
-    return map_rows(_gathering(forward, side, shape[-1]), [side], rows)["values"]
+    per_row = {"labels": mx.broadcast_to(labels, (*leading, shape[-1]))}
+    return map_rows(_gathering_function(forward, recipe, shape[-1]), [recipe], per_row)["values"]
 
 
 def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
@@ -139,77 +156,97 @@ def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
         >>> values, indices = top_k(logits, 5)
         >>> top_5_accuracy = (indices == targets[..., None]).any(-1).mean()
     """
-    side = _for_gathering(logits)
-    classes = side.shape[-1]
-    k = arguments.integer("k", k, 1, classes)
-    # A sort of whole rows would take ten chunks of memory. The k largest classes lie in the k
-    # blocks with the largest maxima, or in the tail that fills no block.
-    size = math.isqrt(classes // k)
-    n_blocks = classes // size
+    recipe = _recipe_for_gathering(logits)
+    k = arguments.integer("k", k, 1, recipe.shape[-1])
 
-    def forward(chunks: Arrays, _: Named) -> Named:
-        z, leading = mx.stop_gradient(chunks[0]), chunks[0].shape[:-1]
-        maxima = z[..., : n_blocks * size].reshape(*leading, n_blocks, size).max(-1)
-        blocks = mx.sort(mx.argsort(-maxima, -1)[..., :k], -1).astype(mx.int32)  # (n, k)
-        inside = (blocks[..., None] * size + mx.arange(size)).reshape(*leading, k * size)
-        tail = mx.broadcast_to(mx.arange(n_blocks * size, classes), (*leading, classes % size))
-        candidates = mx.concatenate([inside, tail], -1)
-        found = mx.take_along_axis(z, candidates, -1)
-        indices = mx.take_along_axis(candidates, mx.argsort(-found, -1)[..., :k], -1)
-        values = _gather(side, chunks[0], indices)
-        has_nan = mx.isnan(mx.concatenate([maxima, found], -1)).any(-1, keepdims=True)
+    def forward(chunks: Arrays, _: NamedArrays) -> NamedArrays:
+        indices, has_nan = _top_k_indices(mx.stop_gradient(chunks[0]), k)
+        values = _gather(recipe, chunks[0], indices)  # (n, k)
         return {"values": values + nan_where(has_nan, values.dtype), "indices": indices}
 
-    found = map_rows(_gathering(forward, side, k), [side], {})
-    return found["values"], found["indices"]
+    outputs = map_rows(_gathering_function(forward, recipe, k), [recipe], {})
+    return outputs["values"], outputs["indices"]
 
 
-def _several(side: Recipe, targets: mx.array, options: Options) -> TokenStats:
-    if targets.shape[:-1] != side.shape[:-1] or not (k := targets.shape[-1]):
-        needs = f"{side.shape[:-1]}, with or without one more axis of at least one class"
+def _top_k_indices(z: mx.array, k: int) -> tuple[mx.array, mx.array]:
+    """Return the classes (..., k) of the largest logits, and whether each row (..., 1) has a NaN.
+
+    A sort of whole rows would take ten chunks of memory. But the k largest classes lie in the k
+    blocks with the largest maxima, or in the tail that fills no block.
+    """
+    *leading, classes = z.shape
+    block = math.isqrt(classes // k)
+    n_blocks = classes // block
+    maxima = z[..., : n_blocks * block].reshape(*leading, n_blocks, block).max(-1)
+    best_blocks = mx.sort(mx.argsort(-maxima, -1)[..., :k], -1).astype(mx.int32)  # (..., k)
+    in_blocks = (best_blocks[..., None] * block + mx.arange(block)).reshape(*leading, k * block)
+    in_tail = mx.broadcast_to(mx.arange(n_blocks * block, classes), (*leading, classes % block))
+
+    contenders = mx.concatenate([in_blocks, in_tail], -1)
+    their_logits = mx.take_along_axis(z, contenders, -1)
+    indices = mx.take_along_axis(contenders, mx.argsort(-their_logits, -1)[..., :k], -1)
+    has_nan = mx.isnan(mx.concatenate([maxima, their_logits], -1)).any(-1, keepdims=True)
+    return indices, has_nan
+
+
+def _stats_of_several_targets(recipe: Recipe, targets: mx.array, options: Options) -> TokenStats:
+    k = targets.shape[-1]
+    if targets.shape[:-1] != recipe.shape[:-1] or k == 0:
+        needs = f"{recipe.shape[:-1]}, with or without one more axis of at least one class"
         arguments.reject("targets", f"has shape {targets.shape}", needs)
-    ids, transform = _labels(targets, side, options), (side.scale, side.softcap)
+    labels = _labels(targets, recipe, options)  # (*leading, K)
+    scale, softcap = recipe.scale, recipe.softcap
 
-    def forward(chunks: Arrays, a: Named) -> Named:
-        return several.terms(chunks[0], a["ids"], *transform)
+    def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
+        return several.terms(chunks[0], arrays["labels"], scale, softcap)
 
-    slope = 2 * side.scale * max(math.log(side.shape[-1] + 3), k)
-    fn = RowFunction(forward, None, [slope], has_value=False, cancels=["lse"])
-    counts = several.row_labels(ids) != IGNORED
-    found = map_rows(fn, [side], {"ids": ids}, counts=counts, max_rows=options.max_rows)
-    logprob = found["logprob"]
-    if side.projections and options.max_rows is None and logprob.size:
-        # What is made of it, down to one number a row, can then take its gradient in one pass.
-        step = Step(
-            several.logprob, (side.base, Operand(ids, (*side.row[:-1], k)), *transform), side.row
-        )
-        recipe = replace(side, shape=logprob.shape).then(step, logprob.dtype)
-        recipe = replace(recipe, dtypes=side.dtypes)
-        logprob = Reduced(logprob, Reading(recipe, object(), counts.flatten()))
-    return TokenStats(logprob, found["lse"], found["entropy"], found["argmax"])
+    bound = float16.statistics_bound(scale, recipe.shape[-1], k)
+    fn = RowFunction(forward, dlogits_bounds=[bound], has_value=False, needs_float32_sum=["lse"])
+    valid_rows = several.row_labels(labels) != IGNORED
+    outputs = map_rows(
+        fn, [recipe], {"labels": labels}, valid_rows=valid_rows, max_rows=options.max_rows
+    )
 
-
-def _labels(targets: mx.array, side: Recipe, options: Options) -> mx.array:
-    shape, classes = (*targets.shape, side.shape[-1]), side.shape[-1]
-    return Objective.checked(shape, side.dtype, targets.ndim, classes, options, targets).labels
+    logprob = outputs["logprob"]
+    if recipe.projections and options.max_rows is None and logprob.size:
+        # With its recipe, a loss that is made of it can take its gradient in one pass.
+        operand = Operand(labels, (*recipe.row_shape[:-1], k))
+        step = Step(several.logprob, (recipe.base, operand, scale, softcap), recipe.row_shape)
+        of_logprob = replace(recipe, shape=logprob.shape).then(step, logprob.dtype)
+        # That step widens its own work, so it does not make the logits count as float32.
+        of_logprob = replace(of_logprob, dtypes=recipe.dtypes)
+        logprob = Reduced(logprob, Provenance(of_logprob, valid_rows.flatten()))
+    return TokenStats(logprob, outputs["lse"], outputs["entropy"], outputs["argmax"])
 
 
-def _for_gathering(logits: mx.array) -> Recipe:
+def _labels(targets: mx.array, recipe: Recipe, options: Options) -> mx.array:
+    """Check the targets, and return them with IGNORED or INVALID where they name no class."""
+    classes = recipe.shape[-1]
+    shape = (*targets.shape, classes)
+    return Objective.checked(shape, recipe.dtype, targets.ndim, classes, options, targets).labels
+
+
+def _recipe_for_gathering(logits: mx.array) -> Recipe:
     """In float32 the values are the array's own elements, so that they can serve as thresholds.
 
     In half precision a scale or cap is applied after the gather, in float32.
     """
-    side = whole_recipe("logits", logits)
-    if side.dtype.size <= 2:
-        return side
-    return side.unfused() if side.projections else Recipe.stored(handle(logits), side.settings)
+    recipe = unsharded_recipe_of("logits", logits)
+    if recipe.dtype.size <= 2:
+        return recipe
+    if recipe.projections:
+        return recipe.unfused()
+    return Recipe.of_stored(plain_array(logits), recipe.settings)
 
 
-def _gathering(forward: Callable[[Arrays, Named], Named], side: Recipe, k: int) -> RowFunction:
-    return RowFunction(forward, None, [side.scale * k], has_value=False, cancels=["values"])
+def _gathering_function(forward: Forward, recipe: Recipe, k: int) -> RowFunction:
+    bound = float16.gather_bound(recipe.scale, k)
+    return RowFunction(
+        forward, dlogits_bounds=[bound], has_value=False, needs_float32_sum=["values"]
+    )
 
 
-def _gather(side: Recipe, z: mx.array, indices: mx.array) -> mx.array:
-    """Only the gathered logits are widened, scaled and capped."""
+def _gather(recipe: Recipe, z: mx.array, indices: mx.array) -> mx.array:
+    """Gather from a chunk of the base, and widen, scale and cap only what is gathered."""
     values = mx.take_along_axis(z, mx.stop_gradient(indices), -1)
-    return transform(values.astype(accumulator(z.dtype)), side.scale, side.softcap)[0]
+    return transform(values.astype(accumulator(z.dtype)), recipe.scale, recipe.softcap)[0]

@@ -1,1 +1,1 @@
-"""Every head in one form, and its two matmuls."""
+"""Every kind of head in one form, with its matmuls for a chunk of rows."""

@@ -12,7 +12,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..compat.arithmetic import constant
-from ..compat.autodiff import Named
+from ..compat.autodiff import NamedArrays
 
 _FP4_MAGNITUDES = 0, 0.5, 1, 1.5, 2, 3, 4, 6  # of E2M1, whose fourth bit is the sign
 _FP4 = (*_FP4_MAGNITUDES, *(-x for x in _FP4_MAGNITUDES))
@@ -20,8 +20,8 @@ _FP4_PAIRS = tuple(x for high in _FP4 for low in _FP4 for x in (low, high))  # o
 _E8M0 = tuple(2.0 ** (byte - 127) for byte in range(256))
 
 
-def constants(quantization: dict[str, Any], dtype: mx.Dtype) -> Named:
-    """What `dequantize` needs beside the layer's arrays."""
+def constants(quantization: dict[str, Any], dtype: mx.Dtype) -> NamedArrays:
+    """Return what `dequantize` needs beside the layer's arrays."""
     if quantization["mode"] != "affine":
         return {"pairs": constant(_FP4_PAIRS, dtype), "powers": constant(_E8M0, dtype)}
     bits = quantization["bits"]
@@ -32,14 +32,14 @@ def constants(quantization: dict[str, Any], dtype: mx.Dtype) -> Named:
     }
 
 
-def dequantize(arrays: Named, quantization: dict[str, Any], dtype: mx.Dtype) -> mx.array:
-    """The dense weight (V, H), rounded once. `arrays` has the layer's and the `constants`."""
+def dequantize(arrays: NamedArrays, quantization: dict[str, Any], dtype: mx.Dtype) -> mx.array:
+    """Return the dense weight (V, H), rounded once. `arrays` includes the `constants`."""
     if quantization["mode"] == "affine":
         return _of_integers(arrays, quantization["bits"], dtype).flatten(1)
     return _of_floats(arrays, quantization["mode"], dtype).flatten(1)
 
 
-def _of_integers(arrays: Named, bits: int, dtype: mx.Dtype) -> mx.array:
+def _of_integers(arrays: NamedArrays, bits: int, dtype: mx.Dtype) -> mx.array:
     wide = mx.result_type(dtype, mx.float32)
     scales = arrays["scales"].astype(wide)[..., None]  # (V, groups, 1)
     biases = arrays["biases"].astype(wide)[..., None]  # (V, groups, 1)
@@ -49,8 +49,8 @@ def _of_integers(arrays: Named, bits: int, dtype: mx.Dtype) -> mx.array:
     return (codes.astype(wide) * scales + biases).astype(dtype)
 
 
-def _of_floats(arrays: Named, mode: str, dtype: mx.Dtype) -> mx.array:
-    """The products have so few bits that half precision holds them."""
+def _of_floats(arrays: NamedArrays, mode: str, dtype: mx.Dtype) -> mx.array:
+    """Decode a floating-point mode. Its products have so few bits that half precision holds them."""
     codes, scales = arrays["weight"].view(mx.uint8), arrays["scales"][..., None]
     if mode == "mxfp8":
         levels = mx.from_fp8(codes, dtype)
@@ -61,12 +61,12 @@ def _of_floats(arrays: Named, mode: str, dtype: mx.Dtype) -> mx.array:
 
 
 def _word_bits(bits: int) -> int:
-    """The length of a run of whole bytes that holds whole codes."""
+    """Return the length of a run of whole bytes that holds whole codes."""
     return 32 if 32 % bits == 0 else math.lcm(bits, 8)
 
 
 def _words(packed: mx.array, bits: int, word_dtype: mx.Dtype) -> mx.array:
-    """Each such run as an integer, with its first code in the lowest bits."""
+    """Return each such run as an integer, with its first code in the lowest bits."""
     n_bytes = _word_bits(bits) // 8
     if n_bytes == word_dtype.size:
         return packed

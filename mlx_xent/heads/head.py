@@ -1,9 +1,9 @@
 """Every supported head in one form, with its forward and backward for a chunk of rows.
 
-logits = gain * (x @ weight.T + dropped @ first @ up) + bias
+logits = gain * (x @ weight.T + x_dropped @ down @ up) + bias
 
 x (n, H)    weight (V, H), or packed with scales and biases    bias (V,)
-LoRA has first (H, r) and up (r, V). dropped (n, H) is x after its dropout, if it has any.
+LoRA has down (H, r) and up (r, V). x_dropped (n, H) is x after its dropout, if it has any.
 DoRA has gain = magnitude / norms (V,), where the norms are constants.
 """
 
@@ -14,21 +14,24 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.autodiff import Named
-from ..compat.pacing import ALL, Pacer
-from . import sparse
+from ..compat.autodiff import NamedArrays
+from ..compat.pacing import Pacer, Wait
+from . import float16, sparse
+from .float16 import largest, sum_over_rows
 from .weight import Weight
 
-PER_ROW = ("x", "dropped")
-FLOAT16_ROOM = 2.0**15  # half of its range
+PER_ROW = ("x", "x_dropped")  # the names of the arrays that have a row for each row of logits
+_OF_WEIGHT = ("weight", "scales", "biases")
 
 
 @dataclass(frozen=True)
 class Head:
-    arrays: Named
+    """A head's parameters, together with the hidden states that it is to project."""
+
+    arrays: NamedArrays  # by the names in the formula above
     quantization: dict[str, Any] | None = None  # group_size, bits and mode
-    trained: Collection[str] = ()
-    ready: Weight | None = None  # for one pass
+    trainable: Collection[str] = ()  # the names of the parameters that are not frozen
+    prepared_weight: Weight | None = None  # from `prepared_for_pass`
 
     @property
     def classes(self) -> int:
@@ -36,140 +39,138 @@ class Head:
 
     @cached_property
     def dtype(self) -> mx.Dtype:
-        """That of the logits."""
-        return mx.result_type(*(self.arrays[n] for n in ("x", "bias") if n in self.arrays))
+        """The dtype of the logits."""
+        return mx.result_type(*(self.arrays[name] for name in ("x", "bias") if name in self.arrays))
 
     @property
-    def per_row(self) -> Named:
+    def per_row(self) -> NamedArrays:
         return {name: self.arrays[name] for name in PER_ROW if name in self.arrays}
 
     @property
     def weight(self) -> Weight:
-        if self.ready is not None:
-            return self.ready
-        arrays = {k: self.arrays[k] for k in ("weight", "scales", "biases") if k in self.arrays}
+        if self.prepared_weight is not None:
+            return self.prepared_weight
+        arrays = {name: self.arrays[name] for name in _OF_WEIGHT if name in self.arrays}
         return Weight(arrays, self.quantization, self.arrays["x"].dtype)
 
     @property
+    def main_parameter(self) -> str:
+        """The name of the array whose gradient takes a matmul of the weight's full size."""
+        return "scales" if self.quantization else "weight"
+
+    @property
     def is_dequantized(self) -> bool:
-        """For this pass, whole or by blocks."""
-        return bool(self.quantization and (self.weight.block or not self.weight.quantization))
+        """Whether this pass multiplies by a dense copy of a quantized weight, whole or by blocks."""
+        if self.quantization is None:
+            return False
+        return self.weight.quantization is None or self.weight.block_classes is not None
 
-    def for_pass(self, chunk_rows: int, chunk_bytes: int, pacer: Pacer) -> "Head":
-        ready = self.weight.for_pass(self.arrays["x"], chunk_rows, chunk_bytes, pacer)
-        return Head(self.arrays, self.quantization, self.trained, ready)
+    def prepared_for_pass(self, chunk_rows: int, chunk_bytes: int, pacer: Pacer) -> "Head":
+        """Return the same head, with a quantized weight dequantized if that pays for its rows."""
+        weight = self.weight.prepared_for_pass(self.arrays["x"], chunk_rows, chunk_bytes, pacer)
+        return Head(self.arrays, self.quantization, self.trainable, weight)
 
-    def updated(self, arrays: Named) -> "Head":
-        return Head(self.arrays | arrays, self.quantization, self.trained, self.ready)
+    def with_arrays(self, arrays: NamedArrays) -> "Head":
+        """Return the same head, with these arrays in place of those of their names."""
+        return Head(self.arrays | arrays, self.quantization, self.trainable, self.prepared_weight)
 
-    def rows(self, pick: Callable[[mx.array], mx.array]) -> "Head":
-        return self.updated({name: pick(x) for name, x in self.per_row.items()})
+    def with_rows(self, select: Callable[[mx.array], mx.array]) -> "Head":
+        """Return the same head, for the rows that `select` takes from an array."""
+        return self.with_arrays({name: select(x) for name, x in self.per_row.items()})
+
+    def with_dora_norms(self, max_bytes: int | None) -> "Head":
+        """Add the norm of each row of DoRA's adapted weight, a block of classes at a time."""
+        if "magnitude" not in self.arrays:
+            return self
+        names = [*self.weight.arrays, "down", "up"]
+        arrays = {name: mx.stop_gradient(self.arrays[name]) for name in names}
+        bytes_per_class = 4 * 4 * len(arrays["down"])  # A block takes four float32 arrays.
+        block = max(max_bytes // bytes_per_class, 1) if max_bytes else self.classes
+
+        pacer = Pacer()
+        norms: list[mx.array] = []
+        for start in range(0, self.classes, block):
+            classes = slice(start, start + block)
+            arrays = pacer.after(arrays, norms[-1:], Wait.FOR_THIS_WORK)
+            base = self.with_arrays(arrays).weight.of_classes(classes).dense()  # (block, H)
+            adapted = base + arrays["up"][:, classes].T @ arrays["down"].T
+            norms.append(mx.linalg.norm(adapted, axis=1))
+        return self.with_arrays({"norms": mx.concatenate(norms)})
+
+    def logits(self) -> mx.array:
+        """Return the logits (n, V)."""
+        return self.forward()[0]
 
     def forward(self) -> tuple[mx.array, mx.array]:
-        """The logits (n, V), and the product that the gain multiplies."""
-        a, x = self.arrays, self.arrays["x"]
-        bias = a.get("bias")
-        if bias is not None and bias.dtype == x.dtype and not (self.quantization or "norms" in a):
-            product, bias = mx.addmm(bias, x, a["weight"].T), None  # rounds once, as nn.Linear
+        """Return the logits (n, V), and the product (n, V) that DoRA's gain multiplies."""
+        arrays = self.arrays
+        x = arrays["x"]
+        bias = arrays.get("bias")
+        is_dora = "norms" in arrays
+        if bias is not None and bias.dtype == x.dtype and not self.quantization and not is_dora:
+            product = mx.addmm(bias, x, arrays["weight"].T)  # This rounds once, as nn.Linear does.
+            bias = None
         else:
-            product = self.weight.times(x, transpose=True)
-        if "up" in a:
-            product = mx.addmm(product, self._down().astype(x.dtype), a["up"].astype(x.dtype))
-        logits = product * self._gain().astype(x.dtype) if "norms" in a else product
+            product = self.weight.matmul(x, transpose=True)
+        if "up" in arrays:
+            low_rank = self._low_rank().astype(x.dtype)  # (n, r)
+            product = mx.addmm(product, low_rank, arrays["up"].astype(x.dtype))
+        logits = product * self._gain().astype(x.dtype) if is_dora else product
         return logits if bias is None else logits + bias, product
 
     def backward(
-        self, product: mx.array, dlogits: mx.array, wanted: Collection[str], share: float | None
-    ) -> tuple[Named, mx.array]:
-        """This chunk's part of the gradients but `dense`'s, and the product's gradient.
+        self,
+        product: mx.array,
+        dlogits: mx.array,
+        wanted: Collection[str],
+        sparse_share: float | None,
+    ) -> tuple[NamedArrays, mx.array]:
+        """Return this chunk's part of the wanted gradients, and the product's gradient (n, V).
 
-        With a `share` of the classes, that of x is sparse.
+        The gradient of `main_parameter` is left to loop/weight_sum.py, which needs the latter.
+        With a `sparse_share` of the classes, the gradient of x is approximate.
         """
-        a, x, grads, ones = self.arrays, self.arrays["x"], {}, mx.ones((len(dlogits), 1))
+        arrays = self.arrays
+        x = arrays["x"]
+        ones = mx.ones((len(dlogits), 1))
+        grads = {}
         if "bias" in wanted:
             grads["bias"] = sum_over_rows(dlogits, ones)[:, 0]
         dz = dlogits.astype(x.dtype)  # (n, V)
         if "magnitude" in wanted:
-            unit = 2 * power_of_two(mx.maximum(largest(product), 1))
-            scaled = dz * (product * (1 / unit).astype(x.dtype))
-            grads["magnitude"] = sum_over_rows(scaled, ones)[:, 0] * unit / a["norms"]
+            unit = float16.unit_above(mx.maximum(largest(product), 1))
+            dgain = dz * (product * (1 / unit).astype(x.dtype))  # (n, V)
+            grads["magnitude"] = sum_over_rows(dgain, ones)[:, 0] * unit / arrays["norms"]
 
-        dproduct = dz * self._gain().astype(x.dtype) if "norms" in a else dz
+        dproduct = dz * self._gain().astype(x.dtype) if "norms" in arrays else dz
         if "x" in wanted:
-            grads["x"] = sparse.times(dproduct, self.weight, share or 1)  # (n, H)
-        if "up" in wanted:
-            grads["up"] = sum_over_rows(dproduct, self._down()).T
-        if "up" in a:
-            # An adapter starts near 0, below float16's range.
-            unit = 2 * power_of_two(largest(a["up"]))
-            ddown = (dproduct @ (a["up"] / unit).astype(x.dtype).T) * unit  # (n, r)
-            name = "dropped" if "dropped" in a else "x"
-            if "first" in wanted:
-                grads["first"] = a[name].T @ ddown
-            if name in wanted:
-                grads[name] = (grads.get(name, 0) + ddown @ a["first"].T).astype(x.dtype)
+            grads["x"] = sparse.matmul(dproduct, self.weight, sparse_share or 1)  # (n, H)
+        if "up" in arrays:
+            self._add_adapter_gradients(grads, dproduct, wanted)
         if "biases" in wanted:
-            groups = mx.unflatten(x.astype(mx.float32), 1, (a["biases"].shape[1], -1))
+            groups = mx.unflatten(x.astype(mx.float32), 1, (arrays["biases"].shape[1], -1))
             grads["biases"] = sum_over_rows(dproduct, groups.sum(-1))  # (V, groups)
         return grads, dproduct
 
-    @property
-    def dense(self) -> str:
-        """The array whose gradient takes a matmul of the weight's full size."""
-        return "scales" if self.quantization else "weight"
+    def _add_adapter_gradients(
+        self, grads: NamedArrays, dproduct: mx.array, wanted: Collection[str]
+    ) -> None:
+        arrays = self.arrays
+        dtype = arrays["x"].dtype
+        if "up" in wanted:
+            grads["up"] = sum_over_rows(dproduct, self._low_rank()).T  # (r, V)
+        unit = float16.unit_above(largest(arrays["up"]))  # `up` starts near 0, below its range.
+        dlow_rank = (dproduct @ (arrays["up"] / unit).astype(dtype).T) * unit  # (n, r)
+        input_name = "x_dropped" if "x_dropped" in arrays else "x"
+        if "down" in wanted:
+            grads["down"] = arrays[input_name].T @ dlow_rank  # (H, r)
+        if input_name in wanted:
+            dinput = dlow_rank @ arrays["down"].T  # (n, H)
+            grads[input_name] = (grads.get(input_name, 0) + dinput).astype(dtype)
 
-    def with_norms(self, max_bytes: int | None) -> "Head":
-        """With DoRA's: that of each row of the adapted weight, a block of classes at a time."""
-        if "magnitude" not in self.arrays:
-            return self
-        names = *self.weight.arrays, "first", "up"
-        a = {name: mx.stop_gradient(self.arrays[name]) for name in names}
-        # A block takes four float32 arrays.
-        block = max(max_bytes // (16 * len(a["first"])), 1) if max_bytes else self.classes
-        pacer, norms = Pacer(), list[mx.array]()
-        for start in range(0, self.classes, block):
-            a, classes = pacer.after(a, norms[-1:], ALL), slice(start, start + block)
-            weight = self.updated(a).weight.of(classes).dense()
-            norms.append(mx.linalg.norm(weight + a["up"][:, classes].T @ a["first"].T, axis=1))
-        return self.updated({"norms": mx.concatenate(norms)})
-
-    def amplification(self) -> mx.array:
-        """A bound on any element of `backward`'s per-row results, for `sum(abs(dlogits)) = 1`."""
-        a, q = self.arrays, self.quantization
-        if q is None:
-            bound = largest(a["weight"])
-        elif "biases" in a:
-            bound = largest(a["biases"]) + largest(a["scales"]) * 2 ** q["bits"]
-        else:  # ones get a code within a factor of 2 of the largest
-            codes = mx.quantize(mx.ones((1, 32)), **q)[0]
-            top = mx.broadcast_to(a["scales"].max(), (1, 32 // q["group_size"]))
-            bound = 2 * largest(mx.dequantize(codes, top, **q, dtype=mx.float32))
-        if "up" in a:
-            bound += largest(a["up"]) * largest(a["first"]) * len(a["up"])
-        return mx.maximum(bound, 1) * (mx.maximum(largest(self._gain()), 1) if "norms" in a else 1)
-
-    def _down(self) -> mx.array:
-        return self.arrays.get("dropped", self.arrays["x"]) @ self.arrays["first"]
+    def _low_rank(self) -> mx.array:
+        """Return the adapter's bottleneck (n, r)."""
+        return self.arrays.get("x_dropped", self.arrays["x"]) @ self.arrays["down"]
 
     def _gain(self) -> mx.array:
         return self.arrays["magnitude"] / self.arrays["norms"]
-
-
-def largest(x: mx.array) -> mx.array:
-    """`abs(x).max()` in float32, without a copy of `x`."""
-    return mx.maximum(x.max(), -x.min()).astype(mx.float32) if x.size else mx.array(0.0)
-
-
-def power_of_two(x: mx.array) -> mx.array:
-    """The largest one up to a float32 `x`, within 2**±60. Scaling by it rounds nothing."""
-    return (mx.clip(x, 2.0**-60, 2.0**60).view(mx.int32) & 0x7F800000).view(mx.float32)
-
-
-def sum_over_rows(dz: mx.array, x: mx.array) -> mx.array:
-    """`dz.T @ x`, in at least float32. A matmul sums in float32, unlike mx.sum on the CPU."""
-    if dz.dtype != mx.float16:
-        return (dz.T @ x.astype(dz.dtype)).astype(mx.result_type(dz.dtype, mx.float32))
-    # Scale each column of x so that the result just fits float16.
-    bound = mx.maximum(largest(dz), 1) * mx.abs(x).astype(mx.float32).sum(0)  # (columns,)
-    scale = power_of_two(FLOAT16_ROOM / bound)
-    return (dz.T @ (x * scale).astype(mx.float16)) / scale

@@ -1,7 +1,7 @@
-"""A sparse gradient of the hidden states, for a fraction of its matmul.
+"""An approximate gradient of the hidden states, for a fraction of its matmul.
 
 Once a model has learned, nearly all of a chunk's gradient lies in few classes. Those are taken
-exactly. Each of the others stands in with their mean row of the weight, so that their sum counts.
+exactly. The others share one mean row of the weight, so that their sum still counts.
 """
 
 import math
@@ -9,31 +9,37 @@ import math
 import mlx.core as mx
 
 from ..compat.arithmetic import ceildiv
+from .float16 import MEAN_SCALE
 from .weight import Weight
 
-_ALIGNED = 1024  # from this many classes on, whole tiles of 64 are kept
-_MAX_ROWS = 512  # that share their classes. The error grows with them.
-_MEAN_SCALE = 256  # the weights of the mean add up to this, which float16 can hold
+_TILE = 64
+_MIN_TILED_CLASSES = 1024  # From this many exact classes on, they are rounded up to whole tiles.
+_MAX_GROUP_ROWS = 512  # The rows of a group share their exact classes. The error grows with them.
 
 
-def times(dz: mx.array, weight: Weight, share: float) -> mx.array:
-    """About `dz @ weight` (n, H), with that share of the classes of dz (n, V) taken exactly."""
-    n, classes = dz.shape
-    k = math.ceil(share * classes)
-    k = k if k < _ALIGNED else 64 * ceildiv(k, 64)
-    if k >= classes or not n:
-        return weight.times(dz, transpose=False)
-    rows = ceildiv(n, ceildiv(n, _MAX_ROWS))
-    return mx.concatenate([_times(dz[i : i + rows], weight, k) for i in range(0, n, rows)])
+def matmul(dz: mx.array, weight: Weight, share: float) -> mx.array:
+    """Return about `dz @ weight` (n, H), with this share of the classes of dz (n, V) exact."""
+    n_rows, classes = dz.shape
+    n_exact = math.ceil(share * classes)
+    if n_exact >= _MIN_TILED_CLASSES:
+        n_exact = _TILE * ceildiv(n_exact, _TILE)
+    if n_exact >= classes or not n_rows:
+        return weight.matmul(dz, transpose=False)
+    group_rows = ceildiv(n_rows, ceildiv(n_rows, _MAX_GROUP_ROWS))
+    groups = [dz[start : start + group_rows] for start in range(0, n_rows, group_rows)]
+    return mx.concatenate([_matmul_of_group(group, weight, n_exact) for group in groups])
 
 
-def _times(dz: mx.array, weight: Weight, k: int) -> mx.array:
-    size = mx.maximum(dz.max(0), -dz.min(0)).astype(mx.float32)  # (V,), without a copy of dz
-    kept = mx.sort(mx.argpartition(-size, k - 1)[:k])  # (k,)
-    is_rest = mx.ones(len(weight)).at[kept].add(-1)  # (V,)
-    size = size * is_rest
-    shares = size * (_MEAN_SCALE / mx.maximum(size.sum(), 1e-30))
-    mean = weight.times(shares.astype(dz.dtype)[None], transpose=False) / _MEAN_SCALE  # (1, H)
-    rest = dz @ is_rest.astype(dz.dtype)[:, None]  # (n, 1); a matmul sums in float32
-    exact = weight.of(kept).times(mx.take_along_axis(dz, kept[None], axis=1), transpose=False)
-    return exact + rest * mean
+def _matmul_of_group(dz: mx.array, weight: Weight, n_exact: int) -> mx.array:
+    # This is abs(dz).max(0), without a copy of dz.
+    magnitudes = mx.maximum(dz.max(0), -dz.min(0)).astype(mx.float32)  # (V,)
+    exact_classes = mx.sort(mx.argpartition(-magnitudes, n_exact - 1)[:n_exact])  # (k,)
+    exact_dz = mx.take_along_axis(dz, exact_classes[None], axis=1)  # (n, k)
+    exact = weight.of_classes(exact_classes).matmul(exact_dz, transpose=False)  # (n, H)
+
+    is_rest = mx.ones(len(weight)).at[exact_classes].add(-1)  # (V,)
+    magnitudes = magnitudes * is_rest
+    shares = magnitudes * (MEAN_SCALE / mx.maximum(magnitudes.sum(), 1e-30))  # (V,)
+    mean_row = weight.matmul(shares.astype(dz.dtype)[None], transpose=False) / MEAN_SCALE  # (1, H)
+    rest = dz @ is_rest.astype(dz.dtype)[:, None]  # (n, 1), and a matmul sums it in float32
+    return exact + rest * mean_row

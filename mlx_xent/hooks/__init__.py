@@ -1,1 +1,1 @@
-"""All that replaces a name in MLX. Importing it replaces none."""
+"""Everything that replaces a name in MLX. Importing this package replaces none."""

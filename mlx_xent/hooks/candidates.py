@@ -1,10 +1,12 @@
-"""Outputs of layers that may turn out to be a model's logits.
+"""How `lm.logits` finds the head of any model, with no table of architectures.
 
-Which layer is the head shows only when the model returns. So each one's output notes what is done
-to it, which is cheap, and only those that come back are made again as a `Logits`.
+Which layer is the head shows only when the model returns. So each layer's output is a `Candidate`:
+the real array, which records the ops that are done to it. That is cheap. Only for the candidates
+that the model returns are those steps replayed, on a `Logits` of their layer.
 """
 
 import copy
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -14,138 +16,182 @@ from typing import Any
 import mlx.core as mx
 
 from .. import arguments
-from ..compat.objects import IN_PLACE, Subclass, handle, is_evaluated
-from ..heads import modules
-from ..logits.array import METHODS, Logits, has_head, is_like
-from ..logits.recipe import MAX_STEPS
+from ..compat.arrays import IN_PLACE_OPERATORS, ArraySubclass, plain_array
+from ..compat.graph_state import is_evaluated
+from ..heads import layers
+from ..logits.array import Logits, has_head, recipe_of_call
+from ..logits.dispatch import METHOD_NAMES
+from ..logits.settings import Settings
+from ..loop.head_call import HeadCall
+from ..steps import MAX_STEPS, Node, Step, replay
 
-Seen = list["weakref.ref[Candidate]"]  # those of one call of a model
-
-
-@dataclass(eq=False, slots=True)
-class Trace:
-    """`fn(*args, **options)`, where an argument may be another trace."""
-
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    options: dict[str, Any]
-    seen: Seen
-    root: mx.array  # the layer's output
-    depth: int = 0
-
-    def replay(self, known: dict["Trace", Any]) -> Any:
-        if self not in known:
-            args = [x.replay(known) if isinstance(x, Trace) else x for x in self.args]
-            known[self] = self.fn(*args, **self.options)
-        return known[self]
+Function = Callable[..., Any]
 
 
-class Candidate(Subclass):
-    trace: Trace | None = None
+@dataclass(eq=False)
+class LayerOutput(Node):
+    """The leaf from which a candidate's steps start."""
 
-    def __init__(self, x: mx.array, trace: Trace) -> None:
-        super().__init__(x)
-        self.trace = trace
-        trace.seen.append(weakref.ref(self))
-
-    def made_again(self, known: dict[Trace, Any]) -> mx.array:
-        """As a `Logits`, unless the model has evaluated it and so may have written to it."""
-        if self.trace is None or is_evaluated(self.trace.root):
-            return handle(self)
-        again = self.trace.replay(known)
-        return again if has_head(again) and is_like(again, self) else handle(self)
+    array: mx.array
+    as_logits: Callable[[], Logits]
+    candidates: list["weakref.ref[Candidate]"]  # all those of this call of the model
 
 
-class Call:
-    """One of a model, in which every layer with at least `narrowest` outputs gives a candidate."""
+class Candidate(ArraySubclass):
+    """An array that may turn out to be the model's logits.
 
-    def __init__(self, is_training: bool, narrowest: int, options: dict[str, Any]) -> None:
-        self.widths, self.seen = range(narrowest, sys.maxsize), Seen()
-        self.precompute, self.options = "hidden" if is_training else None, options
-        self.shard_width: int | None = None  # of the last layer, if that is split over ranks
+    Attributes:
+        node: The recorded graph that makes it from `origin`, or None if it is not followed.
+    """
 
-    def of_layer(self, y: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
-        is_shard = arguments.group(modules.own_group(snapshot)) is not None
-        self.shard_width = y.shape[-1] if is_shard else None
-        args = y, layer, snapshot, hidden
-        return Candidate(y, Trace(Logits.of_call, args, self.options, self.seen, y))
+    node: Node | None = None
+    origin: LayerOutput | None = None
 
-    def of_matmul(self, y: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:
-        options = self.options | {"precompute": self.precompute}
-        return Candidate(y, Trace(_of_matmul, (hidden, matrix), options, self.seen, y))
+    def __init__(self, array: mx.array, node: Node, origin: LayerOutput) -> None:
+        super().__init__(array)
+        self.node = node
+        self.origin = origin
+        origin.candidates.append(weakref.ref(self))
+
+    def as_logits(self, replayed: dict[Node, Any]) -> mx.array:
+        """Return it as a `Logits` if its steps give one, and else as a plain array.
+
+        `replayed` is shared by all results of one call, so that they share their head too.
+        """
+        if self.node is None or self.origin is None:
+            return plain_array(self)
+        if is_evaluated(self.origin.array):  # The model may have written to it.
+            return plain_array(self)
+        if self.origin not in replayed:
+            replayed[self.origin] = self.origin.as_logits()
+        logits = replay(self.node, replayed)
+        is_same_kind = has_head(logits) and (logits.shape, logits.dtype) == (self.shape, self.dtype)
+        return logits if is_same_kind else plain_array(self)
+
+
+class CandidateFinder:
+    """The finder for one call of a model. Every layer that is wide enough gives a candidate.
+
+    Attributes:
+        shard_width: The width of the last layer, if that is split over ranks.
+    """
+
+    def __init__(self, min_width: int, is_training: bool, settings: Settings) -> None:
+        self.widths = range(min_width, sys.maxsize)
+        self.shard_width: int | None = None
+        self._is_training = is_training
+        self._settings = settings
+        self._candidates: list[weakref.ref[Candidate]] = []
+
+    def on_layer(self, output: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
+        group = arguments.group(layers.group_of(snapshot))
+        self.shard_width = None if group is None else output.shape[-1]
+
+        def as_logits() -> Logits:
+            head = layers.take_apart(hidden, snapshot, None)
+            call = HeadCall.create(head, hidden, layer, getattr(snapshot, "training", False))
+            settings = self._settings._replace(group=group)
+            return Logits.from_recipe(recipe_of_call(call, settings, output))
+
+        return self._candidate(output, as_logits)
+
+    def on_matmul(self, output: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:
+        def as_logits() -> Logits:
+            settings = self._settings._replace(precompute="hidden" if self._is_training else None)
+            return Logits(hidden, matrix.T, **settings.given())
+
+        return self._candidate(output, as_logits)
 
     def forget(self) -> None:
-        for reference in self.seen:
-            if (candidate := reference()) is not None:
-                candidate.trace = None
+        """Make plain arrays, in effect, of the candidates that outlive the call, as in a cache."""
+        for reference in self._candidates:
+            candidate = reference()
+            if candidate is not None:
+                candidate.node = candidate.origin = None
+
+    def _candidate(self, output: mx.array, as_logits: Callable[[], Logits]) -> Candidate:
+        origin = LayerOutput(output, as_logits, self._candidates)
+        return Candidate(output, origin, origin)
 
 
-def _of_matmul(hidden: mx.array, matrix: mx.array, **options: Any) -> Logits:
-    return Logits(hidden, matrix.T, **options)
+def record_op(fn: Function, real: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Return `real`, which is `fn(*args, **options)`, as a candidate if one of `args` is."""
+    if isinstance(real, list):  # It is the parts of a split.
+        return [
+            record_op(functools.partial(_part_of, fn, i), part, args, options)
+            for i, part in enumerate(real)
+        ]
+    recorded = _record_step(fn, real, args, options)
+    return real if recorded is None else Candidate(real, *recorded)
 
 
-def followed(fn: Callable[..., Any], real: Any, args: tuple[Any, ...], options: Any) -> Any:
-    """`real`, which is what `fn` gives, as a candidate if one of `args` made it."""
-    if isinstance(real, list):  # of a split
-        parts = (lambda *xs, i=i, **kw: fn(*xs, **kw)[i] for i in range(len(real)))
-        return [followed(part, x, args, options) for part, x in zip(parts, real, strict=True)]
-    trace = _trace(fn, real, args, options)
-    return real if trace is None else Candidate(real, trace)
+def _part_of(fn: Function, index: int, *args: Any, **options: Any) -> mx.array:
+    return fn(*args, **options)[index]
 
 
-def _trace(fn: Callable[..., Any], real: Any, args: tuple[Any, ...], options: Any) -> Trace | None:
-    traced = [x for x in args if isinstance(x, Candidate) and x.trace]
-    if not traced or not isinstance(real, mx.array):
+def _record_step(
+    fn: Function, real: Any, args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[Step, LayerOutput] | None:
+    """Return the step and its origin, or None if the result is not worth following."""
+    candidates = [x for x in args if isinstance(x, Candidate) and x.node is not None]
+    if not candidates or not isinstance(real, mx.array):
         return None
-    last = max(traced, key=lambda x: x.size).trace
-    assert last is not None
-    root, depth, kept = last.root, last.depth + 1, []
+    origin = max(candidates, key=lambda x: x.size).origin
+    assert origin is not None
+
+    step_args = []
     for x in args:
-        if isinstance(x, Candidate) and x.trace and x.trace.root is root:
-            kept.append(x.trace)
-            depth = max(depth, x.trace.depth + 1)
+        if isinstance(x, Candidate) and x.node is not None and x.origin is origin:
+            step_args.append(x.node)
         elif isinstance(x, mx.array) and x.shape == real.shape and real.ndim > 1:
-            return None  # there is nothing to save, and this ends the residual stream's chain
+            return None  # There would be nothing to save, and this ends a residual stream's chain.
         else:
-            kept.append(_kept(x))
-    if depth > MAX_STEPS:
-        return None
-    return Trace(fn, tuple(kept), {k: _kept(x) for k, x in options.items()}, last.seen, root, depth)
+            step_args.append(_frozen(x))
+    frozen_options = {name: _frozen(x) for name, x in options.items()}
+    step = Step(fn, tuple(step_args), options=frozen_options)
+    return (step, origin) if step.depth <= MAX_STEPS else None
 
 
-def _kept(x: Any) -> Any:
-    """An argument that later edits do not reach."""
+def _frozen(x: Any) -> Any:
+    """Return an argument that later edits do not reach."""
     if type(x) in (tuple, list):
-        return type(x)(map(_kept, x))
-    return handle(x) if isinstance(x, mx.array) else copy.copy(x) if hasattr(x, "__array__") else x
+        return type(x)(map(_frozen, x))
+    if isinstance(x, mx.array):
+        return plain_array(x)
+    return copy.copy(x) if hasattr(x, "__array__") else x
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str) -> Function:
     op = getattr(mx.array, name)
 
-    def again(x: mx.array, *args: Any, **options: Any) -> Any:
+    def on_replay(x: mx.array, *args: Any, **options: Any) -> Any:
         return getattr(x, name)(*args, **options)
 
-    return lambda *args, **options: followed(again, op(*args, **options), args, options)
+    def method(*args: Any, **options: Any) -> Any:
+        return record_op(on_replay, op(*args, **options), args, options)
+
+    return method
 
 
-def _in_place(name: str) -> Callable[..., Any]:
+def _in_place_method(name: str) -> Function:
     op = getattr(mx.array, name)
 
-    def again(x: mx.array, *args: Any) -> mx.array:
-        getattr(x := copy.copy(x), name)(*args)
-        return x
+    def on_replay(x: mx.array, *args: Any) -> mx.array:
+        edited = copy.copy(x)  # Other steps may still use `x`.
+        getattr(edited, name)(*args)
+        return edited
 
     def method(self: Candidate, *args: Any) -> Any:
-        trace = self.trace and _trace(again, self, (self, *args), {})
+        recorded = None if self.node is None else _record_step(on_replay, self, (self, *args), {})
         result = op(self, *args)
-        self.trace = trace if result is not NotImplemented else self.trace
+        if result is not NotImplemented:
+            self.node, self.origin = recorded or (None, None)
         return result
 
     return method
 
 
-for _name in METHODS:
+for _name in METHOD_NAMES:
     setattr(Candidate, _name, _method(_name))
-for _name in *IN_PLACE, "__setitem__":
-    setattr(Candidate, _name, _in_place(_name))
+for _name in *IN_PLACE_OPERATORS, "__setitem__":
+    setattr(Candidate, _name, _in_place_method(_name))

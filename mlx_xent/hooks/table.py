@@ -1,109 +1,141 @@
-"""The one table of hooks, and putting it in place for as long as anyone needs it."""
+"""The one table of hooks, and keeping each in place for as long as any client needs it."""
 
 import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..compat.objects import TRANSFORMED, Subclass, is_mlxs
-from ..heads import modules
-from ..heads.modules import ORIGINALS
-from ..logits import array, ops
-from . import layers, shortcuts, transforms
-from .candidates import Candidate, followed
+from ..compat.arrays import ArraySubclass
+from ..compat.functions import TRANSFORMED_TYPE, is_mlx_function
+from ..heads import layers
+from ..heads.layers import ORIGINALS
+from ..logits import dispatch, ops
+from . import layer_hooks, transform_hooks
+from .candidates import Candidate, record_op
 
 Function = Callable[..., Any]
+# It takes a name and the function that it has now, and returns the hook.
+MakeHook = Callable[[str, Function], Function]
 
-# The users of the hooks, but for the calls of `lm.logits`: `enable`, and its search for heads.
-PROCESS, SEARCH = "process", "search"
+# `enable()` is two clients, since it stops searching for heads while a model generates. Each call
+# of `lm.logits` is one more.
+ENABLE = "enable"
+HEAD_SEARCH = "head search"
 
+# These are the known ops that are functions. ops.py has a rule for each.
 _FUNCTIONS = [(mx, name) for name in ops.RULES if name in vars(mx)]
 _FUNCTIONS += [(mx.fast, "cross_entropy"), (nn.losses, "cross_entropy"), (nn, "log_softmax")]
 
-_lock, _users = threading.RLock(), set[object]()
-_replaced: dict[tuple[Any, str], Function] = {}
+_lock = threading.RLock()
+_clients: set[object] = set()
+_replaced: dict[tuple[Any, str], Function] = {}  # what each hooked name was before
 
 
-def set_hooks(user: object, wanted: bool) -> None:
-    """A name that somebody else has replaced in the meantime is left to them."""
+class _Entry(NamedTuple):
+    owner: Any  # a module or a class
+    name: str
+    make_hook: MakeHook
+    is_needed: bool
+
+
+def set_hooks(client: object, is_needed: bool) -> None:
+    """Add or remove a client, and bring every name into line.
+
+    A name that somebody else has replaced in the meantime is left to them.
+    """
     with _lock:
-        had_process = PROCESS in _users
-        _users.add(user) if wanted else _users.discard(user)
-        if user is PROCESS and not wanted:
-            _rebind(ORIGINALS)
-        elif not _users and not _replaced:
+        was_enabled = ENABLE in _clients
+        if is_needed:
+            _clients.add(client)
+        else:
+            _clients.discard(client)
+        if client is ENABLE and not is_needed:
+            _rebind_imported_names(ORIGINALS)
+        elif not _clients and not _replaced:
             return
-        for owner, name, make, is_on in _table():
-            current = vars(owner)[name]
-            if not is_on:
-                if current in ORIGINALS:
-                    setattr(owner, name, ORIGINALS[current])
-                _replaced.pop((owner, name), None)
-            elif current in ORIGINALS:
-                if (hook := _hook(make, name, ORIGINALS[current])) is not current:
-                    setattr(owner, name, hook)
-            elif _can_hook(owner, name, make, current):
-                _replaced[owner, name] = current
-                setattr(owner, name, _hook(make, name, current))
-        if PROCESS in _users and not had_process:
-            _rebind({original: hook for hook, original in ORIGINALS.items() if is_mlxs(original)})
+        for entry in _table():
+            _update(entry)
+        if ENABLE in _clients and not was_enabled:
+            hooks = {old: hook for hook, old in ORIGINALS.items() if is_mlx_function(old)}
+            _rebind_imported_names(hooks)
 
 
-def _table() -> Iterator[tuple[Any, str, Function, bool]]:
-    """The owner of each name, what makes a hook of its value, and whether anyone needs that."""
-    by_any, by_search, by_process = bool(_users), bool(_users - {PROCESS}), PROCESS in _users
-    yield from ((cls, name, layers.layer, by_search) for cls, name in modules.methods())
-    yield mx.array, "__matmul__", layers.matmul, by_search
-    yield mx, "matmul", layers.matmul, by_any
-    yield from ((owner, name, _function, by_any) for owner, name in _FUNCTIONS)
-    yield TRANSFORMED, "__call__", transforms.call if by_search else shortcuts.call, by_any
-    yield from ((mx, name, transforms.transform, by_process) for name in transforms.NAMES)
-    yield nn.Module, "update", transforms.update, by_process
-    yield nn.Embedding, "__call__", layers.embedding, by_process
-    yield nn.QuantizedEmbedding, "__call__", layers.embedding, by_process
+def _table() -> Iterator[_Entry]:
+    has_client = bool(_clients)
+    is_searching = bool(_clients - {ENABLE})
+    is_enabled = ENABLE in _clients
+    for cls, name in layers.known_methods():
+        yield _Entry(cls, name, layer_hooks.layer_hook, is_searching)
+    yield _Entry(mx.array, "__matmul__", layer_hooks.matmul_hook, is_searching)
+    yield _Entry(mx, "matmul", layer_hooks.matmul_hook, has_client)
+    for owner, name in _FUNCTIONS:
+        yield _Entry(owner, name, _function_hook, has_client)
+    yield _Entry(TRANSFORMED_TYPE, "__call__", transform_hooks.call_hook, has_client)
+    for name in transform_hooks.TRANSFORM_NAMES:
+        yield _Entry(mx, name, transform_hooks.transform_hook, is_enabled)
+    yield _Entry(nn.Module, "update", transform_hooks.update_hook, is_enabled)
+    for cls in nn.Embedding, nn.QuantizedEmbedding:
+        yield _Entry(cls, "__call__", layer_hooks.embedding_hook, is_enabled)
 
 
-def _can_hook(owner: Any, name: str, make: Function, current: Function) -> bool:
-    """A rule gives MLX's result in the op's place, so it would skip what a wrapper does."""
-    if make in (_function, layers.matmul):
-        return is_mlxs(current)
-    if make is layers.layer:
-        return modules.kind_of_method(current) is not None
-    return _replaced.get((owner, name), current) is current
+def _update(entry: _Entry) -> None:
+    owner, name, make_hook, is_needed = entry
+    current = vars(owner)[name]
+    is_hooked = current in ORIGINALS
+    if not is_needed:
+        if is_hooked:
+            setattr(owner, name, ORIGINALS[current])
+        _replaced.pop((owner, name), None)
+    elif not is_hooked and _can_hook(entry, current):
+        _replaced[owner, name] = current
+        setattr(owner, name, _hook(make_hook, name, current))
+
+
+def _can_hook(entry: _Entry, current: Function) -> bool:
+    """A rule gives MLX's result in the op's place, so it would skip what a wrapper of the op does."""
+    if entry.make_hook in (_function_hook, layer_hooks.matmul_hook):
+        return is_mlx_function(current)
+    if entry.make_hook is layer_hooks.layer_hook:
+        return layers.kind_of_method(current) is not None
+    # Any other hook can go around a wrapper, unless that has come since and wraps our own hook.
+    return _replaced.get((entry.owner, entry.name), current) is current
 
 
 @functools.cache
-def _hook(make: Function, name: str, original: Function) -> Function:
-    hook: Any = functools.wraps(original)(make(name, original))
-    if not hasattr(type(original), "__get__"):  # as a class attribute, it must not become a method
-        hook = staticmethod(hook)
+def _hook(make_hook: MakeHook, name: str, original: Function) -> Function:
+    hook: Any = functools.wraps(original)(make_hook(name, original))
+    if not hasattr(type(original), "__get__"):
+        hook = staticmethod(hook)  # As a class attribute, the original would not become a method.
     ORIGINALS[hook] = original
     return hook
 
 
-def _rebind(new: dict[Any, Any]) -> None:
-    """The names that other modules have for these, as after `from mlx.core import jvp`."""
-    by_id = {id(old): value for old, value in new.items()}
-    for name, module in list(sys.modules.items()):
-        if issubclass(type(module), ModuleType) and name.partition(".")[0] != "mlx_xent":
-            names = object.__getattribute__(module, "__dict__")  # which loads no lazy module
-            names.update({k: by_id[id(x)] for k, x in list(names.items()) if id(x) in by_id})
+def _rebind_imported_names(replacements: dict[Any, Any]) -> None:
+    """Replace these functions in all other modules too, as after `from mlx.core import jvp`."""
+    by_id = {id(old): new for old, new in replacements.items()}
+    for module_name, module in list(sys.modules.items()):
+        if not issubclass(type(module), ModuleType) or module_name.partition(".")[0] == "mlx_xent":
+            continue
+        names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+        names.update({name: by_id[id(x)] for name, x in list(names.items()) if id(x) in by_id})
 
 
-def _function(name: str, original: Function) -> Function:
+def _function_hook(name: str, original: Function) -> Function:
+    """Return the hook for a known op. With plain arrays it only calls the original."""
+
     def hook(*args: Any, **options: Any) -> Any:
         for x in args:
-            if not isinstance(x, Subclass):
+            if not isinstance(x, ArraySubclass):
                 continue
             if not isinstance(x, Candidate):
-                return array.apply(name, original, *args, **options)
-            if x.trace:
-                return followed(hook, original(*args, **options), args, options)
+                return dispatch.apply_op(name, original, *args, **options)
+            if x.node is not None:
+                return record_op(hook, original(*args, **options), args, options)
         return original(*args, **options)
 
     return hook

@@ -1,34 +1,38 @@
-"""`Logits`: a head's unevaluated output, which remembers how it is made."""
+"""`Logits`: a head's unevaluated output, which remembers how it is made.
+
+Its operators and methods are added by dispatch.py, from the table of ops.py.
+"""
 
 import dataclasses
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, get_args
+from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments
 from ..compat.arithmetic import is_float
-from ..compat.objects import IN_PLACE, Subclass, handle, is_evaluated, overwrite
-from ..heads import modules
-from ..loop.read import Projection, Source, Watcher
-from . import indexing, ops, storage
-from .reading import agree_with_chunks, by_chunks, fits_a_chunk, with_joint_gradient
-from .recipe import MAX_STEPS, Precompute, Recipe, Settings, Step
-from .reduced import Reduced, reading
-from .scope import note_recipe, scope
+from ..compat.arrays import ArraySubclass, overwrite, plain_array
+from ..compat.graph_state import is_evaluated
+from ..heads import layers
+from ..loop.head_call import HeadCall, Projection
+from . import storage
+from .map_rows import values_by_chunks, with_joint_gradient
+from .recipe import Recipe
+from .reduced import Reduced
+from .settings import Precompute, Settings
 
 _OPTIONS = ("scale", "softcap", *Settings._fields)
 
 
-class Logits(Subclass):
+class Logits(ArraySubclass):
     """The array `softcap * tanh(scale * (head(hidden) + bias) / softcap)`, and its recipe.
 
     Like any array it costs nothing until it is evaluated. The functions of `mlx_xent` and its own
     reductions never do that: they follow the recipe, a chunk of rows at a time. Casts, arithmetic,
-    indexing and reshaping give another `Logits`. Any other op reads the array, which stores it.
+    indexing and reshaping give another `Logits`. Any other op uses the array, which stores it.
 
     Args:
         hidden: Shaped `(..., hidden size)`, or the stored logits if `head` is None.
@@ -55,11 +59,18 @@ class Logits(Subclass):
         >>> loss = cross_entropy(logits[:, :-1] / temperature, tokens[:, 1:])
     """
 
-    _lease: "weakref.ref[storage.Lease] | None"  # if it is made from a head
-    _stored: Recipe | None  # if it is not, or once reads have to use its array
-    _shard: mx.array | None  # its values, if it has a group
+    # A Logits is in one of four states.
+    #
+    #               _lease   _final_recipe     as an array, it is
+    #   by chunks   alive    None              the head's output, which is not evaluated
+    #   taken       alive    of stored logits  the same, but an unknown op has it (storage.py)
+    #   stored      none     of stored logits  any array
+    #   a shard     none     any               NaN, and `_shard` has the values
+    _lease: "weakref.ref[storage.Lease] | None"
+    _final_recipe: Recipe | None
+    _shard: mx.array | None
     _settings: Settings
-    _forgets: tuple[str, ...]
+    _attributes_to_forget: tuple[str, ...]
 
     def __init__(
         self,
@@ -74,373 +85,242 @@ class Logits(Subclass):
         precompute: Precompute | None = None,
         sparse_gradient: float | None = None,
     ) -> None:
-        group = modules.own_group(head) if group is None else group
-        settings = checked(group, max_logit_bytes, precompute, sparse_gradient)
-        hidden = _shard_values(hidden) if head is None and settings.group else hidden
-        recipe = _first_recipe(hidden, head, bias, settings, handle(head))
-        self._become(recipe.capped(arguments.positive("scale", scale), arguments.softcap(softcap)))
+        group = layers.group_of(head) if group is None else group
+        settings = Settings(group, max_logit_bytes, precompute, sparse_gradient).checked()
+        if head is None and settings.group is not None:
+            hidden = shard_values(hidden)
+        recipe = _recipe_of_arguments(hidden, head, bias, settings)
+        scale = arguments.positive("scale", scale)
+        self._initialize(recipe.with_scale_and_cap(scale, arguments.softcap(softcap)), None)
 
     @staticmethod
-    def of_call(
-        y: mx.array, layer: nn.Module, snapshot: nn.Module, hidden: mx.array, **given: Any
-    ) -> "Logits":
-        """For a call of `layer`, which was then as `snapshot` is, and gave `y`."""
-        settings = Settings(arguments.group(modules.own_group(snapshot)), **given)
-        recipe = _first_recipe(hidden, snapshot, None, settings, layer)
-        if (recipe.shape, recipe.dtype) == (y.shape, y.dtype):
-            recipe.projections[0].set_output(y)
-        return made(recipe)
+    def from_recipe(recipe: Recipe, array: mx.array | None = None) -> "Logits":
+        """Return the `Logits` of a recipe. Pass its `array` if MLX has built that already."""
+        logits = Logits.__new__(Logits)
+        logits._initialize(recipe, array)
+        return logits
 
     @property
     def recipe(self) -> Recipe:
-        """How the functions of this package are to read it."""
-        return self._stored or self._origin
+        """The recipe that a read follows. It is for the functions of this package."""
+        return self._final_recipe or self._original_recipe
 
     @property
     def hidden(self) -> mx.array:
         """The hidden states of its rows, or the logits before their scale and cap if stored."""
-        self._check_known("hidden")
-        if not (recipe := self._origin).projections:
-            return handle(recipe.stored_base)
-        hidden, n_leading = recipe.projections[0].source.hidden, recipe.n_leading
-        leading = (recipe.n_rows,) if n_leading is None else recipe.shape[:n_leading]
-        if recipe.projections[0].picks:
-            hidden = recipe.projections[0].rows_of(hidden)
+        self._check_remembered("hidden")
+        recipe = self._original_recipe
+        if not recipe.projections:
+            return plain_array(recipe.stored_base)
+        projection = recipe.projections[0]
+        hidden = projection.call.hidden
+        if projection.selections:
+            hidden = projection.rows_of(hidden)
+        n_axes = recipe.n_row_axes
+        leading = (recipe.n_rows,) if n_axes is None else recipe.shape[:n_axes]
         return hidden.reshape(*leading, hidden.shape[-1])
 
     @property
     def head(self) -> mx.array | nn.Module | None:
-        """None if the logits are stored."""
-        return next((handle(p.source.layer) for p in self._origin.projections), None)
+        """The layer or the weight, or None if the logits are stored."""
+        projections = self._original_recipe.projections
+        return plain_array(projections[0].call.layer) if projections else None
 
-    scale = property(lambda self: self._origin.scale)
-    softcap = property(lambda self: self._origin.softcap)
+    scale = property(lambda self: self._original_recipe.scale)
+    softcap = property(lambda self: self._original_recipe.softcap)
     group = property(lambda self: self._settings.group)
     max_logit_bytes = property(lambda self: self._settings.max_logit_bytes)
     precompute = property(lambda self: self._settings.precompute)
     sparse_gradient = property(lambda self: self._settings.sparse_gradient)
 
     def replace(self, **options: Any) -> "Logits":
-        """The same, with other keyword options."""
+        """Return the same logits with other keyword options."""
         for name in options.keys() - _OPTIONS:
             arguments.reject(name, "is not an option", "one of " + ", ".join(_OPTIONS))
-        notice_evaluation(self)
-        self._check_known(*options)
-        scale, softcap, *settings = (options.get(k, getattr(self, k)) for k in _OPTIONS)
-        old = self._origin
-        recipe = old.capped(arguments.positive("scale", scale), arguments.softcap(softcap))
-        is_same = recipe is old and settings[0] is self.group
-        recipe = recipe.with_settings(**checked(*settings)._asdict())
-        return made(recipe, self._values() if is_same else None)
+        self._forget_if_evaluated()
+        self._check_remembered(*options)
+        scale, softcap, *others = (options.get(name, getattr(self, name)) for name in _OPTIONS)
+        scale = arguments.positive("scale", scale)
+        old = self._original_recipe
+        recipe = old.with_scale_and_cap(scale, arguments.softcap(softcap))
+        settings = Settings(*others)
+        has_same_values = recipe is old and settings.group is self.group
+        recipe = dataclasses.replace(recipe, settings=settings.checked())
+        return Logits.from_recipe(recipe, self._values() if has_same_values else None)
 
     def array(self) -> mx.array:
-        """The logits, or this rank's shard of them, as a plain array that any transform takes."""
-        notice_evaluation(self)
-        return handle(self._origin.values(calls_the_head=True))
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        notice_storage(self)
-        values = self._values()
-        value = _shard_values(value) if self.group is not None else value
-        values[index] = value  # with MLX's own errors
-        recipe = indexing.put(self.recipe, index, value)
-        if recipe is not None and _can_keep(recipe):
-            self._keep(recipe, values)
-        else:
-            self._edit_stored(lambda x: mx.array.__setitem__(x, index, value))
+        """Return the logits, or this rank's shard, as a plain array that any transform takes."""
+        self._forget_if_evaluated()
+        return plain_array(self._original_recipe.whole_array(calls_the_head=True))
 
     def __iter__(self) -> Iterator[mx.array]:  # type: ignore[override]
         rows = self.__copy__()
         return (rows[i] for i in range(len(rows)))
 
     def __copy__(self) -> "Logits":
-        notice_evaluation(self)
-        return made(self._origin, self._values())
+        self._forget_if_evaluated()
+        return Logits.from_recipe(self._original_recipe, self._values())
 
     @property
-    def _origin(self) -> Recipe:
-        """How it was made, until it is evaluated."""
-        if self._lease is not None and (lease := self._lease()) is not None:
+    def _original_recipe(self) -> Recipe:
+        """How it was made, which it knows until it is evaluated, even if it has been taken."""
+        lease = None if self._lease is None else self._lease()
+        if lease is not None:
             return lease.recipe
-        return self._stored or self._forget()
+        return self._final_recipe or self._forget()
+
+    def _own_lease(self) -> storage.Lease | None:
+        """Return its lease, if reads still go by chunks."""
+        return None if self._lease is None or self._final_recipe else self._lease()
 
     def _values(self) -> mx.array:
-        """A plain array for a known op, which must not look as if an unknown one had taken it."""
+        """Return a plain array for a known op, which must not look as if it had been taken."""
         if self._shard is not None:
-            return handle(self._shard)
-        lease = None if self._lease is None or self._stored else self._lease()
-        return handle(self if lease is None else lease.array)
+            return plain_array(self._shard)
+        lease = self._own_lease()
+        return plain_array(self if lease is None else lease.array)
 
-    def _become(self, recipe: Recipe, real: mx.array | None = None) -> None:
-        """Be `real`, or the array that `recipe` makes."""
-        real = _array_of(recipe) if real is None else real
-        super().__init__(real)
-        self._keep(recipe, real)
+    def _initialize(self, recipe: Recipe, array: mx.array | None) -> None:
+        array = _build_array(recipe) if array is None else array
+        super().__init__(array)
+        self._become(recipe, array)
 
-    def _adopt(self, other: "Logits") -> None:
-        """After an edit in place, which gave the values of `other`."""
-        self._keep(other.recipe, other._values())
-
-    def _edit_stored(self, edit: Callable[[mx.array], Any]) -> None:
-        """Make an edit in place that no recipe follows."""
-        if self._shard is not None:
-            overwrite(self, self._shard)
-        edit(self)
-        self._keep(Recipe.stored(handle(self), self._settings), handle(self))
-
-    def _keep(self, recipe: Recipe, real: mx.array) -> None:
+    def _become(self, recipe: Recipe, array: mx.array) -> None:
+        """Stand for `array`, which has this object's shape and dtype, and is made by `recipe`."""
         self._settings = recipe.settings
-        self._lease, self._stored, self._shard = None, None, None
-        if recipe.projections:
-            note_recipe(recipe)
+        self._lease = None
+        self._final_recipe = None
+        self._shard = None
         if recipe.settings.group is not None:
             # An unknown op would lose the group, and its result would pass for all the classes.
-            self._stored, self._shard = recipe, real
-            overwrite(self, real * math.nan if is_float(real) else real)
+            self._final_recipe = recipe
+            self._shard = array
+            overwrite(self, array * math.nan if is_float(array) else array)
         elif recipe.projections:
-            is_capped = (recipe.scale, recipe.softcap) != (1, None)
-            self._forgets = ("hidden", "scale", "softcap") if is_capped else ("hidden",)
-            self._lease = storage.lease(self, recipe, real, _tell_stored)
+            self._attributes_to_forget = ("hidden",)
+            if (recipe.scale, recipe.softcap) != (1, None):
+                self._attributes_to_forget += ("scale", "softcap")
+            self._lease = storage.grant_lease(self, recipe, array, _report_stored)
         else:
-            self._stored = recipe
-            overwrite(self, real)
+            self._final_recipe = recipe
+            overwrite(self, array)
 
-    def _renew_lease(self) -> None:
-        lease = None if self._lease is None or self._stored else self._lease()
-        if lease is not None:
-            self._keep(lease.recipe, lease.array)
+    def _refresh(self) -> None:
+        """Stop going by chunks if it has been evaluated, or its head's output is stored anyway."""
+        self._forget_if_evaluated()
+        if self._shard is None and any(map(storage.is_stored, self.recipe.projections)):
+            self._use_stored_array()
 
-    def _rebuild(self) -> None:
-        """From its heads' outputs as they are now."""
-        notice_storage(self)
-        if self._stored is None:
-            self._keep(self._origin, _array_of(self._origin))
-
-    def _read_as_stored(self) -> Recipe:
-        recipe = Recipe.stored(handle(self), self._settings)
-        self._stored = dataclasses.replace(recipe, forgotten=self._forgets)
-        return self._stored
+    def _forget_if_evaluated(self) -> None:
+        """Inside a derivative a lease outlives evaluation, and NumPy may have written since."""
+        if self._lease is not None and is_evaluated(self):
+            self._forget()
 
     def _forget(self) -> Recipe:
-        """Once it has been evaluated, it must not keep the hidden states and the weight."""
+        """Let go of the hidden states and the weight."""
         self._lease = None
-        return self._read_as_stored()
+        return self._use_stored_array()
 
-    def _check_known(self, *names: str) -> None:
-        if gone := [name for name in names if name in self._origin.forgotten]:
-            when = "once it is evaluated, or is made from logits that are stored"
-            raise ValueError(f"A Logits forgets its {gone[0]} {when}: use it before.")
+    def _use_stored_array(self) -> Recipe:
+        recipe = Recipe.of_stored(plain_array(self), self._settings)
+        self._final_recipe = dataclasses.replace(recipe, forgotten=self._attributes_to_forget)
+        return self._final_recipe
 
+    def _renew_lease(self) -> None:
+        lease = self._own_lease()
+        if lease is not None:
+            self._become(lease.recipe, lease.array)
 
-def apply(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """`op(*args, **options)`, where that is the known op `name` and an argument has a recipe."""
-    if any(isinstance(x, Reduced) for x in args):  # It may be a threshold from another call's pass.
-        for x in filter(has_head, args):
-            agree_with_chunks(x.recipe)
-    notice_storage(*args)
-    is_sharded = any(map(_is_shard, args))
-    if is_sharded and not ops.keeps_classes_apart(name):
-        _refuse_shard(name)
-    values = [x._values() if isinstance(x, Logits) else handle(x) for x in args]
-    real = op(*values, **options)  # with MLX's own errors, shape and dtype
-    found = None if scope.get().is_plain else ops.follow(name, op, real, args, options)
-    if isinstance(found, Recipe) and _can_keep(found):
-        result: Any = _of_recipe(name, found, real, args)
-    elif found is None or isinstance(found, Recipe):
-        if any(map(has_head, args)) and not is_sharded:  # The result has to hold their leases.
-            real = op(*map(handle, args), **options)
-        result = real
-        if found is not None and is_float(real):
-            result = made(Recipe.stored(real, found.settings), real)
-    else:
-        result = found
-    parts = result if isinstance(result, list) else [result]
-    if is_sharded and result is not NotImplemented and not all(map(_is_shard, parts)):
-        _refuse_shard(name)
-    return result
+    def _rebuild(self) -> None:
+        """Make its array again, from its heads' outputs as they are now."""
+        self._refresh()
+        lease = self._own_lease()
+        if lease is not None:
+            recipe = lease.recipe
+            del lease  # Building may run a pass, which checks who else holds a lease.
+            self._become(recipe, _build_array(recipe))
+
+    def _check_remembered(self, *names: str) -> None:
+        for name in names:
+            if name in self._original_recipe.forgotten:
+                when = "once it is evaluated, or is made from logits that are stored"
+                raise ValueError(f"A Logits forgets its {name} {when}: use it before.")
 
 
-def _of_recipe(name: str, recipe: Recipe, real: mx.array, args: tuple[Any, ...]) -> Logits:
-    """The result of an op that a rule has followed."""
-    if recipe.projections and any(map(reading, args)):
-        return made(recipe)  # if it is stored, the reduced array's own run is not needed
-    before = args[0].recipe.projections if name == "__getitem__" else None
-    if before and (recipe.projections != before or recipe.is_narrow):
-        return made(recipe)  # a part of the old array would compute all of it
-    is_widened = any(is_float(x) and x.itemsize <= 2 for x in args)
-    return made(recipe, _joinable(recipe, real) if is_widened else real)
-
-
-def _is_shard(x: Any) -> bool:
-    return isinstance(x, Logits) and x.group is not None
-
-
-def _shard_values(x: Any) -> Any:
-    """For an argument that goes into another shard."""
-    return x._values() if _is_shard(x) else x
-
-
-def _refuse_shard(name: str) -> NoReturn:
-    raise ValueError(
-        f"This Logits is split over a group, and {name.strip('_')} would see one rank's classes "
-        "alone. Use mlx_xent.cross_entropy for the loss, or .array() for this rank's shard."
-    )
-
-
-def _array_of(recipe: Recipe) -> mx.array:
-    if recipe.settings.group is not None:
-        return recipe.values(calls_the_head=True)
-    return by_chunks(recipe) if recipe.is_narrow else _joinable(recipe, recipe.values())
-
-
-def of_output(
-    y: mx.array,
-    hidden: mx.array,
-    head: Any,
-    layer: Any,
-    is_training: bool,
-    watcher: Watcher,
-    settings: Settings,
-) -> mx.array:
-    """`y`, which `head` has made of `hidden`, with its recipe. `head` is `layer` as it was."""
-    parts = modules.take_apart(hidden, head, None)
-    parts = parts if isinstance(head, nn.Module) else dataclasses.replace(parts, trained=())
-    source = Source.of(parts, hidden, layer, is_training, watcher)
-    recipe = _of_source(source, settings)
-    if (recipe.shape, recipe.dtype) != (y.shape, y.dtype):
-        return y
-    recipe.projections[0].set_output(y)
-    return made(recipe, y)
+def refresh(*args: Any) -> None:
+    """Bring the recipes of these arrays up to date. Call it before using any of them."""
+    for x in args:
+        if isinstance(x, Logits | Reduced):
+            x._refresh()
 
 
 def has_head(x: Any) -> bool:
+    """Whether `x` is a `Logits` that a read would project by chunks."""
     return isinstance(x, Logits) and bool(x.recipe.projections)
 
 
-def notice_evaluation(*args: Any) -> None:
-    """Inside a derivative a recipe outlives that, and would miss what NumPy has written since."""
-    for x in args:
-        if isinstance(x, Logits) and x._lease is not None and is_evaluated(x):
-            x._forget()
-        elif reading(x) and is_evaluated(x):
-            x._adopt(None)
+def is_shard(x: Any) -> bool:
+    return isinstance(x, Logits) and x.group is not None
 
 
-def notice_storage(*args: Any) -> None:
-    """Let those of `args` whose head's output is stored anyway take their values from it."""
-    notice_evaluation(*args)
-    for x in args:
-        if has_head(x) and any(map(storage.is_stored, x.recipe.projections)):
-            x._read_as_stored()
-        elif (found := reading(x)) and all(map(storage.is_stored, found.recipe.projections)):
-            overwrite(x, _joinable(found.recipe, found.recipe.values()).reshape(x.shape))
-            x._adopt(None)
+def shard_values(x: Any) -> Any:
+    """Return a sharded `Logits` as its values, for use in another shard, and all else as it is."""
+    return x._values() if is_shard(x) else x
 
 
-def is_like(x: Any, real: mx.array) -> bool:
-    """Whether `x` is a `Logits` that can take the place of `real`."""
-    return isinstance(x, Logits) and (x.shape, x.dtype) == (real.shape, real.dtype)
-
-
-def as_recipe(name: str, x: Any) -> Recipe:
+def recipe_of(name: str, x: Any) -> Recipe:
+    """Return the recipe of an argument that is logits of any kind. `name` is for the error."""
     if isinstance(x, Logits) and is_float(x):
-        notice_storage(x)
+        refresh(x)
         return x.recipe
-    return Recipe.stored(handle(arguments.float_array(name, x)), Settings())
+    return Recipe.of_stored(plain_array(arguments.float_array(name, x)), Settings())
 
 
-def whole_recipe(name: str, x: Any) -> Recipe:
-    """That of an argument whose classes are all on this rank."""
-    if (recipe := as_recipe(name, x)).settings.group is not None:
+def unsharded_recipe_of(name: str, x: Any) -> Recipe:
+    """The same, for a function that needs all the classes on this rank."""
+    recipe = recipe_of(name, x)
+    if recipe.settings.group is not None:
         arguments.reject(name, "is split over a group", "whole: only cross_entropy takes a group")
     return recipe
 
 
-def made(recipe: Recipe, real: mx.array | None = None) -> Logits:
-    logits = Logits.__new__(Logits)
-    logits._become(recipe, real)
-    return logits
+def recipe_of_call(call: HeadCall, settings: Settings, output: mx.array | None = None) -> Recipe:
+    """Return the recipe of a head's output. Pass the `output` if the layer has built it already."""
+    head = call.head
+    leading = call.hidden.shape[:-1]
+    projection = Projection(call, math.prod(leading))
+    recipe = Recipe.of_leaf(projection, (*leading, head.classes), head.dtype, settings)
+    if output is not None and (output.shape, output.dtype) == (recipe.shape, recipe.dtype):
+        projection.set_stored_output(output)
+    return recipe.with_dtypes(head.arrays["x"].dtype)
 
 
-def _first_recipe(hidden: Any, head: Any, bias: Any, settings: Settings, layer: Any) -> Recipe:
-    hidden = handle(arguments.float_array("hidden", hidden))
+def _recipe_of_arguments(hidden: Any, head: Any, bias: Any, settings: Settings) -> Recipe:
+    hidden = plain_array(arguments.float_array("hidden", hidden))
     if bias is not None and not isinstance(head, mx.array):
-        why = "None" if head is None else "a module, which has its own"
-        arguments.reject("bias", "is given", f"None when head is {why}")
+        kind = "None" if head is None else "a module, which has its own"
+        arguments.reject("bias", "is given", f"None when head is {kind}")
     if head is None:
-        return Recipe.stored(hidden, settings)
-    parts, is_training = modules.take_apart(hidden, head, bias), getattr(head, "training", False)
-    return _of_source(Source.of(parts, hidden, layer, is_training), settings)
+        return Recipe.of_stored(hidden, settings)
+    parts = layers.take_apart(hidden, head, bias)
+    call = HeadCall.create(parts, hidden, plain_array(head), getattr(head, "training", False))
+    return recipe_of_call(call, settings)
 
 
-def _of_source(source: Source, settings: Settings) -> Recipe:
-    head, leading = source.head, source.hidden.shape[:-1]
-    leaf = Projection(source, math.prod(leading))
-    recipe = Recipe.of(leaf, (*leading, head.classes), head.dtype, settings)
-    return recipe.using(head.arrays["x"].dtype)
+def _build_array(recipe: Recipe) -> mx.array:
+    """Return the lazy array that an unknown op gets."""
+    if recipe.settings.group is not None:
+        return recipe.whole_array(calls_the_head=True)
+    if recipe.is_narrow:
+        return values_by_chunks(recipe)
+    return with_joint_gradient(recipe, recipe.whole_array())
 
 
-def _tell_stored(lease: storage.Lease) -> None:
-    """A gradient has come through the real array."""
+def _report_stored(lease: storage.Lease) -> None:
+    """Tell the observers that a gradient has come through the array, if that is a large one."""
     recipe = lease.recipe
-    if not recipe.is_narrow and not fits_a_chunk(recipe):
-        for watcher in filter(None, (p.source.watcher for p in recipe.projections)):
-            watcher.was_stored()
-
-
-def checked(group: Any, max_logit_bytes: Any, precompute: Any, sparse: Any) -> Settings:
-    if max_logit_bytes is not None:
-        max_logit_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
-    if precompute is not None:
-        arguments.choice("precompute", precompute, get_args(Precompute))
-    sparse = arguments.sparse_gradient(sparse)
-    return Settings(arguments.group(group), max_logit_bytes, precompute, sparse)
-
-
-def _can_keep(recipe: Recipe) -> bool:
-    """Of stored logits, only a scale and a cap are worth knowing."""
-    is_short = not isinstance(recipe.node, Step) or recipe.node.depth <= MAX_STEPS
-    return is_short and (bool(recipe.projections) or not isinstance(recipe.base, Step))
-
-
-def _joinable(recipe: Recipe, real: mx.array) -> mx.array:
-    """If it has been widened, an unknown op's gradient must not be rounded on its own."""
-    is_wider = recipe.projections and recipe.is_half and real.itemsize > 2
-    return with_joint_gradient(recipe, real) if is_wider and real.size else real
-
-
-def _method(name: str) -> Callable[..., Any]:
-    op = getattr(mx.array, name)
-    return lambda *args, **options: apply(name, op, *args, **options)
-
-
-def _in_place(name: str, pure: str) -> Callable[..., Any]:
-    edit = getattr(mx.array, name)
-
-    def method(self: Logits | Reduced, other: Any) -> Any:
-        notice_storage(self, other)
-        edited = edit(self._values() if isinstance(self, Logits) else handle(self), other)
-        if edited is NotImplemented:
-            return NotImplemented
-        is_same_kind = (edited.shape, edited.dtype) == (self.shape, self.dtype)
-        del edited  # It may hold a lease of `other`.
-        result: Any = getattr(self, pure)(other) if pure in ops.RULES else None
-        if isinstance(self, Reduced):
-            edit(self, other)
-            self._adopt(result)
-        elif is_same_kind and is_like(result, self):
-            self._adopt(result)
-        else:
-            other = _shard_values(other) if self.group is not None else other
-            self._edit_stored(lambda x: edit(x, other))
-        return self
-
-    return method
-
-
-METHODS = [name for name in ops.RULES if name in vars(mx.array)]
-for _cls in Logits, Reduced:
-    for _name in METHODS:
-        setattr(_cls, _name, _method(_name))
-    for _name, _pure in IN_PLACE.items():
-        setattr(_cls, _name, _in_place(_name, _pure))
+    if recipe.is_narrow or recipe.n_rows <= recipe.chunk_size().rows:
+        return
+    for projection in recipe.projections:
+        if projection.call.observer is not None:
+            projection.call.observer.was_stored()

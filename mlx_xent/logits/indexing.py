@@ -1,202 +1,256 @@
-"""An index into a `Logits`, as one that picks rows and one that picks within each row."""
+"""The rules for indexing and gathers. As in ops.py, `real` is MLX's own result.
+
+An index into a `Logits` is split in two. The part for the leading axes selects rows, and so goes to
+the hidden states: `logits[:, -1]` projects one row of each sequence. The part for the classes
+becomes a step, which is applied to each chunk.
+"""
 
 import math
 import numbers
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from ..compat.objects import handle
-from ..loop.read import Pick, Projection
+from ..compat.arrays import plain_array
+from ..loop.head_call import Projection
+from ..steps import Step
 from . import patterns, reduced
-from .recipe import Leaf, Operand, Recipe, Shape, Step
+from .array import Logits
+from .recipe import Leaf, Operand, Recipe, Shape
+from .reduced import Provenance, Reduced
 
-Items = tuple[Any, ...]
+Items = tuple[Any, ...]  # the parts of an index, one for each axis
 _ALL = slice(None)
 
 
-class _Index(NamedTuple):
-    leading: Shape  # what `rows` indexes
+class _SplitIndex(NamedTuple):
+    leading: Shape  # the shape that `rows` indexes
     rows: Items
-    row: Shape  # and `classes`
+    row_shape: Shape  # the shape that `classes` indexes
     classes: Items
 
 
-def get(_: Any, real: mx.array, z: Any, index: Any) -> Recipe | mx.array | None:
+def get_item(_: Any, real: mx.array, z: Logits, index: Any) -> Recipe | mx.array | None:
+    """Follow `z[index]`."""
     recipe = z.recipe
     if not recipe.projections:
-        return of_stored(recipe, lambda x: x[index], real)
-    if (parts := _parts(recipe, index)) is None:
-        return _elements(z, real, index)
-    if not _is_whole(parts.rows):
-        recipe = _picked(recipe, parts)
-    if _is_whole(parts.classes):
+        return rearrange_stored(recipe, lambda x: x[index], real)
+    split = _split_index(recipe, index)
+    if split is None:
+        return _get_elements(z, real, index)
+    if not _takes_everything(split.rows):
+        recipe = _select_rows(recipe, split)
+    if _takes_everything(split.classes):
         return replace(recipe, shape=real.shape)
 
-    # An element-wise scale and cap can as well come after it.
-    items, is_fused = (_ALL, *parts.classes), recipe.base is not recipe.node
-    held = _held(items)
-    node, base = (Step(_at, (x, *held), parts.row) for x in (recipe.node, recipe.base))
-    recipe = replace(recipe, node=node, base=base if is_fused else node)
-    last = [item for item in items if item is not None][-1]
-    if isinstance(last, int) or getattr(last, "ndim", None) == 0:  # a column
-        recipe = replace(recipe, shape=(*real.shape, 1))
-        return reduced.read(recipe.then(Step(_as_rows, (node, recipe.row)), real.dtype), real)
-    return replace(recipe, shape=real.shape)
+    # The base is indexed too, since an element-wise scale and cap can as well come afterwards.
+    items = _as_step_args((_ALL, *split.classes))
+    node = Step(_index, (recipe.node, *items), split.row_shape)
+    has_scale_or_cap = recipe.base is not recipe.node
+    base = Step(_index, (recipe.base, *items), split.row_shape) if has_scale_or_cap else node
+    recipe = replace(recipe, node=node, base=base)
+
+    last = [item for item in split.classes if item is not None][-1]
+    is_one_class = isinstance(last, int) or getattr(last, "ndim", None) == 0
+    if not is_one_class:
+        return replace(recipe, shape=real.shape)
+    recipe = replace(recipe, shape=(*real.shape, 1))
+    step = Step(column, (node, recipe.row_shape))
+    return reduced.from_recipe(recipe.then(step, real.dtype), real)
 
 
-def take(_: Any, real: mx.array, z: Any, indices: mx.array, axis: int | None = -1) -> Any:
-    """`take_along_axis`, of the classes or of whole rows."""
-    recipe, leading = z.recipe, z.shape[:-1]
+def take_along_axis(
+    _: Any, real: mx.array, z: Logits, indices: mx.array, axis: int | None = -1
+) -> mx.array | None:
+    """Follow a gather along the classes, or one of whole rows."""
+    recipe = z.recipe
+    leading = z.shape[:-1]
     if not recipe.projections or axis is None:
         return None
-    if axis % z.ndim < len(leading):
+    axis %= z.ndim
+    if axis < len(leading):
         if indices.shape[-1] > 1:
             return None
-        ranges: list[Any] = list(mx.meshgrid(*map(mx.arange, leading), sparse=True, indexing="ij"))
-        ranges[axis % z.ndim] = indices[..., 0]
-        return z[tuple(ranges)]
+        index: list[Any] = list(mx.meshgrid(*map(mx.arange, leading), sparse=True, indexing="ij"))
+        index[axis] = indices[..., 0]
+        return z[tuple(index)]
+
     if real.shape[:-1] != leading:
         return None
-    recipe, taken = replace(recipe, shape=real.shape), mx.broadcast_to(indices, real.shape)
-    given = Operand(mx.stop_gradient(taken), (*z.recipe.row[:-1], real.shape[-1]))
-    step = Step(patterns.take, (recipe.node, given), z.recipe.row)
-    return reduced.read(recipe.then(step, real.dtype), real)
+    indices = mx.stop_gradient(mx.broadcast_to(indices, real.shape))
+    operand = Operand(indices, (*recipe.row_shape[:-1], real.shape[-1]))
+    step = Step(patterns.gather, (recipe.node, operand), recipe.row_shape)
+    return reduced.from_recipe(replace(recipe, shape=real.shape).then(step, real.dtype), real)
 
 
-def take_from(_: Any, real: mx.array, z: Any, indices: Any, axis: int | None = None) -> Any:
-    """`mx.take`."""
+def take(_: Any, real: mx.array, z: Logits, indices: Any, axis: int | None = None) -> Any:
+    """Follow `mx.take`, which is an index on one axis."""
     if axis is None or not isinstance(indices, int | mx.array) or not z.recipe.projections:
         return None
     return z[(*[_ALL] * (axis % z.ndim), indices)]
 
 
-def put(recipe: Recipe, index: Any, value: Any) -> Recipe | None:
-    """After `z[index] = value`, if that gives some classes of every row one number."""
+def assign(recipe: Recipe, index: Any, value: Any) -> Recipe | None:
+    """Follow `z[index] = value`, if that sets some classes of every row to one number."""
     if not recipe.projections or not isinstance(value, numbers.Real) or 0 in recipe.shape:
         return None
-    if (parts := _parts(recipe, index)) is None or not _is_whole(parts.rows):
+    split = _split_index(recipe, index)
+    if split is None or not _takes_everything(split.rows):
         return None
-    step = Step(_edited, (recipe.node, value, _ALL, *_held(parts.classes)), parts.row)
-    return recipe.then(step, recipe.dtype)
+    items = _as_step_args((_ALL, *split.classes))
+    return recipe.then(Step(_assigned, (recipe.node, value, *items), split.row_shape), recipe.dtype)
 
 
-def moves_nothing(index: Any) -> bool:
-    """Whether a result with all of the elements has them in their order."""
-    items = index if isinstance(index, tuple) else (index,)
-    return all(x is None or x is ... or type(x) is int or _is_whole((x,)) for x in items)
-
-
-def columns(real: mx.array, x: reduced.Reduced, index: Any) -> mx.array | None:
-    """`real`, if it is `x[..., item]`. As if from a run of its own, so a sum of two is one read."""
-    found = reduced.reading(x)
-    assert found is not None
-    if (recipe := found.recipe).shape != x.shape or (parts := _parts(recipe, index)) is None:
+def get_item_of_reduced(real: mx.array, x: Reduced, index: Any) -> mx.array | None:
+    """Follow an index that takes some of the K values of each row, or only adds or drops axes."""
+    if real.size >= x.size:
+        return reduced.cast_or_reshape(real, x) if _keeps_the_order(index) else None
+    provenance = reduced.provenance_of(x)
+    assert provenance is not None
+    recipe = provenance.recipe
+    split = _split_index(recipe, index) if recipe.shape == x.shape else None
+    if split is None:
         return None
-    *others, item = *parts.rows, *parts.classes
-    if not isinstance(item, int | slice) or not _is_whole(tuple(others)):
+    *others, last = (*split.rows, *split.classes)
+    if not isinstance(last, int | slice) or not _takes_everything(tuple(others)):
         return None
-    kept = item if isinstance(item, slice) else slice(item, item + 1 or None)
-    step = Step(_at, (recipe.node, ..., kept), recipe.row)
-    recipe = replace(recipe, shape=handle(x)[..., kept].shape).then(step, real.dtype)
-    return reduced.Reduced(real, replace(found, recipe=recipe, run=object()))
+    kept = last if isinstance(last, slice) else slice(last, last + 1 or None)
+    step = Step(_index, (recipe.node, ..., kept), recipe.row_shape)
+    recipe = replace(recipe, shape=plain_array(x)[..., kept].shape).then(step, real.dtype)
+    # It passes for a read of its own, so that a sum of two columns becomes one read of one value.
+    return Reduced(real, Provenance(recipe, provenance.valid_rows))
 
 
-def of_stored(recipe: Recipe, move: Pick, real: mx.array) -> Recipe | None:
-    """Any index or reshape can come before the scale and cap of stored logits."""
+def rearrange_stored(
+    recipe: Recipe, rearrange: Callable[[mx.array], mx.array], real: mx.array
+) -> Recipe | None:
+    """Follow an index or a reshape of stored logits, by doing it before their scale and cap."""
     if not real.ndim:
         return None
-    leaf = Operand(move(recipe.stored_base), real.shape[-1:])
+    leaf = Operand(rearrange(recipe.stored_base), real.shape[-1:])
     return recipe.with_leaves(lambda _: leaf, real.shape, math.prod(real.shape[:-1]))
 
 
-def _elements(z: Any, real: mx.array, index: Any) -> mx.array | None:
-    """`z[rows, ..., classes]`, with no slice, and no more rows than `z` has."""
-    items = [_item(item) for item in index] if isinstance(index, tuple) else []
+def _get_elements(z: Logits, real: mx.array, index: Any) -> mx.array | None:
+    """Follow `z[rows, targets]`, as a selection of rows and a gather, if that adds no rows."""
+    items = [_normalized(item) for item in index] if isinstance(index, tuple) else []
     if len(items) != z.ndim or real.size > z.recipe.n_rows:
         return None
     if not all(isinstance(item, int | mx.array) for item in items):
         return None
-    *rows, classes = mx.broadcast_arrays(*(mx.array(x) if type(x) is int else x for x in items))
-    picked, column = z[tuple(rows)], real[..., None]
-    found = take(None, column, picked, classes[..., None]) if hasattr(picked, "recipe") else None
-    return None if found is None else found.squeeze(-1)
+    arrays = [mx.array(item) if isinstance(item, int) else item for item in items]
+    *rows, classes = mx.broadcast_arrays(*arrays)
+    selected = z[tuple(rows)]
+    if not isinstance(selected, Logits):
+        return None
+    gathered = take_along_axis(None, real[..., None], selected, classes[..., None])
+    return None if gathered is None else gathered.squeeze(-1)
 
 
-def _picked(recipe: Recipe, index: _Index) -> Recipe:
-    leading, rows = index.leading, index.rows
-    shape = mx.broadcast_to(mx.array(0), leading)[rows].shape
+def _select_rows(recipe: Recipe, split: _SplitIndex) -> Recipe:
+    """Apply the index of the rows to each leaf."""
+    leading, rows = split.leading, split.rows
+    new_leading = mx.broadcast_to(mx.array(0), leading)[rows].shape
+    n_rows = math.prod(new_leading)
     may_repeat = any(isinstance(item, mx.array) for item in rows)
+    key = None if may_repeat else repr((leading, rows))
 
-    def change(leaf: Leaf) -> Leaf:
+    def selection(x: mx.array) -> mx.array:
+        return x.reshape(*leading, x.shape[-1])[rows]
+
+    def of_leaf(leaf: Leaf) -> Leaf:
         if isinstance(leaf, Projection):
-            pick = lambda x: x.reshape(*leading, x.shape[-1])[rows]  # noqa: E731
-            key = None if may_repeat else repr((leading, rows))
-            return leaf.picked(pick, math.prod(shape), may_repeat, key)
-        if leaf.row is None:
+            return leaf.select(selection, n_rows, may_repeat, key)
+        if leaf.row_shape is None:
             return leaf
-        return replace(leaf, array=leaf.array.reshape(*leading, *leaf.row)[rows])
+        return replace(leaf, array=leaf.array.reshape(*leading, *leaf.row_shape)[rows])
 
-    return recipe.with_leaves(change, shape + index.row, math.prod(shape))
+    return recipe.with_leaves(of_leaf, new_leading + split.row_shape, n_rows)
 
 
-def _parts(recipe: Recipe, index: Any) -> _Index | None:
-    """None if the two would not give what the whole index does."""
-    items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+def _split_index(recipe: Recipe, index: Any) -> _SplitIndex | None:
+    """Return None if the two parts, one after the other, would not give what the index gives."""
+    items = [_normalized(item) for item in _items_of(index)]
     if any(item is NotImplemented for item in items):
         return None
-    n_missing = len(recipe.shape) - sum(item is not None and item is not ... for item in items)
-    at = next((i for i, item in enumerate(items) if item is ...), len(items))
-    items[at : at + 1] = [_ALL] * n_missing
+    ndim = len(recipe.shape)
+    n_missing = ndim - sum(item is not None and item is not ... for item in items)
+    ellipsis_at = next((i for i, item in enumerate(items) if item is ...), len(items))
+    items[ellipsis_at : ellipsis_at + 1] = [_ALL] * n_missing
 
-    n_leading, ndim = recipe.n_leading, len(recipe.shape)
-    axes = [i for i, item in enumerate(items) if item is not None]
-    cut = axes[ndim - 1 if n_leading is None else n_leading]
+    n_row_axes = recipe.n_row_axes
+    item_of_axis = [i for i, item in enumerate(items) if item is not None]
+    cut = item_of_axis[ndim - 1 if n_row_axes is None else n_row_axes]
     rows, classes = tuple(items[:cut]), tuple(items[cut:])
-    # Arrays and integers in an index broadcast together, and may move their axes to the front.
-    n_arrays = [sum(isinstance(item, mx.array) for item in part) for part in (rows, classes)]
-    places = [i for i, item in enumerate(items) if isinstance(item, int | mx.array)]
-    if n_arrays[1] and (sum(n_arrays) > 1 or places[-1] - places[0] >= len(places)):
+    if _do_parts_interact(rows, classes):
         return None
-    has_column = any(isinstance(item, int) for item in classes)
-    if n_arrays[0] and has_column and not isinstance(rows[0], int | mx.array):
+    if n_row_axes is not None:
+        return _SplitIndex(recipe.shape[:n_row_axes], rows, recipe.shape[n_row_axes:], classes)
+    if not _takes_everything(rows):  # It would cut through the codebooks of a row.
         return None
-    if n_leading is not None:
-        return _Index(recipe.shape[:n_leading], rows, recipe.shape[n_leading:], classes)
-    return _Index((recipe.n_rows,), (), recipe.row, (_ALL, *classes)) if _is_whole(rows) else None
+    return _SplitIndex((recipe.n_rows,), (), recipe.row_shape, (_ALL, *classes))
 
 
-def _item(item: Any) -> Any:
-    """One that later edits do not reach, or NotImplemented."""
+def _do_parts_interact(rows: Items, classes: Items) -> bool:
+    """Arrays and integers in an index broadcast together, and may move their axes to the front."""
+    n_row_arrays = sum(isinstance(item, mx.array) for item in rows)
+    n_class_arrays = sum(isinstance(item, mx.array) for item in classes)
+    if n_class_arrays:
+        at = [i for i, item in enumerate((*rows, *classes)) if isinstance(item, int | mx.array)]
+        are_adjacent = at[-1] - at[0] < len(at)
+        if n_row_arrays + n_class_arrays > 1 or not are_adjacent:
+            return True
+    has_class_integer = any(isinstance(item, int) for item in classes)
+    return bool(n_row_arrays) and has_class_integer and not isinstance(rows[0], int | mx.array)
+
+
+def _normalized(item: Any) -> Any:
+    """Return an item that later edits do not reach, or NotImplemented for one that we do not know."""
     if isinstance(item, numbers.Integral) and not isinstance(item, bool):
         return int(item)
     if isinstance(item, slice):
         return slice(*(x if x is None else int(x) for x in (item.start, item.stop, item.step)))
-    item = mx.array(item) if isinstance(item, list | np.ndarray) else item
+    if isinstance(item, list | np.ndarray):
+        item = mx.array(item)
     if isinstance(item, mx.array) and mx.issubdtype(item.dtype, mx.integer):
         return mx.stop_gradient(item)
     return item if item is None or item is ... else NotImplemented
 
 
-def _held(items: Items) -> Items:
+def _items_of(index: Any) -> Items:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def _takes_everything(items: Items) -> bool:
+    return all(isinstance(item, slice) and item == _ALL for item in items)
+
+
+def _keeps_the_order(index: Any) -> bool:
+    """Whether a result that has all of the elements has them in their order."""
+    items = _items_of(index)
+    return all(x is None or x is ... or type(x) is int or _takes_everything((x,)) for x in items)
+
+
+def _as_step_args(items: Items) -> Items:
     return tuple(Operand(item) if isinstance(item, mx.array) else item for item in items)
 
 
-def _at(x: mx.array, *items: Any) -> mx.array:
+# These are the functions of steps.
+
+
+def _index(x: mx.array, *items: Any) -> mx.array:
     return x[items]
 
 
-def _edited(x: mx.array, value: float, *items: Any) -> mx.array:
-    x = handle(x)
+def _assigned(x: mx.array, value: float, *items: Any) -> mx.array:
+    x = plain_array(x)
     x[items] = value
     return x
 
 
-def _as_rows(x: mx.array, row: Shape) -> mx.array:
-    return x.reshape(len(x), *row)
-
-
-def _is_whole(items: Items) -> bool:
-    return all(isinstance(item, slice) and item == _ALL for item in items)
+def column(x: mx.array, row_shape: Shape) -> mx.array:
+    """Give one class of each row its last axis back. reduced.py recognises this step by name."""
+    return x.reshape(len(x), *row_shape)

@@ -1,4 +1,4 @@
-"""Cross-entropy as a row function of a recipe: of whole rows, or of one rank's shard."""
+"""The cross-entropy as a row function of a recipe, for whole rows or for one rank's shard."""
 
 import math
 from typing import Any
@@ -7,142 +7,174 @@ import mlx.core as mx
 
 from .. import backends
 from ..backends.interface import IGNORED, Rows, Statistics
-from ..compat.autodiff import Arrays, Named, named
-from ..heads.head import largest
-from ..loop.chunks import Kernel, RowFunction
+from ..compat.autodiff import Arrays, NamedArrays, array_fields
+from ..heads import float16
+from ..loop.row_function import FusedKernel, RowFunction
 from ..rows import differentiable
 from ..rows.formula import Objective, as_terms, row_losses, terms_of
 from ..rows.options import Options
 from ..rows.ranks import Shard
-from .reading import map_rows
+from .map_rows import map_rows
 from .recipe import Recipe
 
+_SHARED = ("mix", "class_weights")  # the arrays of `Rows` that have no row for each row
 
-def loss_of_rows(
-    logits: Recipe, objective: Objective, shard: Shard, whole: Statistics | None = None
+
+def loss_of_recipe(
+    recipe: Recipe, objective: Objective, shard: Shard, merged: Statistics | None = None
 ) -> mx.array:
-    """The reduced loss. `whole` are the statistics of all shards, if the caller has them."""
-    if whole is None and not shard.is_whole:
-        whole = shard.merge(shard_statistics(logits, objective, shard), objective.labels)
-    reader, coefficients = _Reader(logits, objective, shard), objective.coefficients()
-    known, names = named(whole) if whole else {}, list(coefficients)
-    known_names = list(known)
+    """Return the reduced loss. `merged` are the statistics of all shards, if the caller has them."""
+    if merged is None and not shard.is_whole:
+        merged = shard.merge(shard_statistics(recipe, objective, shard), objective.labels)
+    kernel_input = _KernelInput(recipe, objective, shard)
+    # A row's loss is a sum of terms, each with a coefficient. Both go by the term's name.
+    coefficients = objective.coefficients()
+    terms = list(coefficients)
+    merged_arrays = {} if merged is None else array_fields(merged)
+    merged_names = list(merged_arrays)
 
-    def forward(chunks: Arrays, a: Named) -> Named:
-        whole = Statistics(**{name: a[name] for name in known_names}) if known_names else None
-        terms = differentiable.terms(reader.rows(chunks[0], a), names, whole)
-        return {"value": row_losses(terms, {name: a[name] for name in names})}
+    def forward(logits: Arrays, arrays: NamedArrays) -> NamedArrays:
+        whole = Statistics(**{k: arrays[k] for k in merged_names}) if merged_names else None
+        values = differentiable.terms(kernel_input.rows(logits[0], arrays), terms, whole)
+        return {"value": row_losses(values, {term: arrays[term] for term in terms})}
 
-    def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
-        scaled = {} if cotangent is None else {name: cotangent * a[name] for name in names}
-        return read_rows(reader.rows(chunks[0], a), scaled)
+    def run_kernel(
+        logits: Arrays, arrays: NamedArrays, cotangent: mx.array | None
+    ) -> tuple[NamedArrays, Any]:
+        scaled = {} if cotangent is None else {term: cotangent * arrays[term] for term in terms}
+        return statistics_and_gradient(kernel_input.rows(logits[0], arrays), scaled)
 
-    def finish(statistics: Named, a: Named) -> Named:
-        terms = terms_of(Statistics(**statistics), names)
-        return {"value": row_losses(terms, {name: a[name] for name in names})}
+    def finish(statistics: NamedArrays, arrays: NamedArrays) -> NamedArrays:
+        values = terms_of(Statistics(**statistics), terms)
+        return {"value": row_losses(values, {term: arrays[term] for term in terms})}
 
-    kernel = Kernel(read, finish) if not whole and reader.first_cap is None else None
-    # Only a softmax is left for the mean to stand in for, if no other class has a target weight.
-    sparse = None if objective.has_spread else logits.sparse_share
-    fn = RowFunction(forward, kernel, [reader.slope(coefficients)], sparse=sparse)
-    # With known statistics, the forward pass has no logits at hand.
-    side = logits.with_settings(precompute="none") if whole else logits
+    can_fuse = merged is None and kernel_input.first_cap is None
+    fn = RowFunction(
+        forward,
+        kernel=FusedKernel(run_kernel, finish) if can_fuse else None,
+        dlogits_bounds=[kernel_input.dlogits_bound(coefficients)],
+        # A mean row can stand in for the other classes only if they have no weight in the target.
+        sparse_share=None if objective.has_spread else recipe.sparse_share,
+    )
+    if merged is not None:  # The forward pass then needs no logits, so it has none at hand.
+        recipe = recipe.with_settings(precompute="none")
     total = objective.options.reduction != "none"
-    outputs = reader.map(fn, side, coefficients | known, total)
+    outputs = kernel_input.map_rows(fn, recipe, coefficients | merged_arrays, total)
     return objective.divided(outputs["value"])
 
 
-def read_rows(rows: Rows, coefficients: Named) -> tuple[Named, mx.array | None]:
-    """Their statistics, and from the same read the gradient of these `Terms`, if there are any."""
+def statistics_and_gradient(
+    rows: Rows, coefficients: NamedArrays
+) -> tuple[NamedArrays, mx.array | None]:
+    """Run the back end's kernel. With coefficients for some `Terms`, it also gives their gradient."""
     backend = backends.select(rows)
     if not coefficients:
-        return named(backend.statistics(rows)), None
+        return array_fields(backend.statistics(rows)), None
     statistics, dlogits = backend.statistics_and_gradient(rows, as_terms(coefficients))
-    return named(statistics), dlogits
+    return array_fields(statistics), dlogits
+
+
+def shard_statistics(recipe: Recipe, objective: Objective, shard: Shard) -> Statistics:
+    """Return the statistics of this shard's classes, as constants."""
+    kernel_input = _KernelInput(recipe, objective, shard)
+
+    def forward(logits: Arrays, arrays: NamedArrays) -> NamedArrays:
+        rows = kernel_input.rows(mx.stop_gradient(logits[0]), arrays)
+        return statistics_and_gradient(rows, {})[0]
+
+    statistics = kernel_input.map_rows(RowFunction(forward, has_value=False), recipe, {})
+    return Statistics(**{name: mx.stop_gradient(x) for name, x in statistics.items()})
 
 
 def mlx_loss(
-    logits: Recipe, targets: mx.array, weights: mx.array | None = None, **options: Any
+    recipe: Recipe, targets: mx.array, weights: mx.array | None = None, **options: Any
 ) -> mx.array:
-    """The loss by MLX's rules, of this rank's classes."""
-    return _loss(logits, wrapped(targets, logits.shape[-1]), weights, ignore_index=None, **options)
+    """Return the loss by the rules of `nn.losses.cross_entropy`, which ignores no target."""
+    targets = wrapped_targets(targets, recipe.shape[-1])
+    return _loss(recipe, targets, weights, Options(ignore_index=None, **options))
 
 
-def masked_loss(logits: Recipe, targets: mx.array, mask: mx.array) -> mx.array:
-    """`mlx_loss` of each row, with logits of 0 where `mask` is false."""
-    classes = logits.shape[-1]
-    targets = mx.stop_gradient(mx.where(mask, wrapped(targets, classes), -1))
-    return mx.where(mask, _loss(logits, targets, None, ignore_index=-1), math.log(classes))
+def mlx_loss_of_masked_rows(recipe: Recipe, targets: mx.array, mask: mx.array) -> mx.array:
+    """Return each row's `mlx_loss`, as if its logits were 0 where `mask` is false."""
+    classes = recipe.shape[-1]
+    targets = mx.stop_gradient(mx.where(mask, wrapped_targets(targets, classes), -1))
+    losses = _loss(recipe, targets, None, Options(ignore_index=-1))
+    return mx.where(mask, losses, math.log(classes))
 
 
-def _loss(logits: Recipe, targets: mx.array, weights: mx.array | None, **options: Any) -> mx.array:
-    *leading, classes = logits.shape
-    given = Options(**options), targets, weights
-    objective = Objective.checked(logits.shape, logits.dtype, len(leading), classes, *given)
-    return loss_of_rows(logits, objective, Shard(classes, classes))
+def wrapped_targets(targets: mx.array, classes: int) -> mx.array:
+    """Bring every target into the classes, as MLX's gather in effect does.
 
-
-def wrapped(targets: mx.array, classes: int) -> mx.array:
-    """In MLX a negative target wraps, and one outside the classes reads some other number.
-
-    People mask that row's loss afterwards, so it has to be finite.
+    There a negative target wraps, and one outside the classes gives some other number. People mask
+    that row's loss afterwards, so it has to be finite.
     """
     targets = targets.astype(mx.int64)
     targets = mx.where(targets < 0, targets + classes, targets)
     return mx.stop_gradient(mx.clip(targets, 0, classes - 1))
 
 
-def shard_statistics(logits: Recipe, objective: Objective, shard: Shard) -> Statistics:
-    """Those of this shard's classes, as constants."""
-    reader = _Reader(logits, objective, shard)
+def _loss(
+    recipe: Recipe, targets: mx.array, weights: mx.array | None, options: Options
+) -> mx.array:
+    classes = recipe.shape[-1]
+    axis = len(recipe.shape) - 1
+    objective = Objective.checked(
+        recipe.shape, recipe.dtype, axis, classes, options, targets, weights
+    )
+    return loss_of_recipe(recipe, objective, Shard(classes, classes))
 
-    def forward(chunks: Arrays, a: Named) -> Named:
-        return read_rows(reader.rows(mx.stop_gradient(chunks[0]), a), {})[0]
 
-    found = reader.map(RowFunction(forward, has_value=False), logits, {})
-    return Statistics(**{name: mx.stop_gradient(x) for name, x in found.items()})
+class _KernelInput:
+    """Makes the `Rows` that a back end takes, for each chunk of a recipe's base.
 
+    A kernel applies one scale and one cap, so those of the recipe and of the loss are merged. If
+    both have a cap, the recipe's is `first_cap`, and is applied by MLX's ops.
+    """
 
-class _Reader:
-    """How a back end is to read the head's output: the objective's `Rows`, a chunk at a time."""
+    def __init__(self, recipe: Recipe, objective: Objective, shard: Shard) -> None:
+        # The labels stand in for the logits here, which each chunk brings.
+        rows = shard.localized(objective.rows(objective.labels))
+        self.arrays = {name: x for name, x in array_fields(rows).items() if name != "logits"}
+        self.valid_rows = objective.labels != IGNORED
+        self.max_rows = objective.options.max_rows
+        self.axis = 1 if recipe.projections else rows.axis
+        self.is_float16 = any(p.call.hidden.dtype == mx.float16 for p in recipe.projections)
 
-    def __init__(self, logits: Recipe, objective: Objective, shard: Shard) -> None:
-        rows = shard.localized(objective.rows(objective.labels))  # a chunk will be the logits
-        self.counts, self.max_rows = objective.labels != IGNORED, objective.options.max_rows
-        self.arrays = {name: x for name, x in named(rows).items() if name != "logits"}
-        self.classes, self.is_stored = shard.classes, not logits.projections
-        self.is_float16 = any(p.source.hidden.dtype == mx.float16 for p in logits.projections)
-        self.axis, self.scale, self.softcap = rows.axis, logits.scale * rows.scale, rows.softcap
-        self.total_scale, self.first_cap = self.scale, None
-        # A kernel takes one scale and one cap.
-        if logits.softcap and rows.softcap:
-            self.first_cap, self.scale = (logits.scale, logits.softcap), rows.scale
-        elif logits.softcap and rows.scale:
-            self.softcap = logits.softcap * abs(rows.scale)
+        self.total_scale = recipe.scale * rows.scale
+        self.scale = self.total_scale
+        self.softcap = rows.softcap
+        self.first_cap: tuple[float, float] | None = None
+        if recipe.softcap and rows.softcap:
+            self.first_cap = (recipe.scale, recipe.softcap)
+            self.scale = rows.scale
+        elif recipe.softcap and rows.scale:
+            self.softcap = recipe.softcap * abs(rows.scale)
 
-    def rows(self, z: mx.array, a: Named) -> Rows:
+    def rows(self, z: mx.array, arrays: NamedArrays) -> Rows:
         if self.first_cap:
             scale, cap = self.first_cap
             z = cap * mx.tanh(z.astype(mx.result_type(z.dtype, mx.float32)) * (scale / cap))
-        given: dict[str, Any] = {name: a[name] for name in Rows._fields if name in a}
-        axis = self.axis if self.is_stored else 1
-        return Rows(z, axis=axis, scale=self.scale, softcap=self.softcap, **given)
+        fields: dict[str, Any] = {name: arrays[name] for name in Rows._fields if name in arrays}
+        return Rows(z, axis=self.axis, scale=self.scale, softcap=self.softcap, **fields)
 
-    def map(self, fn: RowFunction, logits: Recipe, rows: Named, total: bool = False) -> Named:
-        shared = {k: x for k, x in self.arrays.items() if k in ("mix", "class_weights")}
-        rows = rows | {k: x for k, x in self.arrays.items() if k not in shared}
+    def map_rows(
+        self, fn: RowFunction, recipe: Recipe, per_row: NamedArrays, total: bool = False
+    ) -> NamedArrays:
+        """Call `map_rows`, with the arrays that `rows` needs."""
+        shared = {name: x for name, x in self.arrays.items() if name in _SHARED}
+        per_row = per_row | {name: x for name, x in self.arrays.items() if name not in _SHARED}
         return map_rows(
-            fn, [logits], rows, shared, counts=self.counts, max_rows=self.max_rows, total=total
+            fn,
+            [recipe],
+            per_row,
+            shared,
+            valid_rows=self.valid_rows,
+            max_rows=self.max_rows,
+            total=total,
         )
 
-    def slope(self, coefficients: Named) -> mx.array | float | None:
-        """A bound on a row's `sum(abs(dlogits))`, which only float16 needs."""
-        if not self.is_float16:
+    def dlogits_bound(self, coefficients: NamedArrays) -> float16.Bound | None:
+        if not self.is_float16:  # Nothing else needs it, and it costs some ops.
             return None
-        a, scale = self.arrays, abs(self.total_scale)
-        q_sum = largest(a["class_weights"]) if "class_weights" in a else 1
-        if "probabilities" in a:
-            q_sum *= 1 + largest(mx.abs(a["probabilities"]).astype(mx.float32).sum(-1))
-        lse = min(self.softcap or math.inf, 65504 * scale) + 32
-        bounds = {"nll": 1, "spread": q_sum, "lse_squared": lse}
-        return 2 * scale * sum(largest(c) * bounds[name] for name, c in coefficients.items())
+        scale = abs(self.total_scale)
+        return float16.cross_entropy_bound(coefficients, self.arrays, scale, self.softcap)

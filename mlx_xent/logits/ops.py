@@ -1,7 +1,13 @@
-"""The ops that a `Logits` knows, by the name of their method or their function in `mlx.core`.
+"""The table of the ops that a `Logits` knows, and their rules.
 
-A rule gets the op, what MLX made of it, and the op's arguments. It returns a recipe for that
-result, an array to take its place, or None to leave it. When unsure, it returns None.
+A rule is called as `rule(op, real, *args, **options)`. `op` is MLX's own function or method, and
+`real` is the lazy array that it has given for these arguments. The rule returns one of:
+
+- a `Recipe` for `real`, if that is still as wide as logits are;
+- an array to take its place, if it has a few values for each row, from `reduced.from_recipe`;
+- None, when it is unsure. `real` is then the result, which stores the logits but cannot be wrong.
+
+docs/architecture.md shows how to add an op.
 """
 
 import numbers
@@ -13,299 +19,355 @@ import mlx.core as mx
 
 from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float
-from ..compat.autodiff import Arrays
-from ..compat.objects import handle
-from ..loop.chunks import RowFunction
+from ..compat.arrays import plain_array
+from ..compat.autodiff import Arrays, NamedArrays
+from ..loop.row_function import RowFunction
+from ..steps import Node, Step, reached
 from . import indexing, reduced
+from .array import Logits, has_head, shard_values
 from .loss import mlx_loss
-from .reading import map_rows
-from .recipe import Node, Operand, Recipe, Step, in_order
-from .reduced import reading
+from .map_rows import map_rows
+from .recipe import Operand, Recipe
+from .reduced import provenance_of
 
 Op = Callable[..., Any]
 
-_OPERANDS = mx.array | numbers.Real | None
-_TIMES = ("__mul__", "__rmul__", "multiply")
-_OVER = ("__truediv__", "divide")
-_ELEMENTWISE = """
+_MULTIPLY = ("__mul__", "__rmul__", "multiply")
+_DIVIDE = ("__truediv__", "divide")
+
+# An op goes by the name of its method, or of its function in mlx.core, mlx.nn or mlx.nn.losses.
+_CONTINUOUS_OPS = """
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __pow__ __rpow__
-    __floordiv__ __rfloordiv__ __mod__ __rmod__ __neg__ __abs__ add subtract multiply divide power
-    negative abs square sqrt rsqrt reciprocal exp log log1p log2 log10 sin cos round tanh sigmoid
-    maximum minimum clip where expm1 logaddexp erf sign floor ceil nan_to_num stop_gradient
-    __lt__ __le__ __gt__ __ge__ __eq__ __ne__ __and__ __or__ __invert__ less less_equal greater
-    greater_equal equal not_equal logical_and logical_or logical_not isfinite isinf isnan
+    __neg__ __abs__ add subtract multiply divide power negative abs square sqrt rsqrt reciprocal
+    exp expm1 log log1p log2 log10 logaddexp sin cos tanh sigmoid erf maximum minimum clip where
+    nan_to_num stop_gradient __and__ __or__ __invert__ isfinite isinf isnan
 """
-# Those of them that jump, so that the last bit of an argument can change the result at will.
-_DISCONTINUOUS = [
-    "__lt__",
-    "__le__",
-    "__gt__",
-    "__ge__",
-    "__eq__",
-    "__ne__",
-    "less",
-    "less_equal",
-    "greater",
-    "greater_equal",
-    "equal",
-    "not_equal",
-    "__floordiv__",
-    "__rfloordiv__",
-    "__mod__",
-    "__rmod__",
-    "round",
-    "sign",
-    "floor",
-    "ceil",
-    "logical_and",
-    "logical_or",
-    "logical_not",
-]
-# With any other keyword, such as a stream, an op is left to MLX.
-_OPTIONS = """
+# These element-wise ops jump, so the last bit of an argument can change their result at will.
+_DISCONTINUOUS_OPS = """
+    __lt__ __le__ __gt__ __ge__ __eq__ __ne__ less less_equal greater greater_equal equal not_equal
+    __floordiv__ __rfloordiv__ __mod__ __rmod__ round sign floor ceil logical_and logical_or
+    logical_not
+"""
+_DISCONTINUOUS = frozenset(_DISCONTINUOUS_OPS.split())
+
+# A rule may get these keywords. With any other, such as a stream, the op is left to MLX.
+_KEYWORD_NAMES = """
     axis keepdims dtype shape start_axis end_axis indices_or_sections indices k precise targets
     weights label_smoothing reduction
 """
-# A step has no keywords.
-_BY_PLACE: dict[str, dict[str, Any]] = {
+_KEYWORDS = frozenset(_KEYWORD_NAMES.split())
+# The element-wise rule takes no keywords, so these become positional, with these defaults.
+_ELEMENTWISE_KEYWORDS: dict[str, dict[str, Any]] = {
     "clip": {"a_min": None, "a_max": None},
     "nan_to_num": {"nan": 0.0, "posinf": None, "neginf": None},
 }
 
 
 def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe | None:
-    recipes = [x.recipe for x in args if _is_logits(x) and x.shape == real.shape]
-    if options or not recipes or not all(isinstance(x, _OPERANDS) for x in args):
+    """This is the only rule for which a `Logits` may be any of the arguments."""
+    recipes = [x.recipe for x in args if isinstance(x, Logits) and x.shape == real.shape]
+    if options or not recipes or not _are_operands(args):
         return None
-    z = next((recipe for recipe in recipes if recipe.projections), recipes[0])
-
-    def node(x: Any) -> Any:
-        if _is_logits(x) and (other := x.recipe) is z:
-            return z.node
-        if _is_logits(x) and other.projections and _have_the_same_rows(z, other):
-            return other.node
-        if (found := reading(x)) and found.recipe.shape == x.shape and found.recipe.reads_as(z):
-            recipes.append(found.recipe)
-            return found.recipe.node
-        if _is_logits(x) and x.group is not None:
-            return z.operand(x._values())
-        return z.operand(handle(x)) if isinstance(x, mx.array) else x
-
-    nodes, name = tuple(map(node, args)), op.__name__
-    if z.projections and name in _DISCONTINUOUS and _has_outside_threshold(nodes):
+    recipe = next((each for each in recipes if each.projections), recipes[0])
+    step_args = tuple(_as_step_argument(x, recipe) for x in args)
+    name = op.__name__
+    if recipe.projections and name in _DISCONTINUOUS and _has_outside_threshold(step_args):
         return None
-    factors = args if name in _TIMES else args[1:] if name in _OVER else ()
-    for number in (float(x) for x in factors if isinstance(x, numbers.Real)):
-        # In half precision MLX rounds the number too.
-        factor = number if z.dtype.size > 2 else float(mx.array(number, z.dtype))
-        if factor > 0 and real.dtype == z.dtype:
-            return z.scaled(Step(op, nodes), factor if name in _TIMES else 1 / factor)
-    if name == "tanh" and real.dtype == z.dtype:
-        return z.tanh(Step(op, nodes))
-    dtypes = [x.dtype for x in args if is_float(x)] + [d for r in recipes for d in r.dtypes]
-    return z.using(*dtypes).then(Step(op, nodes, z.row), real.dtype)
+
+    # The kernels can take over a positive scale and a tanh, which make a temperature or a cap.
+    if real.dtype == recipe.dtype:
+        factor = _positive_factor(name, args, recipe.dtype)
+        if factor is not None:
+            return recipe.scaled(Step(op, step_args), factor)
+        if name == "tanh":
+            return recipe.tanh(Step(op, step_args))
+
+    recipes += [each for x in args if (each := _recipe_in_same_pass(x, recipe))]
+    dtypes = [x.dtype for x in args if is_float(x)]
+    dtypes += [dtype for each in recipes for dtype in each.dtypes]
+    return recipe.with_dtypes(*dtypes).then(Step(op, step_args, recipe.row_shape), real.dtype)
 
 
-def _has_outside_threshold(args: tuple[Any, ...]) -> bool:
+def _are_operands(args: Sequence[Any]) -> bool:
+    return all(isinstance(x, mx.array | numbers.Real | None) for x in args)
+
+
+def _as_step_argument(x: Any, recipe: Recipe) -> Any:
+    """Return a node for an array, which shares the pass over `recipe` if it can."""
+    if not isinstance(x, mx.array):
+        return x
+    other = _recipe_in_same_pass(x, recipe)
+    return recipe.operand(plain_array(shard_values(x))) if other is None else other.node
+
+
+def _recipe_in_same_pass(x: Any, recipe: Recipe) -> Recipe | None:
+    """Return the recipe of `x`, if a pass over `recipe` can compute it chunk by chunk too."""
+    if isinstance(x, Logits):
+        other = x.recipe
+        has_same_rows = (other.shape, other.n_rows) == (recipe.shape, recipe.n_rows)
+        has_same_group = other.settings.group is recipe.settings.group
+        can_join = bool(other.projections) and has_same_rows and has_same_group
+        return other if other is recipe or can_join else None
+    provenance = provenance_of(x)
+    if provenance is None or provenance.recipe.shape != x.shape:
+        return None
+    return provenance.recipe if provenance.recipe.fits_in_pass_of(recipe) else None
+
+
+def _positive_factor(name: str, args: Sequence[Any], dtype: mx.Dtype) -> float | None:
+    """Return the factor, if the op multiplies or divides by a positive Python number."""
+    if name not in (*_MULTIPLY, *_DIVIDE):
+        return None
+    for x in args if name in _MULTIPLY else args[1:]:
+        if isinstance(x, numbers.Real):
+            # In half precision MLX rounds the number too.
+            number = float(x) if dtype.size > 2 else float(mx.array(float(x), dtype))
+            if number > 0:
+                return number if name in _MULTIPLY else 1 / number
+    return None
+
+
+def _has_outside_threshold(step_args: tuple[Any, ...]) -> bool:
     """Whether a comparison has a float for each row that may be one of the logits.
 
     It would then come from another computation of them, so the comparison has to use the stored
-    array. An array that both sides share, such as a temperature, is no threshold.
+    array: storage.py says why. An array that both sides share, such as a temperature, is none.
     """
-    is_sign_test = any(isinstance(x, numbers.Real) and x == 0 for x in args)
-    sides = [_possible_thresholds(x, is_sign_test) for x in args if isinstance(x, Node)]
+    is_sign_test = any(isinstance(x, numbers.Real) and x == 0 for x in step_args)
+    sides = [_possible_thresholds(x, is_sign_test) for x in step_args if isinstance(x, Node)]
     return bool(sides[0] ^ sides[1] if len(sides) == 2 else sides[0])
 
 
 def _possible_thresholds(node: Node, is_sign_test: bool) -> set[Node]:
-    """The floats for each row from which an equal logit would still show in `node`'s value.
+    """Return the floats for each row whose being equal to a logit would show in `node`'s value.
 
     That is not so of a factor, or after a softmax. A divisor gives a 1, which is no matter of sign.
     """
-    scalings = (*_TIMES, *_OVER) if is_sign_test else _TIMES
-    reached = {node}
-    for step in reversed(in_order(node)):
-        if step in reached and isinstance(step, Step) and "softmax" not in step.name:
-            is_scaling = step.name in scalings
-            reached.update(x for x in step.inputs if not (is_scaling and isinstance(x, Operand)))
-    return {x for x in reached if isinstance(x, Operand) and x.row and is_float(x.array)}
+    scalings = (*_MULTIPLY, *_DIVIDE) if is_sign_test else _MULTIPLY
+
+    def inputs_that_show(step: Step) -> list[Node]:
+        if "softmax" in step.name:
+            return []
+        if step.name in scalings:
+            return [x for x in step.inputs if not isinstance(x, Operand)]
+        return step.inputs
+
+    operands = [x for x in reached(node, inputs_that_show) if isinstance(x, Operand)]
+    return {x for x in operands if x.row_shape and is_float(x.array)}
 
 
-def _have_the_same_rows(a: Recipe, b: Recipe) -> bool:
-    return (a.shape, a.n_rows) == (b.shape, b.n_rows) and a.settings.group is b.settings.group
-
-
-def _cast(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe | None:
+def _cast(_: Op, real: mx.array, z: Logits, *__: Any, **___: Any) -> Recipe | None:
     recipe = z.recipe
-    if is_float(z) and not is_float(real) and _has_outside_threshold((recipe.node,)):
+    is_comparison_with_zero = is_float(z) and not is_float(real)
+    if is_comparison_with_zero and _has_outside_threshold((recipe.node,)):
         return None
     if recipe.projections or real.dtype == recipe.dtype:
         return recipe.cast(real.dtype)
-    stored = Recipe.stored(real, recipe.settings)  # on which the gradients of its reads meet
-    return replace(stored, forgotten=recipe.forgotten)
+    # The cast of stored logits is stored too, so that the gradients of its reads meet in its dtype.
+    return replace(Recipe.of_stored(real, recipe.settings), forgotten=recipe.forgotten)
 
 
-def _reshape(_: Op, real: mx.array, z: Any, *__: Any, **___: Any) -> Recipe | None:
-    recipe, shape = z.recipe, real.shape
+def _reshape(_: Op, real: mx.array, z: Logits, *__: Any, **___: Any) -> Recipe | None:
+    recipe = z.recipe
     if not recipe.projections:
-        return indexing.of_stored(recipe, lambda x: x.reshape(shape), real)
-    return replace(recipe, shape=shape) if shape and recipe.width % shape[-1] == 0 else None
+        return indexing.rearrange_stored(recipe, lambda x: x.reshape(real.shape), real)
+    keeps_rows_apart = real.ndim > 0 and recipe.row_size % real.shape[-1] == 0
+    return replace(recipe, shape=real.shape) if keeps_rows_apart else None
 
 
-def _split(_: Op, parts: Arrays, z: Any, indices_or_sections: Any, axis: int = 0) -> Arrays | None:
-    if sum(part.shape[axis] for part in parts) != z.shape[axis]:  # they overlap
+def _split(
+    _: Op, real_parts: Arrays, z: Logits, indices_or_sections: Any, axis: int = 0
+) -> Arrays | None:
+    sizes = [part.shape[axis] for part in real_parts]
+    if sum(sizes) != z.shape[axis]:  # The parts overlap.
         return None
-    start, before = 0, [slice(None)] * (axis % z.ndim)
-    return [z[(*before, slice(start, start := start + part.shape[axis]))] for part in parts]
+    earlier_axes = [slice(None)] * (axis % z.ndim)
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(z[(*earlier_axes, slice(start, start + size))])
+        start += size
+    return parts
 
 
-def _reduce(op: Op, real: mx.array, z: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    recipe, name, axes = z.recipe.unfused(), op.__name__, _axes(z, axis)
-    is_total = len(axes) == z.ndim and name in ("sum", "mean")
-    if (
-        not recipe.projections
-        or z.ndim - 1 not in axes
-        or (name == "logsumexp" and not is_float(z))
-    ):
+def _reduce(
+    op: Op, real: mx.array, z: Logits, axis: Any = None, keepdims: bool = False
+) -> mx.array | None:
+    name = op.__name__
+    axes = _axes(z, axis)
+    if not z.recipe.projections or z.ndim - 1 not in axes:
         return None
-    if len(axes) > 1 and not is_total:
+    if name == "logsumexp" and not is_float(z):
+        return None
+    is_sum = name in ("sum", "mean")
+    # A sum of the logits themselves is a metric, and one of their exponentials is a softmax's.
+    is_loss = is_sum and isinstance(z.recipe.base, Step) and z.recipe.base.name != "exp"
+    if is_sum and len(axes) == z.ndim:
+        total = _sum_of_everything(z, is_loss)
+        total = total / float(z.size) if name == "mean" else total
+        return total.astype(real.dtype).reshape(real.shape)
+
+    if len(axes) > 1:  # The classes go first, and MLX reduces what is left.
         if name not in ("sum", "mean", "max", "min") or not is_float(z):
             return None
-        rows = getattr(z.astype(accumulator(z.dtype)), name)(-1, keepdims=True)
-        return op(handle(rows), axes, keepdims).astype(real.dtype)
-    # A sum of the logits themselves is a metric, and one of their exponentials a softmax's.
-    is_loss = isinstance(z.recipe.base, Step) and z.recipe.base.name != "exp"
-    is_loss = is_loss and name in ("sum", "mean")
-    if not is_total:
-        step = Step(op, (recipe.node, -1, True), recipe.row)
-        rows = replace(recipe, shape=(*z.shape[:-1], 1)).then(step, real.dtype)
-        return reduced.read(rows, real, is_loss)
+        per_row = getattr(z.astype(accumulator(z.dtype)), name)(-1, keepdims=True)
+        return op(plain_array(per_row), axes, keepdims).astype(real.dtype)
 
-    dtype, wide = z.dtype, accumulator(z.dtype) if is_float(z) else mx.int32
-    forward = lambda chunks, _: {"value": chunks[0].astype(dtype).astype(wide).sum(-1)}  # noqa: E731
-    fn = RowFunction(forward, has_value=is_float(z), cancels=["value"])
-    value = map_rows(fn, [recipe if is_loss else recipe.as_metric()], {}, total=True)["value"]
-    value = value / float(z.size) if name == "mean" else value
-    return value.astype(real.dtype).reshape(real.shape)
+    recipe = z.recipe.unfused()
+    step = Step(op, (recipe.node, -1, True), recipe.row_shape)
+    recipe = replace(recipe, shape=(*z.shape[:-1], 1)).then(step, real.dtype)
+    return reduced.from_recipe(recipe, real, is_loss)
 
 
-def _softmax(op: Op, real: mx.array, z: Any, axis: Any = None, precise: bool = False) -> Any:
-    return _along_classes(z, axis, real, _softmax_of_rows, precise)
+def _sum_of_everything(z: Logits, is_loss: bool) -> mx.array:
+    """As a total, it can precompute the gradient of a trained head too."""
+    dtype = z.dtype
+    sum_dtype = accumulator(dtype) if is_float(z) else mx.int32
+
+    def forward(logits: Arrays, _: NamedArrays) -> NamedArrays:
+        return {"value": logits[0].astype(dtype).astype(sum_dtype).sum(-1)}
+
+    fn = RowFunction(forward, has_value=is_float(z), needs_float32_sum=["value"])
+    recipe = z.recipe.unfused()
+    return map_rows(fn, [recipe if is_loss else recipe.as_metric()], {}, total=True)["value"]
+
+
+def _softmax(
+    _: Op, real: mx.array, z: Logits, axis: Any = None, precise: bool = False
+) -> Recipe | None:
+    return _step_along_classes(z, axis, real, _softmax_of_rows, precise)
 
 
 def _softmax_of_rows(x: mx.array, precise: bool) -> mx.array:
     return mx.softmax(x, -1, precise=precise)
 
 
-def _log_softmax(op: Op, real: mx.array, z: Any, axis: Any = -1) -> Recipe | None:
+def _log_softmax(op: Op, real: mx.array, z: Logits, axis: Any = -1) -> Recipe | None:
     if is_float(z):
-        return _along_classes(z, axis, real, op, -1)
-    return _along_classes(z, axis, real, _log_softmax_of_mask, op)
+        return _step_along_classes(z, axis, real, op, -1)
+    return _step_along_classes(z, axis, real, _log_softmax_of_mask, op)
 
 
 def _log_softmax_of_mask(x: mx.array, log_softmax: Op) -> mx.array:
-    """A step that is not taken for a log-probability, since the kernels read only floats."""
+    """patterns.py does not take this step for a log-probability, since kernels need floats."""
     return log_softmax(x, -1)
 
 
-def _topk(op: Op, real: mx.array, z: Any, k: int, axis: int | None = -1) -> mx.array | None:
-    recipe = None if axis is None else _along_classes(z, axis, real, op, k, -1)
-    return None if recipe is None else reduced.read(recipe, real)
+def _topk(op: Op, real: mx.array, z: Logits, k: int, axis: int | None = -1) -> mx.array | None:
+    recipe = None if axis is None else _step_along_classes(z, axis, real, op, k, -1)
+    return None if recipe is None else reduced.from_recipe(recipe, real)
 
 
-def _along_classes(z: Any, axis: Any, real: mx.array, fn: Op, *args: Any) -> Recipe | None:
-    if not z.recipe.projections or not is_float(real) or _axes(z, axis) != [z.ndim - 1]:
-        return None
+def _step_along_classes(z: Logits, axis: Any, real: mx.array, fn: Op, *args: Any) -> Recipe | None:
+    """Return the recipe with the step `fn(chunk, *args)`, if `axis` is that of the classes.
+
+    A chunk has other axes than `z`, so `fn` has to work on the last one, whatever `axis` says.
+    """
     recipe = z.recipe
-    step = Step(fn, (recipe.node, *args), recipe.row)
+    if not recipe.projections or not is_float(real) or _axes(z, axis) != [z.ndim - 1]:
+        return None
+    step = Step(fn, (recipe.node, *args), recipe.row_shape)
     return replace(recipe, shape=real.shape).then(step, real.dtype)
 
 
 def _cross_entropy(
     op: Op,
     real: mx.array,
-    z: Any,
+    z: Logits,
     targets: Any,
     weights: Any = None,
     axis: int = -1,
     label_smoothing: float = 0.0,
     reduction: str = "none",
 ) -> mx.array | None:
-    """That of `nn.losses` or of `mx.fast`."""
+    """Follow `nn.losses.cross_entropy` or `mx.fast.cross_entropy`."""
     if not z.recipe.projections or not is_float(z) or axis % z.ndim != z.ndim - 1:
         return None
     if not isinstance(targets, mx.array) or not isinstance(label_smoothing, numbers.Real):
         return None
-    if targets.shape == z.shape:  # probabilities, for which it is written in ops that are known
+    if targets.shape == z.shape:  # For probabilities, MLX's own Python uses only known ops.
         return op(z, targets, weights, axis, label_smoothing, reduction)
     if not mx.issubdtype(targets.dtype, mx.integer) or not isinstance(weights, mx.array | None):
         return None
     options = {"label_smoothing": float(label_smoothing), "reduction": reduction}
     loss = mlx_loss(z.recipe, targets, weights, **options).astype(real.dtype)
-    is_bare = weights is None and not label_smoothing and reduction == "none"
-    return reduced.of_loss(loss, z.recipe, targets) if is_bare else loss
+    is_plain_loss = weights is None and not label_smoothing and reduction == "none"
+    return reduced.from_loss(loss, z.recipe, targets) if is_plain_loss else loss
 
 
-def _axes(z: mx.array, axis: Any) -> list[int]:
-    axes = range(z.ndim) if axis is None else axis if isinstance(axis, Sequence) else [axis]
-    return sorted(int(a) % z.ndim for a in axes)
+def _axes(x: mx.array, axis: Any) -> list[int]:
+    """Return the axes that an `axis` argument names, in order and not negative."""
+    if axis is None:
+        return list(range(x.ndim))
+    axes = axis if isinstance(axis, Sequence) else [axis]
+    return sorted(int(each) % x.ndim for each in axes)
 
 
-def _is_logits(x: Any) -> bool:
-    return isinstance(x, mx.array) and hasattr(type(x), "recipe")
-
-
-# Only an element-wise op takes a `Logits` after its first argument.
-RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(["reshape", "flatten", "unflatten", "squeeze", "expand_dims"], _reshape),
-    **dict.fromkeys(["sum", "mean", "max", "min", "logsumexp", "argmax", "argmin"], _reduce),
-    **dict.fromkeys(["all", "any"], _reduce),
-    **dict.fromkeys(["astype", "asarray", "contiguous"], _cast),
-    "split": _split,
-    "__getitem__": indexing.get,
-    "take_along_axis": indexing.take,
-    "take": indexing.take_from,
+# These rules need all the classes of a row, so a shard is refused.
+_RULES_ALONG_CLASSES: dict[str, Op] = {
+    **dict.fromkeys(["sum", "mean", "max", "min", "logsumexp"], _reduce),
+    **dict.fromkeys(["argmax", "argmin", "all", "any"], _reduce),
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "topk": _topk,
     "cross_entropy": _cross_entropy,
 }
+RULES: dict[str, Op] = {
+    **dict.fromkeys([*_CONTINUOUS_OPS.split(), *_DISCONTINUOUS_OPS.split()], _elementwise),
+    **dict.fromkeys(["reshape", "flatten", "unflatten", "squeeze", "expand_dims"], _reshape),
+    **dict.fromkeys(["astype", "asarray", "contiguous"], _cast),
+    "split": _split,
+    "__getitem__": indexing.get_item,
+    "take_along_axis": indexing.take_along_axis,
+    "take": indexing.take,
+    **_RULES_ALONG_CLASSES,
+}
 
 
-def keeps_classes_apart(name: str) -> bool:
-    """Whether the op can make sense on a shard of the classes."""
-    return RULES[name] not in (_reduce, _softmax, _log_softmax, _topk, _cross_entropy)
+def is_along_classes(name: str) -> bool:
+    return name in _RULES_ALONG_CLASSES
 
 
 def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """What the rule for `name` makes of `real`, which is `op(*args, **options)`."""
+    """Return what the rule for `name` makes of `real`, which is `op(*args, **options)`."""
     rule = RULES[name]
-    options = {k: x for k, x in options.items() if k != "stream" or x is not None}
-    for key, default in list(_BY_PLACE.get(name, {}).items())[len(args) - 1 :]:
-        args += (options.pop(key, default),)
-    if options and not options.keys() <= set(_OPTIONS.split()):
+    options = {key: x for key, x in options.items() if key != "stream" or x is not None}
+    not_yet_given = list(_ELEMENTWISE_KEYWORDS.get(name, {}).items())[len(args) - 1 :]
+    args += tuple(options.pop(key, default) for key, default in not_yet_given)
+    if not options.keys() <= _KEYWORDS:
         return None
-    if not isinstance(real, mx.array):  # NotImplemented, or the parts of a split
-        return rule(op, real, *args, **options) if rule is _split and _is_logits(args[0]) else None
-    if not any(map(_is_logits, args if rule is _elementwise else args[:1])):
-        is_known = real.size and (is_float(real) or name in _DISCONTINUOUS)
-        return _of_reduced(rule, op, real, args, options) if is_known else None
-    if any(_is_logits(x) and x.recipe.projections for x in args):
-        is_known = real.size and (is_float(real) or real.dtype == mx.bool_ or rule is _reduce)
+
+    may_be_logits = args if rule is _elementwise else args[:1]
+    is_of_logits = any(isinstance(x, Logits) for x in may_be_logits)
+    if rule is _split:
+        return _split(op, real, *args, **options) if is_of_logits else None
+    if not isinstance(real, mx.array):  # An operator has returned NotImplemented.
+        return None
+    if not is_of_logits:
+        return _follow_reduced(name, op, real, args, options)
+    if any(map(has_head, args)):
+        has_known_dtype = is_float(real) or real.dtype == mx.bool_ or rule is _reduce
+        can_follow = real.size > 0 and has_known_dtype
     else:
-        is_known = is_float(real)
-    return rule(op, real, *args, **options) if is_known else None
+        can_follow = is_float(real)
+    return rule(op, real, *args, **options) if can_follow else None
 
 
-def _of_reduced(rule: Op, op: Op, real: mx.array, args: Any, options: Any) -> mx.array | None:
+def _follow_reduced(
+    name: str, op: Op, real: mx.array, args: tuple[Any, ...], options: dict[str, Any]
+) -> mx.array | None:
+    """Choose the rule for an op whose arguments have been reduced already."""
+    rule = RULES[name]
+    if not real.size or not (is_float(real) or name in _DISCONTINUOUS):
+        return None
     if rule is _elementwise:
-        is_known = not options and all(isinstance(x, _OPERANDS) for x in args)
-        return reduced.combined(op, real, args) if is_known and any(map(reading, args)) else None
-    if rule is _reduce and reading(args[0]):
+        can_follow = not options and _are_operands(args) and any(map(provenance_of, args))
+        return reduced.elementwise(op, real, args) if can_follow else None
+    x = args[0]
+    if provenance_of(x) is None:
+        return None
+    if rule is _reduce:
         axis = args[1] if len(args) > 1 else options.get("axis")
-        return reduced.summed(op, real, args[0], _axes(args[0], axis))
-    if rule is indexing.get and reading(args[0]) and real.size < args[0].size:
-        return indexing.columns(real, *args)
-    is_same = indexing.moves_nothing(args[1]) if rule is indexing.get else rule in (_cast, _reshape)
-    return reduced.converted(real, args[0]) if is_same and reading(args[0]) else None
+        return reduced.reduce(op, real, x, _axes(x, axis))
+    if rule is indexing.get_item:
+        return indexing.get_item_of_reduced(real, x, args[1])
+    return reduced.cast_or_reshape(real, x) if rule in (_cast, _reshape) else None

@@ -1,153 +1,190 @@
-"""`Logits` as plain arrays and constants, which pass into and out of MLX's transforms.
+"""Takes a `Logits` into or out of one of MLX's transforms, which keep only plain arrays.
 
-Each becomes a pair: a text that spells out its recipe, by which `mx.compile` tells one trace from
-another, and a list. The first one's list has the arrays of them all.
+`pack` turns each `Logits` of a tree into a pair `(label, arrays)`. The label is a string that spells
+out the recipe, by which `mx.compile` tells one trace from another. It also carries the instructions
+to build the recipe again. The first pair's list has the arrays of all recipes, so that those which
+they share stay shared. On the other side, `unpack` builds new `Logits` from the pairs.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from ..compat.arithmetic import is_float
-from ..compat.autodiff import apart
-from ..compat.trees import replaced
+from ..compat.autodiff import opaque_identity
+from ..compat.trees import replace_parts
 from ..heads.head import Head
-from ..loop.read import Projection, Source
-from ..loop.stored import Chunking
-from .array import Logits, has_head, made, notice_storage
-from .reading import agree_with_chunks
-from .recipe import Node, Operand, Recipe, Step
+from ..loop.chunking import ChunkSize
+from ..loop.head_call import DeferGradient, HeadCall, Observer, Projection
+from ..steps import Node, Step
+from . import storage
+from .array import Logits, has_head, refresh
+from .recipe import Operand, Recipe
+
+# It is a function and its arguments, some of which refer to arrays or to earlier results.
+Instruction = tuple[Any, ...]
+
+
+class _ArrayRef(NamedTuple):
+    number: int
+
+
+class _ResultRef(NamedTuple):
+    number: int
+
+
+class Label(str):
+    """MLX's transforms pass a string through as the very object, so it can carry attributes."""
+
+    instructions: list[Instruction]
+    result: _ResultRef  # that of the instruction which builds this recipe
+    shape: tuple[int, ...]
 
 
 def holds_logits(tree: Any) -> bool:
+    """Whether there is anything to pack."""
     if isinstance(tree, mx.array):
-        return type(tree) is Logits and has_head(tree)
+        return has_head(tree)
     if isinstance(tree, dict):
         return not isinstance(tree, nn.Module) and any(map(holds_logits, tree.values()))
     return isinstance(tree, (tuple, list)) and any(map(holds_logits, tree))
 
 
-def pack(tree: Any, *, is_argument: bool) -> tuple[Any, tuple["_Label", ...]]:
-    """The new tree and its texts. An argument's reads still sum gradients with the caller's."""
-    parcel, labels = _Parcel(is_argument), []
+def pack(tree: Any, *, is_argument: bool) -> tuple[Any, tuple[Label, ...]]:
+    """Return the tree with a pair for each `Logits`, and their labels.
 
-    def packed(x: Any) -> Any:
-        notice_storage(x)
+    An argument stays tied to its call of the head, so that reads on both sides of the transform
+    sum their gradients. A result becomes a new call.
+    """
+    packer = _Packer(is_argument)
+    labels: list[Label] = []
+
+    def pack_one(x: Any) -> Any:
+        refresh(x)
         if not has_head(x):
             return x
         if is_argument:  # The function may return a threshold, and no Python runs in later calls.
-            agree_with_chunks(x.recipe)
-        is_first, place = not parcel.parts, parcel.add(x.recipe)
-        label = _Label(f"{place} of {parcel.parts}")
-        label.parts, label.place, label.shape = parcel.parts, place, x.shape
+            storage.agree_with_chunks(x.recipe)
+        result = packer.add(x.recipe)
+        label = Label(f"{result} of {packer.instructions}")
+        label.instructions = packer.instructions
+        label.result = result
+        label.shape = x.shape
         labels.append(label)
-        return label, parcel.arrays if is_first else []
+        return label, packer.arrays if len(labels) == 1 else []
 
-    tree = replaced(tree, packed)
-    parcel.arrays[:] = map(apart, parcel.arrays)
-    return tree, tuple(labels)
+    packed = replace_parts(tree, pack_one)
+    packer.arrays[:] = map(opaque_identity, packer.arrays)
+    return packed, tuple(labels)
 
 
 def unpack(tree: Any) -> Any:
-    built: dict[int, list[Any]] = {}
+    """Return the tree with a `Logits` for each pair."""
+    results: dict[int, list[Any]] = {}  # by the id of their instructions
 
-    def unpacked(x: Any) -> Any:
-        if type(x) is not tuple or len(x) != 2 or type(x[0]) is not _Label:
+    def unpack_one(x: Any) -> Any:
+        if type(x) is not tuple or len(x) != 2 or type(x[0]) is not Label:
             return x
         label, arrays = x
-        if (key := id(label.parts)) not in built:
-            built[key] = _build(label.parts, arrays)
-        return made(built[key][label.place.number])
+        key = id(label.instructions)
+        if key not in results:
+            results[key] = _follow_instructions(label.instructions, arrays)
+        return Logits.from_recipe(results[key][label.result.number])
 
-    return replaced(tree, unpacked)
-
-
-class _Array(NamedTuple):
-    number: int
-
-
-class _Part(NamedTuple):
-    number: int
-
-
-class _Label(str):
-    parts: list[tuple[Any, ...]]
-    place: _Part
-    shape: tuple[int, ...]
+    return replace_parts(tree, unpack_one)
 
 
 @dataclass(frozen=True)
-class _Origin:
-    """What a projection is, but for its arrays. Only the fields in its repr decide a trace."""
+class _HeadDescription:
+    """All of a projection but its arrays. Only the fields in its repr decide a trace."""
 
-    names: tuple[str, ...]
+    array_names: tuple[str, ...]
     quantization: dict[str, Any] | None
-    trained: list[str]
+    trainable: list[str]
     is_training: bool
-    chunking: Chunking | None
+    stored_chunk_size: ChunkSize | None
     layer: nn.Module | None = field(repr=False)
-    watcher: Any = field(repr=False)
-    note: Any = field(repr=False)  # for an argument, the way to its source
+    observer: Observer | None = field(repr=False)
+    defer_gradient: DeferGradient | None = field(repr=False)  # for an argument, to the outer call
 
 
-class _Parcel:
-    """Recipes as a list of parts, each a function and its arguments, which may be earlier parts."""
+class _Packer:
+    """Collects the arrays of some recipes, and the instructions to build those again."""
 
     def __init__(self, is_argument: bool) -> None:
-        self.is_argument, self.arrays = is_argument, list[mx.array]()
-        self.parts: list[tuple[Any, ...]] = []
-        self._places: dict[Any, _Part] = {}
+        self.is_argument = is_argument
+        self.arrays: list[mx.array] = []
+        self.instructions: list[Instruction] = []
+        self._added: dict[Node | Recipe, _ResultRef] = {}
 
     def add(self, x: Any) -> Any:
+        """Return what stands for `x` in an instruction. A constant stands for itself."""
         if isinstance(x, mx.array):
             self.arrays.append(x)
-            return _Array(len(self.arrays) - 1)
-        if isinstance(x, Node | Recipe) and x not in self._places:
-            self.parts.append(tuple(map(self.add, self._call(x))))
-            self._places[x] = _Part(len(self.parts) - 1)
-        return self._places[x] if isinstance(x, Node | Recipe) else x
+            return _ArrayRef(len(self.arrays) - 1)
+        if not isinstance(x, Node | Recipe):
+            return x
+        if x not in self._added:
+            instruction = tuple(map(self.add, self._constructor_call(x)))
+            self._added[x] = _ResultRef(len(self.instructions))
+            self.instructions.append(instruction)
+        return self._added[x]
 
-    def _call(self, x: Node | Recipe) -> tuple[Any, ...]:
+    def _constructor_call(self, x: Node | Recipe) -> Instruction:
         if isinstance(x, Recipe):
-            return Recipe, *(getattr(x, name) for name in Recipe.__dataclass_fields__)
+            return Recipe, *(getattr(x, each.name) for each in fields(Recipe))
         if isinstance(x, Step):
-            return _step, x.fn, x.row, *x.args
+            return _make_step, x.fn, x.row_shape, *x.args
         if isinstance(x, Operand):
-            return Operand, x.array, x.row, x.dtype
-        source, head = x.source, x.source.head.rows(x.rows_of)
-        origin = _Origin(
-            tuple(head.arrays),
-            head.quantization,
-            sorted(head.trained),
-            source.is_training,
-            source.storage.chunking,
-            source.layer if isinstance(source.layer, nn.Module) else None,
-            source.watcher,
-            x.noter() if self.is_argument else None,
+            return Operand, x.array, x.row_shape, x.dtype
+        assert isinstance(x, Projection)
+        call = x.call
+        head = call.head.with_rows(x.rows_of)
+        description = _HeadDescription(
+            array_names=tuple(head.arrays),
+            quantization=head.quantization,
+            trainable=sorted(head.trainable),
+            is_training=call.is_training,
+            stored_chunk_size=call.storage.chunk_size,
+            layer=call.layer if isinstance(call.layer, nn.Module) else None,
+            observer=call.observer,
+            defer_gradient=x.gradient_deferrer() if self.is_argument else None,
         )
-        return _projection, origin, source.token if origin.note else None, *head.arrays.values()
+        anchor = call.anchor if self.is_argument else None
+        return _make_projection, description, anchor, *head.arrays.values()
 
 
-def _build(parts: list[tuple[Any, ...]], arrays: list[mx.array]) -> list[Any]:
-    # mx.checkpoint asks for the gradient of every input.
-    arrays, built = [x if is_float(x) else mx.stop_gradient(x) for x in arrays], list[Any]()
-    for make, *args in parts:
-        sources = {_Array: arrays, _Part: built}
-        built.append(make(*(sources[type(x)][x[0]] if type(x) in sources else x for x in args)))
-    return built
+def _follow_instructions(instructions: list[Instruction], arrays: list[mx.array]) -> list[Any]:
+    # mx.checkpoint asks for the gradient of every input, even of an integer one.
+    arrays = [x if is_float(x) else mx.stop_gradient(x) for x in arrays]
+    results: list[Any] = []
+
+    def resolve(x: Any) -> Any:
+        if type(x) is _ArrayRef:
+            return arrays[x.number]
+        return results[x.number] if type(x) is _ResultRef else x
+
+    for make, *args in instructions:
+        results.append(make(*map(resolve, args)))
+    return results
 
 
-def _step(fn: Callable[..., mx.array], row: Any, *args: Any) -> Step:
-    return Step(fn, args, row)
+def _make_step(fn: Callable[..., mx.array], row_shape: Any, *args: Any) -> Step:
+    return Step(fn, args, row_shape)
 
 
-def _projection(origin: _Origin, token: mx.array, *arrays: mx.array) -> Projection:
-    head = Head(dict(zip(origin.names, arrays, strict=True)), origin.quantization, origin.trained)
-    x, layer = head.arrays["x"], head.arrays["weight"] if origin.layer is None else origin.layer
-    same = head, x, layer, origin.is_training, origin.watcher
-    source = Source(*same, token, origin.note) if origin.note else Source.of(*same)
-    source.storage.chunking = origin.chunking
-    return Projection(source, len(x))
+def _make_projection(described: _HeadDescription, anchor: Any, *arrays: mx.array) -> Projection:
+    named = dict(zip(described.array_names, arrays, strict=True))
+    head = Head(named, described.quantization, described.trainable)
+    hidden = named["x"]
+    layer = named["weight"] if described.layer is None else described.layer
+    is_training, observer = described.is_training, described.observer
+    if described.defer_gradient is None:
+        call = HeadCall.create(head, hidden, layer, is_training, observer)
+    else:
+        call = HeadCall(head, hidden, layer, is_training, observer, anchor, described.defer_gradient)
+    call.storage.chunk_size = described.stored_chunk_size
+    return Projection(call, len(hidden))

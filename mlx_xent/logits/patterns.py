@@ -1,95 +1,131 @@
-"""A target's log-probability, however people write it, so that the fused kernels can take it.
+"""Recognises a target's log-probability, however it is written, so that the kernels can take it.
 
     take_along_axis(log_softmax(y), t)      take_along_axis(y - lse(y), t)
     take_along_axis(y, t) - lse(y)          and its negative, lse(y) - take_along_axis(y, t)
 
 `lse(y)` is `logsumexp(y)`, or `log(exp(y).sum())` if `y` is `z - max(z)`. A cast to float32 may
-stand anywhere. If `y` is `where(mask, z, 0)` with a mask of whole rows, the kernels read `z`.
+stand anywhere. If `y` is `where(mask, z, 0)` with a mask of whole rows, the kernels get `z`.
 What is not matched is computed as it is written.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ..loop.read import Projection
-from .recipe import Node, Operand, Recipe, Shape, Step
+from ..loop.head_call import Projection
+from ..steps import Node, Step
+from .recipe import Operand, Recipe, Shape, cast_float
 
-_MINUS = "subtract", "__sub__"
+_SUBTRACT = ("subtract", "__sub__")
 
 
 class LogProbability(NamedTuple):
-    sign: int
+    """A match."""
+
+    is_negated: bool
     logits: Recipe  # (*leading, classes)
     targets: mx.array  # (*leading)
-    mask: mx.array | None  # (*leading): false where the logits are to be taken as 0
+    mask: mx.array | None  # (*leading), and false where the logits are to be taken as 0
 
 
-def take(x: mx.array, indices: mx.array) -> mx.array:
+def gather(x: mx.array, indices: mx.array) -> mx.array:
     """The step that gathers along the classes."""
     return mx.take_along_axis(x, indices, -1)
 
 
-def log_probability(recipe: Recipe) -> LogProbability | None:
-    """What `recipe`, which is shaped `(*leading, 1)`, is the log-probability of."""
+def match_log_probability(recipe: Recipe) -> LogProbability | None:
+    """Return what `recipe`, which is shaped `(*leading, 1)`, is the log-probability of."""
     if recipe.shape[-1] != 1 or mx.float64 in recipe.dtypes:
         return None
-    a, b = _args(recipe.node, _MINUS) or (recipe.node, None)
-    for sign, gather, other in (1, _bare(a), b), (-1, _bare(b), a):
-        if not (args := _args(gather, ["take"])):
+    left, right = _args_of(recipe.node, _SUBTRACT) or (recipe.node, None)
+    for is_negated, gathered, other in (False, left, right), (True, right, left):
+        gather_args = _args_of(gathered, ["gather"])
+        if not gather_args:
             continue
-        y, index, row = _bare(args[0]), args[1], gather.row
-        y = _normalized(y, row) if other is None else y if _is_lse(other, y, row) else None
-        if y is not None and isinstance(index, Operand):
-            leading, (y, mask) = recipe.shape[:-1], _row_mask(_unshifted(y, row) or y, row)
-            logits = replace(recipe, node=y, shape=(*leading, row[-1]), dtype=mx.float32)
-            mask = None if mask is None else mask.astype(mx.bool_).reshape(leading)
-            return LogProbability(sign, logits.unfused(), index.array.reshape(leading), mask)
+        y, indices = _without_casts(gather_args[0]), gather_args[1]
+        row_shape = _without_casts(gathered).row_shape
+        if other is None:
+            y = _before_log_softmax(y, row_shape)
+        elif not _is_logsumexp(other, y, row_shape):
+            continue
+        if y is None or not isinstance(indices, Operand):
+            continue
+
+        leading = recipe.shape[:-1]
+        y, mask = _before_row_mask(_before_shift(y, row_shape) or y, row_shape)
+        if mask is not None:
+            mask = mask.astype(mx.bool_).reshape(leading)
+        logits = replace(recipe, node=y, shape=(*leading, row_shape[-1]), dtype=mx.float32)
+        return LogProbability(is_negated, logits.unfused(), indices.array.reshape(leading), mask)
     return None
 
 
-def _normalized(node: Node, row: Shape) -> Node | None:
-    """`y`, if `node` is its log-softmax."""
-    if args := _args(node, ["log_softmax"], row):
-        return _bare(args[0])
-    args = _args(node, _MINUS)
-    return _bare(args[0]) if args and _is_lse(args[1], _bare(args[0]), row) else None
+def _before_log_softmax(node: Node, row_shape: Shape) -> Node | None:
+    """Return `y`, if `node` is `log_softmax(y)` or `y - lse(y)`."""
+    args = _args_of(node, ["log_softmax"], row_shape)
+    if args:
+        return _without_casts(args[0])
+    args = _args_of(node, _SUBTRACT)
+    if not args:
+        return None
+    y = _without_casts(args[0])
+    return y if _is_logsumexp(args[1], y, row_shape) else None
 
 
-def _is_lse(node: Any, y: Node, row: Shape) -> bool:
-    if args := _args(node, ["logsumexp"], row):
-        return _bare(args[0]) is y
-    for name, along in ("log", None), ("sum", row), ("exp", None):
-        node, *_ = _args(node, [name], along) or [None]
-    return _bare(node) is y and _unshifted(y, row) is not None  # or the sum may overflow
+def _is_logsumexp(node: Any, y: Node, row_shape: Shape) -> bool:
+    if _input_of(node, "logsumexp", row_shape) is y:
+        return True
+    total = _input_of(node, "log")
+    exponentials = _input_of(total, "sum", row_shape)
+    # Without the shift, the sum may overflow on stock MLX, and has to here too.
+    return _input_of(exponentials, "exp") is y and _before_shift(y, row_shape) is not None
 
 
-def _unshifted(y: Node, row: Shape) -> Node | None:
-    """`z`, if `y` is `z - max(z)`."""
-    z, shift = _args(y, _MINUS) or (None, None)
-    args = _args((_args(shift, ["stop_gradient"]) or [shift])[0], ["max"], row)
-    of = args and (_args(args[0], ["stop_gradient"]) or args)[0]
-    return _bare(z) if args and _bare(of) is _bare(z) else None
+def _before_shift(y: Node, row_shape: Shape) -> Node | None:
+    """Return `z`, if `y` is `z - max(z)`, with or without a stop_gradient on either side of `max`."""
+    args = _args_of(y, _SUBTRACT)
+    if not args:
+        return None
+    z = _without_casts(args[0])
+    maximum = _input_of(args[1], "stop_gradient") or args[1]
+    maximized = _input_of(maximum, "max", row_shape)
+    maximized = _input_of(maximized, "stop_gradient") or maximized
+    return z if maximized is z else None
 
 
-def _row_mask(y: Node, row: Shape) -> tuple[Node, mx.array | None]:
-    """`z` and the mask, if `y` is `z` with whole rows set to 0."""
-    mask, z, fill = _args(y, ["where"], row) or (None, None, None)
-    is_of_rows = isinstance(mask, Operand) and mask.row == (*row[:-1], 1)
-    is_float = type(fill) is int or isinstance(_bare(z), Projection)  # 0.0 promotes a bool
-    return (_bare(z), mask.array) if is_of_rows and is_float and fill == 0 else (y, None)
+def _before_row_mask(y: Node, row_shape: Shape) -> tuple[Node, mx.array | None]:
+    """Return `z` and the mask if `y` is `z` with whole rows set to 0, and else `y` and None."""
+    args = _args_of(y, ["where"], row_shape)
+    if not args:
+        return y, None
+    mask, z, fill = args
+    z = _without_casts(z)
+    masks_whole_rows = isinstance(mask, Operand) and mask.row_shape == (*row_shape[:-1], 1)
+    # A fill of 0.0 would also give floats if `z` were booleans, which the kernels cannot take.
+    is_z_float = type(fill) is int or isinstance(z, Projection)
+    if masks_whole_rows and is_z_float and fill == 0:
+        return z, mask.array
+    return y, None
 
 
-def _args(node: Any, names: Any, row: Shape | None = None) -> tuple[Any, ...]:
-    """Those of a step with one of these names, along these rows. Otherwise none."""
-    node = _bare(node)
-    is_it = isinstance(node, Step) and node.name in names and row in (None, node.row)
-    return node.args if is_it else ()
+def _input_of(node: Any, name: str, row_shape: Shape | None = None) -> Any:
+    """Return the first argument of a step with this name, or None for any other node."""
+    args = _args_of(node, [name], row_shape)
+    return _without_casts(args[0]) if args else None
 
 
-def _bare(node: Any) -> Any:
-    """Without its casts to float32."""
-    while isinstance(node, Step) and node.name == "_cast" and node.args[1] == mx.float32:
+def _args_of(node: Any, names: Collection[str], row_shape: Shape | None = None) -> tuple[Any, ...]:
+    """Return the arguments of a step with one of these names and this row shape, or else none."""
+    node = _without_casts(node)
+    if isinstance(node, Step) and node.name in names and row_shape in (None, node.row_shape):
+        return node.args
+    return ()
+
+
+def _without_casts(node: Any) -> Any:
+    """Skip the casts to float32 at the end of a recipe."""
+    while isinstance(node, Step) and node.fn is cast_float and node.args[1] == mx.float32:
         node = node.args[0]
     return node

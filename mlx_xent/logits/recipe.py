@@ -1,89 +1,68 @@
-"""How the rows of a `Logits` are made: a head's output, then steps that treat each on its own."""
+"""How the rows of a `Logits` are made: a head's output, then steps that treat each row on its own.
+
+For `(head(hidden).astype(mx.float32) / 0.7 + bias)`, the recipe is this graph:
+
+    Projection -> cast -> divide -> add <- Operand(bias)
+
+Replaying it on a chunk of the projection gives that chunk of the logits. A step's `fn` captures
+nothing and each array is an `Operand`, so that packing.py can take a recipe through a transform.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
 from ..arguments import LARGEST
 from ..backends.interface import accumulator
-from ..loop.read import Pick, Projection
+from ..loop.chunking import ChunkSize, default_chunk_bytes
+from ..loop.head_call import Projection
 from ..rows import ranks
+from ..steps import Node, Step, in_order, leaves, reached, replay
+from .settings import Settings
 
-Precompute = Literal["none", "hidden", "all"]
 Shape = tuple[int, ...]
-
-MAX_STEPS = 100  # in a chain; a longer recipe is dropped
 
 _FLOATS = {mx.float16, mx.bfloat16, mx.float32, mx.float64}
 
 
 @dataclass(frozen=True, eq=False)
-class Operand:
-    """An array with a part shaped `row` for each row, or the same for all if that is None.
+class Operand(Node):
+    """An array in a recipe, such as a bias, a mask or a temperature. It is a leaf.
 
-    One in half precision is held in float32, where the gradients of several reads are summed.
+    Attributes:
+        array: One in half precision is held in float32, where several reads' gradients are summed.
+        row_shape: The shape of its part for each row, or None if all rows get it whole.
+        dtype: The dtype that the user gave, to which a replay casts it back.
     """
 
     array: mx.array
-    row: Shape | None = None
-    dtype: mx.Dtype | None = None  # as it was given, if it has been widened
+    row_shape: Shape | None = None
+    dtype: mx.Dtype | None = None
 
-
-@dataclass(frozen=True, eq=False)
-class Step:
-    """`fn(*args)`, where the logits among `args` are shaped `(n, *row)`, if that is given.
-
-    `fn` captures nothing, and every array is an `Operand`, so that a recipe can be packed.
-    """
-
-    fn: Callable[..., mx.array]
-    args: tuple[Any, ...]  # nodes and constants
-    row: Shape | None = None
-
-    @property
-    def name(self) -> str:
-        return self.fn.__name__
-
-    @cached_property
-    def earlier(self) -> list["Node"]:
-        """All that it is made from, each after what that is made from in turn."""
-        lists = ([*x.earlier, x] if isinstance(x, Step) else [x] for x in self.inputs)
-        return list(dict.fromkeys(x for nodes in lists for x in nodes))
-
-    @cached_property
-    def inputs(self) -> list["Node"]:
-        return [x for x in self.args if isinstance(x, Node)]
-
-    @cached_property
-    def depth(self) -> int:
-        return 1 + max(x.depth if isinstance(x, Step) else 0 for x in self.args)
+    def for_rows(self, n_rows: int) -> mx.array:
+        """Return the array as (n_rows, *row_shape), or as it is if all rows share it."""
+        return self.array if self.row_shape is None else self.array.reshape(n_rows, *self.row_shape)
 
 
 Leaf = Projection | Operand
-Node = Leaf | Step
-
-
-class Settings(NamedTuple):
-    group: mx.distributed.Group | None = None
-    max_logit_bytes: int | None = None
-    precompute: Precompute | None = None
-    sparse_gradient: float | None = None
-
-    def given(self) -> dict[str, Any]:
-        return {name: x for name, x in self._asdict().items() if x is not None}
 
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """`node` has `n_rows` rows, which one after another fill `shape`.
+    """A graph whose last node has `n_rows` rows, which one after another fill `shape`.
 
-    A row is usually the last axis, and is several of those once it has been split into codebooks.
-    But for rounding, `node` is `softcap * tanh(scale * base / softcap)`, and kernels read `base`.
-    Stored logits are an `Operand` of this shape.
+    A row is usually the last axis. If that has been reshaped into *codebooks*, as audio models do,
+    a row has several vectors of classes. The recipe of stored logits is a single `Operand`.
+
+    Attributes:
+        base: An earlier node, from which the fused kernels can start. But for rounding, `node` is
+            `softcap * tanh(scale * base / softcap)`, and the kernels do that part themselves.
+        dtypes: The float dtypes of all its steps and operands.
+        forgotten: The attributes of `Logits` that it no longer knows, because it is stored.
     """
 
     node: Node
@@ -95,213 +74,246 @@ class Recipe:
     base_dtype: mx.Dtype
     scale: float = 1.0
     softcap: float | None = None
-    dtypes: frozenset[mx.Dtype] = frozenset()  # of all its steps and their float operands
-    forgotten: tuple[str, ...] = ()  # the attributes that went when it was evaluated
+    dtypes: frozenset[mx.Dtype] = frozenset()
+    forgotten: tuple[str, ...] = ()
 
     @staticmethod
-    def of(leaf: Leaf, shape: Shape, dtype: mx.Dtype, settings: Settings) -> "Recipe":
-        return Recipe(leaf, shape, dtype, math.prod(shape[:-1]), settings, leaf, dtype).using(dtype)
+    def of_leaf(leaf: Leaf, shape: Shape, dtype: mx.Dtype, settings: Settings) -> "Recipe":
+        n_rows = math.prod(shape[:-1])
+        return Recipe(leaf, shape, dtype, n_rows, settings, leaf, dtype).with_dtypes(dtype)
 
     @staticmethod
-    def stored(x: mx.array, settings: Settings) -> "Recipe":
-        return Recipe.of(Operand(x, x.shape[-1:]), x.shape, x.dtype, settings)
+    def of_stored(logits: mx.array, settings: Settings) -> "Recipe":
+        leaf = Operand(logits, logits.shape[-1:])
+        return Recipe.of_leaf(leaf, logits.shape, logits.dtype, settings)
+
+    # What it is made of.
 
     @cached_property
     def projections(self) -> list[Projection]:
+        """Its heads' outputs. Stored logits have none."""
         return [leaf for leaf in leaves(self.node) if isinstance(leaf, Projection)]
 
     @property
-    def is_wide(self) -> bool:
-        """Whether any part of it is in more than half precision."""
-        return any(dtype.size > 2 for dtype in self.dtypes)
-
-    @property
-    def is_half(self) -> bool:
-        """Whether any part of it is in half precision."""
-        return any(dtype.size <= 2 for dtype in self.dtypes)
-
-    @property
-    def is_narrow(self) -> bool:
-        """Whether it has at most half of its head's classes."""
-        return any(0 < 2 * self.width <= p.source.head.classes for p in self.projections)
-
-    @property
-    def sparse_share(self) -> float | None:
-        """With a second head, such as an adapter's, a hidden state may be a trained weight's."""
-        return self.settings.sparse_gradient if len(self.projections) == 1 else None
-
-    @property
     def stored_base(self) -> mx.array:
+        """Stored logits, before their scale and cap."""
         assert isinstance(self.base, Operand)
         return self.base.array
 
     @property
-    def width(self) -> int:
-        """The elements of a row."""
+    def has_full_precision(self) -> bool:
+        return any(dtype.size > 2 for dtype in self.dtypes)
+
+    @property
+    def has_half_precision(self) -> bool:
+        return any(dtype.size <= 2 for dtype in self.dtypes)
+
+    @property
+    def sparse_share(self) -> float | None:
+        """The `sparse_gradient` that a loss may use.
+
+        A second head may be an unknown adapter, whose hidden states carry a weight's gradient.
+        """
+        return self.settings.sparse_gradient if len(self.projections) == 1 else None
+
+    # Its shape.
+
+    @property
+    def row_size(self) -> int:
         return math.prod(self.shape) // self.n_rows if self.n_rows else self.shape[-1]
 
     @property
-    def row(self) -> Shape:
-        """A row, as codebooks and classes."""
+    def row_shape(self) -> Shape:
+        """Either (classes,) or (codebooks, classes)."""
         classes = self.shape[-1]
-        return (classes,) if self.width == classes else (self.width // classes, classes)
+        return (classes,) if self.row_size == classes else (self.row_size // classes, classes)
 
     @property
-    def n_leading(self) -> int | None:
-        """The axes that number the rows. None if codebooks have been flattened into them."""
-        axes = reversed(range(len(self.shape)))
-        return next((n for n in axes if math.prod(self.shape[:n]) == self.n_rows), None)
+    def n_row_axes(self) -> int | None:
+        """How many leading axes number the rows, or None if codebooks are flattened into them."""
+        for n in reversed(range(len(self.shape))):
+            if math.prod(self.shape[:n]) == self.n_rows:
+                return n
+        return None
 
-    def using(self, *dtypes: mx.Dtype) -> "Recipe":
-        """Once floats of these dtypes have had a part in it."""
-        return replace(self, dtypes=self.dtypes.union(x for x in dtypes if x in _FLOATS))
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it has at most half of a head's classes."""
+        return any(0 < 2 * self.row_size <= p.call.head.classes for p in self.projections)
 
-    def reads_as(self, other: "Recipe") -> bool:
-        """Whether a pass over `other` has its rows, and all its heads' outputs, at hand."""
-        is_aligned = (self.shape[:-1], self.n_rows) == (other.shape[:-1], other.n_rows)
-        is_aligned = is_aligned and self.settings.group is other.settings.group
-        return is_aligned and set(self.projections) <= set(other.projections)
+    def chunk_size(self, n_logits: int = 1) -> ChunkSize:
+        """Return that of a pass in which it is one of so many logits."""
+        heads = [projection.call.head for projection in self.projections]
+        sizes = [head.classes * head.dtype.size for head in heads]
+        row_bytes = max(sizes, default=self.row_size * self.dtype.size)
+        n_bytes = self.settings.max_logit_bytes or default_chunk_bytes(row_bytes, n_logits)
+        return ChunkSize(max(n_bytes // max(row_bytes, 1), 1), n_bytes)
+
+    def fits_in_pass_of(self, other: "Recipe") -> bool:
+        """Whether a pass over `other` has these rows, and all these heads' outputs, at hand."""
+        has_same_rows = (self.shape[:-1], self.n_rows) == (other.shape[:-1], other.n_rows)
+        has_same_group = self.settings.group is other.settings.group
+        return has_same_rows and has_same_group and set(self.projections) <= set(other.projections)
+
+    # New recipes.
 
     def operand(self, x: mx.array) -> Node:
-        """`x`, which broadcasts to this shape, for a chunk shaped `(n, *row)`."""
-        shape = (1,) * (len(self.shape) - x.ndim) + x.shape
-        row, dtype, n = (*self.row[:-1], shape[-1]), x.dtype, math.prod(shape[:-1])
-        x, leading = x.astype(accumulator(dtype)) if dtype in _FLOATS else x, self.shape[:-1]
-        if n == 1:
-            return Operand(x.reshape(shape[-1]), None, dtype)
-        if shape[-1] > 1 and n < math.prod(leading):  # rows or codebooks share its parts
-            table = Operand(x.reshape(n, shape[-1]), None, dtype)
-            ids = mx.broadcast_to(mx.arange(n).reshape(*shape[:-1], 1), (*leading, 1))
-            return Step(_look_up, (table, Operand(ids, (*row[:-1], 1))))
-        return Operand(mx.broadcast_to(x, (*leading, shape[-1])), row, dtype)
+        """Return a node for `x`, which broadcasts to this shape, that fits a chunk (n, *row_shape)."""
+        dtype = x.dtype
+        if dtype in _FLOATS:
+            x = x.astype(accumulator(dtype))
+        *x_leading, width = (1,) * (len(self.shape) - x.ndim) + x.shape
+        leading = self.shape[:-1]
+        codebooks = self.row_shape[:-1]
+        n_vectors = math.prod(x_leading)
+        if n_vectors == 1:
+            return Operand(x.reshape(width), None, dtype)
+        if width > 1 and n_vectors < math.prod(leading):
+            # Several rows share each vector. A look-up avoids broadcasting them to the full size.
+            table = Operand(x.reshape(n_vectors, width), None, dtype)
+            ids = mx.broadcast_to(mx.arange(n_vectors).reshape(*x_leading, 1), (*leading, 1))
+            return Step(_look_up, (table, Operand(ids, (*codebooks, 1))))
+        return Operand(mx.broadcast_to(x, (*leading, width)), (*codebooks, width), dtype)
 
     def then(self, step: Step, dtype: mx.Dtype) -> "Recipe":
-        """With a step that kernels cannot take over."""
-        return self._with(step, dtype).unfused()
+        """Return it with one more step, which the kernels cannot take over."""
+        return replace(self, node=step, dtype=dtype).with_dtypes(dtype).unfused()
 
     def unfused(self) -> "Recipe":
+        """Return it with `node` as its base, for a row function that applies no scale or cap."""
         return replace(self, base=self.node, base_dtype=self.dtype, scale=1.0, softcap=None)
 
     def cast(self, dtype: mx.Dtype) -> "Recipe":
         if dtype == self.dtype:
             return self
-        if not {dtype, self.dtype} <= _FLOATS:
+        if dtype not in _FLOATS or self.dtype not in _FLOATS:
             return self.then(Step(mx.array.astype, (self.node, dtype)), dtype)
-        after = self._with(Step(_cast, (self.node, dtype)), dtype)
+        step = Step(cast_float, (self.node, dtype))
+        after = replace(self, node=step, dtype=dtype).with_dtypes(dtype)
+        # The kernels widen the base anyway, so they can skip a cast that rounds nothing.
         is_exact = mx.result_type(self.base_dtype, dtype) == dtype
-        is_fused = is_exact and accumulator(dtype) == accumulator(self.base_dtype)
-        return after if is_fused else after.unfused()
+        can_skip = is_exact and accumulator(dtype) == accumulator(self.base_dtype)
+        return after if can_skip else after.unfused()
 
     def scaled(self, step: Step, factor: float) -> "Recipe":
-        scale, softcap = self.scale * factor, self.softcap and self.softcap * factor
+        """Return it with a step that multiplies by a positive number."""
+        scale = self.scale * factor
+        softcap = None if self.softcap is None else self.softcap * factor
         if not all(1 / LARGEST < x < LARGEST for x in (scale, softcap or 1)):
             return self.then(step, self.dtype)
         return replace(self, node=step, scale=scale, softcap=softcap)
 
     def tanh(self, step: Step) -> "Recipe":
-        return replace(self if self.softcap is None else self.unfused(), node=step, softcap=1.0)
+        """Return it with a step that takes the tanh, which is a cap of 1. Kernels take one cap."""
+        before = self if self.softcap is None else self.unfused()
+        return replace(before, node=step, softcap=1.0)
 
-    def capped(self, scale: float, softcap: float | None) -> "Recipe":
-        """With this scale and cap in place of its own."""
-        is_same = (scale, softcap) == (self.scale, self.softcap)
-        step = Step(_capped, (self.base, self.dtype, scale, softcap))
-        return self if is_same else replace(self, node=step, scale=scale, softcap=softcap)
+    def with_scale_and_cap(self, scale: float, softcap: float | None) -> "Recipe":
+        """Return it with these in place of its own."""
+        if (scale, softcap) == (self.scale, self.softcap):
+            return self
+        step = Step(_scale_and_cap, (self.base, self.dtype, scale, softcap))
+        return replace(self, node=step, scale=scale, softcap=softcap)
+
+    def with_dtypes(self, *dtypes: mx.Dtype) -> "Recipe":
+        """Note that arrays of these dtypes have had a part in it."""
+        return replace(self, dtypes=self.dtypes.union(x for x in dtypes if x in _FLOATS))
 
     def with_settings(self, **settings: Any) -> "Recipe":
         return replace(self, settings=self.settings._replace(**settings))
 
     def as_metric(self) -> "Recipe":
-        """For a read that is seldom differentiated, and so precomputes only if it is told to."""
+        """Return it for a read that is seldom differentiated, and so precomputes only if told to."""
         return self.with_settings(precompute=self.settings.precompute or "none")
 
     def with_leaves(self, change: Callable[[Any], Leaf], shape: Shape, n_rows: int) -> "Recipe":
-        new: dict[Node, Any] = {}
-        for x in dict.fromkeys([*in_order(self.node), *in_order(self.base)]):
-            if isinstance(x, Step):
-                new[x] = replace(
-                    x, args=tuple(new[a] if isinstance(a, Node) else a for a in x.args)
-                )
-            else:
-                new[x] = change(x)
-        return replace(self, node=new[self.node], base=new[self.base], shape=shape, n_rows=n_rows)
+        """Return the same steps on other leaves, such as a selection of each one's rows."""
+        old_leaves = dict.fromkeys([*leaves(self.node), *leaves(self.base)])
+        copies: dict[Node, Any] = {leaf: change(leaf) for leaf in old_leaves}
 
-    def values(self, *, calls_the_head: bool = False) -> mx.array:
-        """All the logits at once, from each head's stored output or from a new call of it."""
-        if not self.projections:
-            operands = [leaf for leaf in leaves(self.node) if isinstance(leaf, Operand)]
-            return evaluate(self.node, {leaf: leaf.array for leaf in operands})
-        known: dict[Node, mx.array] = {}
+        def copy_step(step: Step, args: list[Any]) -> Step:
+            return Step(step.fn, tuple(args), step.row_shape)
+
+        node = replay(self.node, copies, copy_step)
+        base = replay(self.base, copies, copy_step)
+        return replace(self, node=node, base=base, shape=shape, n_rows=n_rows)
+
+    # Its values.
+
+    def whole_array(self, *, calls_the_head: bool = False) -> mx.array:
+        """Return all the logits at once, from each head's stored output or from a new call of it."""
+        values: dict[Node, mx.array] = {}
         for leaf in leaves(self.node):
             if isinstance(leaf, Operand):
-                known[leaf] = rows_of(leaf, self.n_rows)
+                values[leaf] = leaf.for_rows(self.n_rows) if self.projections else leaf.array
             elif calls_the_head:
-                known[leaf] = self.replicated(leaf).head().forward()[0]
+                assert isinstance(leaf, Projection)
+                values[leaf] = self.replicated(leaf).head().logits()
             else:
-                known[leaf] = leaf.output()
-        return evaluate(self.node, known).reshape(self.shape)
+                assert isinstance(leaf, Projection)
+                values[leaf] = leaf.stored_output()
+        logits = compute(self.node, values)
+        return logits.reshape(self.shape) if self.projections else logits
 
     def replicated(self, projection: Projection) -> Projection:
-        """With a group, every rank has these rows, and their gradient is summed."""
-        if (group := self.settings.group) is None:
+        """With a group, every rank has these hidden states, and their gradient is summed."""
+        group = self.settings.group
+        if group is None:
             return projection
-        pick: Pick = lambda x: ranks.replicated(x, group)  # noqa: E731
-        return projection.picked(pick, projection.n_rows)
-
-    def _with(self, node: Node, dtype: mx.Dtype) -> "Recipe":
-        return replace(self, node=node, dtype=dtype).using(dtype)
+        return projection.select(lambda x: ranks.replicated(x, group), projection.n_rows)
 
 
-def in_order(node: Node) -> list[Node]:
-    return [*node.earlier, node] if isinstance(node, Step) else [node]
+def compute(node: Node, leaf_values: dict[Node, mx.array], *, rounds: bool = True) -> mx.array:
+    """Replay a recipe's steps on some rows of its leaves.
 
-
-def leaves(node: Node) -> list[Leaf]:
-    return [x for x in in_order(node) if not isinstance(x, Step)]
-
-
-def with_gradient(node: Node) -> set[Node]:
-    """Its parts that a gradient reaches."""
-    reached = {node}
-    for x in reversed(in_order(node)):
-        if x in reached and isinstance(x, Step) and x.name != "stop_gradient":
-            reached.update(x.inputs)
-    return reached
-
-
-def rows_of(operand: Operand, n_rows: int) -> mx.array:
-    return operand.array if operand.row is None else operand.array.reshape(n_rows, *operand.row)
-
-
-def evaluate(node: Node, known: dict[Node, mx.array], *, rounds: bool = True) -> mx.array:
-    """Its value for the rows whose leaves are `known`, with or without half precision's steps."""
-    values: dict[Node, mx.array] = {}
-
-    def argument(x: Any, row: Shape | None) -> Any:
-        if not isinstance(x, Node):
-            return x
-        y = values[x]
-        is_other = row and not isinstance(x, Operand) and (shape := y.shape[1:]) != row
-        is_whole = row and is_other and math.prod(shape) == math.prod(row)  # and not reduced
-        return y.reshape(len(y), *row) if row and is_whole else y
-
-    for x in in_order(node):
-        if not isinstance(x, Step):
-            dtype = x.dtype if isinstance(x, Operand) else x.source.head.dtype
-            values[x] = known[x].astype(dtype) if rounds and dtype else known[x]
-        elif x.fn is _cast and not rounds:
-            values[x] = values[x.args[0]].astype(accumulator(x.args[1]))
+    Without `rounds`, values stay in float32 where the steps would cast them to half precision.
+    """
+    values = {}
+    for leaf in in_order(node):
+        if isinstance(leaf, Operand):
+            dtype = leaf.dtype
+        elif isinstance(leaf, Projection):
+            dtype = leaf.call.head.dtype
         else:
-            values[x] = x.fn(*[argument(arg, x.row) for arg in x.args])
-    return values[node]
+            continue
+        value = leaf_values[leaf]
+        values[leaf] = value.astype(dtype) if rounds and dtype else value
+
+    def run(step: Step, args: list[Any]) -> mx.array:
+        if step.fn is cast_float and not rounds:
+            x, dtype = args
+            return x.astype(accumulator(dtype))
+        if step.row_shape:
+            for i, arg in enumerate(step.args):
+                if isinstance(arg, Step | Projection):
+                    args[i] = _in_row_shape(args[i], step.row_shape)
+        return step.run(args)
+
+    return replay(node, values, run)
 
 
-def _cast(x: mx.array, dtype: mx.Dtype) -> mx.array:
+def reached_by_gradient(node: Node) -> set[Node]:
+    return reached(node, lambda step: [] if step.name == "stop_gradient" else step.inputs)
+
+
+def _in_row_shape(x: mx.array, row_shape: Shape) -> mx.array:
+    """Split or join a chunk's codebooks. An array whose rows have been reduced stays as it is."""
+    needs_reshape = x.shape[1:] != row_shape and math.prod(x.shape[1:]) == math.prod(row_shape)
+    return x.reshape(len(x), *row_shape) if needs_reshape else x
+
+
+# These are the functions of steps.
+
+
+def cast_float(x: mx.array, dtype: mx.Dtype) -> mx.array:
+    """Cast from one float dtype to another. Other modules recognise this step."""
     return x.astype(dtype)
 
 
-def _capped(z: mx.array, dtype: mx.Dtype, scale: float, softcap: float | None) -> mx.array:
+def _scale_and_cap(z: mx.array, dtype: mx.Dtype, scale: float, softcap: float | None) -> mx.array:
     z = z.astype(mx.result_type(z, dtype))
-    z = z if scale == 1 else z * scale
+    if scale != 1:
+        z = z * scale
     return z if softcap is None else softcap * mx.tanh(z / softcap)
 
 

@@ -1,155 +1,203 @@
 """What is left of logits after an op along the classes: a few numbers for each row.
 
-Each comes from a run of the loop, and remembers its recipe too. Where two of the same heads meet,
-as in `logsumexp(z) - z[target]`, one run gives the result, and theirs are never evaluated.
+Each such array comes from a read, and remembers its recipe too. Where two from the same heads meet,
+as in `logsumexp(z) - z[target]`, one new read gives the result. Theirs are never evaluated.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mlx.core as mx
 
 from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float
-from ..compat.objects import Subclass, handle, overwrite, until_evaluated
-from ..loop.chunks import RowFunction
-from .loss import masked_loss, mlx_loss, wrapped
-from .patterns import log_probability, take
-from .reading import by_chunks, can_agree_with_chunks, map_rows
-from .recipe import MAX_STEPS, Operand, Recipe, Step
+from ..compat.arrays import ArraySubclass, keep_until_evaluated, overwrite, plain_array
+from ..compat.autodiff import Arrays, NamedArrays
+from ..compat.graph_state import is_evaluated
+from ..loop.row_function import RowFunction
+from ..steps import MAX_STEPS, Step
+from . import patterns, storage
+from .loss import mlx_loss, mlx_loss_of_masked_rows, wrapped_targets
+from .map_rows import map_rows, values_by_chunks, with_joint_gradient
+from .recipe import Operand, Recipe
 
-_SELECTING = "max", "min", "topk", "take", "_as_rows"  # the steps that hand out logits
+# These steps give some of the logits themselves, which may then serve as thresholds.
+_SELECTING_STEPS = ("max", "min", "topk", "gather", "column")
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
-    recipe: Recipe  # (*leading, K). If K is 1, the array may lack that axis.
-    run: object  # of the loop, from which the array comes
-    counts: mx.array | None = None  # (rows,): whether its logits have a part in it
+class Provenance:
+    """How a `Reduced` array was made.
+
+    Attributes:
+        recipe: It is shaped `(*leading, K)`. If K is 1, the array may lack that axis.
+        valid_rows: If given, the rows (N,) in whose values the logits have a part.
+        read_id: It is the same object for all arrays that come from one read.
+    """
+
+    recipe: Recipe
+    valid_rows: mx.array | None = None
+    read_id: object = field(default_factory=object)
 
 
-class Reduced(Subclass):
+class Reduced(ArraySubclass):
     """An array like any other, but for the cost of what is made from it."""
 
-    _reading: Callable[[], Reading | None]
+    _provenance: Callable[[], Provenance | None]
 
-    def __init__(self, value: mx.array, reading: Reading) -> None:
-        value, self._reading = until_evaluated(handle(value), reading)
-        super().__init__(value)
+    def __init__(self, values: mx.array, provenance: Provenance) -> None:
+        values, self._provenance = keep_until_evaluated(plain_array(values), provenance)
+        super().__init__(values)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
-        super().__setitem__(index, value)
-        self._adopt(None)
+    def _forget(self) -> None:
+        self._provenance = lambda: None
 
-    def _adopt(self, other: Any) -> None:
-        """After an edit in place, which gave the values of `other`."""
-        self._reading = lambda: None
-        if isinstance(other, Reduced) and (other.shape, other.dtype) == (self.shape, self.dtype):
-            overwrite(self, other)
-            self._reading = other._reading
+    def _take_over(self, other: "Reduced") -> None:
+        """Become `other`, which has the values that an edit in place has given this array."""
+        overwrite(self, other)
+        self._provenance = other._provenance
+
+    def _refresh(self) -> None:
+        """Forget the recipe once it is evaluated, and use the heads' outputs if they are stored."""
+        provenance = self._provenance()
+        if provenance is None:
+            return
+        recipe = provenance.recipe
+        if is_evaluated(self):
+            self._forget()
+        elif all(map(storage.is_stored, recipe.projections)):
+            overwrite(self, with_joint_gradient(recipe, recipe.whole_array()).reshape(self.shape))
+            self._forget()
 
 
-def reading(x: Any) -> Reading | None:
-    """None for any other array, and once it has been evaluated."""
-    return x._reading() if isinstance(x, Reduced) else None
+def provenance_of(x: Any) -> Provenance | None:
+    """Return None for anything but a `Reduced` array that has not been evaluated."""
+    return x._provenance() if isinstance(x, Reduced) else None
 
 
-def read(
-    recipe: Recipe, real: mx.array, is_loss: bool = False, counts: mx.array | None = None
+def from_recipe(
+    recipe: Recipe, real: mx.array, is_loss: bool = False, valid_rows: mx.array | None = None
 ) -> mx.array | None:
-    """`real`, from a run of the loop. Only what may be a loss precomputes its gradient unasked."""
+    """Return the values of `real` from a read of their recipe, or None if they must be stored.
+
+    Only what `is_loss`, or is a log-probability, precomputes its gradient without being told to.
+    """
     recipe = recipe.unfused()
     if not is_float(real):
-        return by_chunks(recipe).reshape(real.shape)
-    if found := log_probability(recipe):
-        sign, z, targets, mask = found
-        loss = mlx_loss(z, targets) if mask is None else masked_loss(z, targets, mask)
-        value = (-loss if sign > 0 else loss).astype(real.dtype)
-    elif recipe.node.name in _SELECTING and not can_agree_with_chunks(recipe):  # type: ignore[union-attr]
+        return values_by_chunks(recipe).reshape(real.shape)
+    match = patterns.match_log_probability(recipe)
+    is_selection = isinstance(recipe.node, Step) and recipe.node.name in _SELECTING_STEPS
+    if match is not None:
+        values = _log_probability(match).astype(real.dtype)
+    elif is_selection and not storage.can_agree_with_chunks(recipe):
         return None
     elif recipe.shape[-1] > 1:
-        value = by_chunks(recipe, counts)
-    else:  # a view would keep its whole chunk
-        forward = lambda z, _: {"value": mx.contiguous(z[0].squeeze(1))}  # noqa: E731
-        fn = RowFunction(forward, cancels=["value"], fills=True)
-        side = recipe if is_loss else recipe.as_metric()
-        value = map_rows(fn, [side], {}, counts=counts)["value"]
-    return Reduced(value.reshape(real.shape), Reading(recipe, object(), counts))
+        values = values_by_chunks(recipe, valid_rows)
+    else:
+        fn = RowFunction(_only_column, needs_float32_sum=["value"], writes_masked_rows=True)
+        logits = recipe if is_loss else recipe.as_metric()
+        values = map_rows(fn, [logits], {}, valid_rows=valid_rows)["value"]
+    return Reduced(values.reshape(real.shape), Provenance(recipe, valid_rows))
 
 
-def combined(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.array | None:
-    """`real`, which is an element-wise `op` of `args`, some of which have a reading."""
-    known = [(x, found) for x in args if (found := reading(x))]
-    first = max((found.recipe for _, found in known), key=lambda recipe: len(recipe.projections))
-    leading = first.shape[:-1]
-    is_flat = real.shape == leading
-    for x, found in known:
-        is_aligned = leading == (x.shape if is_flat else x.shape[:-1]) == found.recipe.shape[:-1]
-        if not is_aligned or not found.recipe.reads_as(first):
+def _log_probability(match: patterns.LogProbability) -> mx.array:
+    if match.mask is None:
+        loss = mlx_loss(match.logits, match.targets)
+    else:
+        loss = mlx_loss_of_masked_rows(match.logits, match.targets, match.mask)
+    return loss if match.is_negated else -loss
+
+
+def _only_column(logits: Arrays, _: NamedArrays) -> NamedArrays:
+    return {"value": mx.contiguous(logits[0].squeeze(1))}  # A view would keep its whole chunk.
+
+
+def from_loss(losses: mx.array, logits: Recipe, targets: mx.array) -> mx.array:
+    """Give each row's cross-entropy its recipe, so that one read can serve it and a z-loss."""
+    row_shape = logits.row_shape
+    widened = logits.cast(accumulator(logits.dtype))
+    indices = Operand(wrapped_targets(targets, row_shape[-1])[..., None], (*row_shape[:-1], 1))
+    lse = Step(mx.array.logsumexp, (widened.node, -1, True), row_shape)
+    score = Step(patterns.gather, (widened.node, indices), row_shape)
+    recipe = replace(widened, shape=(*losses.shape, 1))
+    recipe = recipe.then(Step(mx.array.__sub__, (lse, score)), widened.dtype)
+    return Reduced(losses, Provenance(recipe.cast(losses.dtype).unfused()))
+
+
+# The rules for ops on `Reduced` arrays follow. As in ops.py, `real` is MLX's own result, and a rule
+# returns an array to take its place, or None to keep it.
+
+
+def elementwise(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.array | None:
+    """Follow an element-wise op. If it brings two reads together, a single one replaces them."""
+    arrays = [x for x in args if provenance_of(x)]
+    provenances = [provenance for provenance in map(provenance_of, arrays) if provenance]
+    widest = max((p.recipe for p in provenances), key=lambda recipe: len(recipe.projections))
+    leading = widest.shape[:-1]
+    lacks_last_axis = real.shape == leading
+    for x in (*arrays, real):
+        if (x.shape if lacks_last_axis else x.shape[:-1]) != leading:
             return None
-    if not is_flat and real.shape[:-1] != leading:
+    if not all(p.recipe.fits_in_pass_of(widest) for p in provenances):
         return None
-    recipe = replace(first, shape=(*leading, 1) if is_flat else real.shape)
+    recipe = replace(widest, shape=(*leading, 1) if lacks_last_axis else real.shape)
 
-    def node(x: Any) -> Any:
-        if found := reading(x):
-            return found.recipe.node
+    def as_node(x: Any) -> Any:
+        provenance = provenance_of(x)
+        if provenance is not None:
+            return provenance.recipe.node
         if not isinstance(x, mx.array):
             return x
-        return recipe.operand(handle(x)[..., None] if is_flat else handle(x))
+        return recipe.operand(plain_array(x)[..., None] if lacks_last_axis else plain_array(x))
 
-    step, runs = Step(op, tuple(map(node, args))), {found.run for _, found in known}
+    step = Step(op, tuple(map(as_node, args)))
     if step.depth > MAX_STEPS:
         return None
-    dtypes = [x.dtype for x in args if is_float(x)] + [d for _, r in known for d in r.recipe.dtypes]
-    recipe = recipe.using(*dtypes).then(step, real.dtype)
-    masks = [found.counts for _, found in known if found.counts is not None]
-    counts = functools.reduce(mx.logical_or, masks) if len(masks) == len(known) else None
-    if len(runs) > 1:
-        return read(recipe, real, is_loss=True, counts=counts)
-    return Reduced(real, Reading(recipe, runs.pop(), counts)) if is_float(real) else None
+    dtypes = [x.dtype for x in args if is_float(x)]
+    dtypes += [dtype for p in provenances for dtype in p.recipe.dtypes]
+    recipe = recipe.with_dtypes(*dtypes).then(step, real.dtype)
+
+    masks = [p.valid_rows for p in provenances if p.valid_rows is not None]
+    valid_rows = functools.reduce(mx.logical_or, masks) if len(masks) == len(provenances) else None
+    read_ids = {p.read_id for p in provenances}
+    if len(read_ids) > 1:
+        return from_recipe(recipe, real, is_loss=True, valid_rows=valid_rows)
+    if not is_float(real):
+        return None
+    return Reduced(real, Provenance(recipe, valid_rows, read_ids.pop()))
 
 
-def summed(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) -> mx.array | None:
-    """`real`, which reduces `x` along these axes. One number a row may be a loss."""
-    found = reading(x)
-    assert found is not None
-    recipe = found.recipe
-    if recipe.shape != x.shape or x.shape[-1] == 1 or x.ndim - 1 not in axes:
+def reduce(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) -> mx.array | None:
+    """Follow a reduction of the K values of each row. One value a row may then be a loss."""
+    provenance = provenance_of(x)
+    assert provenance is not None
+    recipe = provenance.recipe
+    has_several_values = recipe.shape == x.shape and x.shape[-1] > 1
+    if not has_several_values or x.ndim - 1 not in axes:
         return None
-    if len(axes) > 1 and x.itemsize <= 2:  # it would round twice
+    is_of_rows_alone = len(axes) == 1
+    if not is_of_rows_alone and x.itemsize <= 2:  # Two stages would round twice.
         return None
-    rows = replace(recipe, shape=(*x.shape[:-1], 1))
-    rows = rows.then(Step(op, (recipe.node, -1, True), recipe.row), real.dtype)
+
+    step = Step(op, (recipe.node, -1, True), recipe.row_shape)
+    per_row = replace(recipe, shape=(*x.shape[:-1], 1)).then(step, real.dtype)
     if op.__name__ in ("max", "min"):  # A threshold, such as the least of the top k, is no loss.
-        return Reduced(real, replace(found, recipe=rows)) if len(axes) == 1 else None
-    if len(axes) == 1:
-        return read(rows, real, is_loss=True, counts=found.counts)
-    each = read(rows, handle(x)[..., :1], is_loss=True, counts=found.counts)
-    return op(handle(each), axes).reshape(real.shape)
+        return Reduced(real, replace(provenance, recipe=per_row)) if is_of_rows_alone else None
+    like = real if is_of_rows_alone else plain_array(x)[..., :1]
+    values = from_recipe(per_row, like, is_loss=True, valid_rows=provenance.valid_rows)
+    return values if is_of_rows_alone else op(plain_array(values), axes).reshape(real.shape)
 
 
-def converted(real: mx.array, x: Reduced) -> mx.array | None:
-    """`real`, which is `x` in another dtype or shape."""
-    found = reading(x)
-    assert found is not None
-    recipe = found.recipe.cast(real.dtype).unfused()
+def cast_or_reshape(real: mx.array, x: Reduced) -> mx.array | None:
+    """Follow an op that gives the same values, in their order, in another dtype or shape."""
+    provenance = provenance_of(x)
+    assert provenance is not None
+    recipe = provenance.recipe.cast(real.dtype).unfused()
     if recipe.shape not in (real.shape, (*real.shape, 1)):
         if recipe.shape[-1] > 1 or real.size != x.size:
             return None
-        recipe = replace(recipe, shape=real.shape if real.shape[-1:] == (1,) else (*real.shape, 1))
-    return Reduced(real, replace(found, recipe=recipe))
-
-
-def of_loss(value: mx.array, logits: Recipe, targets: mx.array) -> mx.array:
-    """`value`, which is the cross-entropy of each row, so that it can meet a z-loss."""
-    wide, row = logits.cast(accumulator(logits.dtype)), logits.row
-    given = Operand(wrapped(targets, row[-1])[..., None], (*row[:-1], 1))
-    parts = (
-        Step(mx.array.logsumexp, (wide.node, -1, True), row),
-        Step(take, (wide.node, given), row),
-    )
-    recipe = replace(wide, shape=(*value.shape, 1)).then(Step(mx.array.__sub__, parts), wide.dtype)
-    return Reduced(value, Reading(recipe.cast(value.dtype).unfused(), object()))
+        has_last_axis = real.shape[-1:] == (1,)
+        recipe = replace(recipe, shape=real.shape if has_last_axis else (*real.shape, 1))
+    return Reduced(real, replace(provenance, recipe=recipe))

@@ -1,32 +1,34 @@
-"""What the hooks know: the transforms that this thread is inside, and the recipes alive."""
+"""What the hooks know about the transforms that this thread is inside."""
 
-import weakref
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.nn as nn
 
 
 class Scope(NamedTuple):
-    # Whether no recipe may be made or followed, since the loop has only a first derivative.
+    """hooks/transforms.py sets it for the time that a transformed function runs.
+
+    Attributes:
+        is_plain: Whether logits have to be plain arrays. The loop has only a first derivative, so
+            they do under `vmap`, `jvp` or a second derivative.
+        updated_modules: None outside a derivative. Inside one, the modules whose `update` has been
+            called. `nn.value_and_grad` does that to the model that it differentiates.
+        will_repeat: Whether `mx.checkpoint` will run this code again for its gradient.
+    """
+
     is_plain: bool = False
-    # Inside a derivative, the modules that it has updated: those that it is probably taken of.
-    updated: list[nn.Module] | None = None
-    # Whether `mx.checkpoint` will run this again for its gradient.
+    updated_modules: list[nn.Module] | None = None
     will_repeat: bool = False
 
-    def in_derivative(self) -> "Scope":
-        return Scope(self.is_plain or self.updated is not None, [])
+    @property
+    def is_in_derivative(self) -> bool:
+        return self.updated_modules is not None
+
+    def enter_derivative(self) -> "Scope":
+        """Return the scope inside one more derivative."""
+        return Scope(is_plain=self.is_plain or self.is_in_derivative, updated_modules=[])
 
 
-PLAIN = Scope(is_plain=True)
-scope: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039
-
-recipes = set[Any]()  # weak references to those with a head, on any thread
-until_a_recipe: list[dict[Any, Any]] = []  # caches that hold only while there is none
-
-
-def note_recipe(recipe: Any) -> None:
-    recipes.add(weakref.ref(recipe, recipes.discard))  # a WeakSet's callback can swallow Ctrl-C
-    for cache in until_a_recipe:
-        cache.clear()
+PLAIN_SCOPE = Scope(is_plain=True)
+current_scope: ContextVar[Scope] = ContextVar("scope", default=Scope())  # noqa: B039

@@ -17,9 +17,9 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from ..compat.objects import is_evaluated, overwrite, until_evaluated
-from ..loop.read import Projection, Source
-from ..loop.stored import Chunking
+from ..compat.arrays import keep_until_evaluated, overwrite
+from ..compat.graph_state import is_evaluated
+from ..loop.head_call import Projection
 from .recipe import Recipe
 
 
@@ -44,13 +44,12 @@ class Lease:
     owner: "weakref.ref[Owner]"
 
 
-def lease(
+def grant_lease(
     owner: Any, recipe: Recipe, array: mx.array, on_gradient: Callable[[Lease], None]
 ) -> "weakref.ref[Lease]":
     """Make `owner` the `array`, behind a node that holds a new lease."""
-    leased, reference = until_evaluated(
-        array, Lease(recipe, array, weakref.ref(owner)), on_gradient
-    )
+    lease = Lease(recipe, array, weakref.ref(owner))
+    leased, reference = keep_until_evaluated(array, lease, on_gradient)
     overwrite(owner, leased)
     if not recipe.is_narrow:  # A few classes come from a pass, and so store no head's output.
         for projection in recipe.projections:
@@ -62,35 +61,50 @@ def is_stored(projection: Projection) -> bool:
     """Whether the program has taken the head's output for these rows as an array."""
     stored = projection.stored
     if not stored.is_taken and stored.array is not None:
-        stored.is_taken = is_evaluated(stored.array) or any(map(_is_taken, list(stored.leases)))
-        stored.leases[:] = [reference for reference in stored.leases if reference()]
+        leases = list(stored.leases)  # Checking them adds new ones.
+        stored.is_taken = is_evaluated(stored.array) or any(map(_is_held_elsewhere, leases))
+        stored.leases = [reference for reference in stored.leases if reference()]
     return stored.is_taken
 
 
-def store_as_chunks(source: Source, chunking: Chunking) -> None:
-    """From now on, the arrays of this call of a head have the bits of these chunks."""
-    if source.storage.chunking is not None or source.storage.is_fixed:
+def agree_with_chunks(recipe: Recipe, n_logits: int = 1) -> None:
+    """Give its heads' arrays the bits of its chunks, before a pass that may hand out logits."""
+    if recipe.settings.group is not None:  # A shard's array is never used.
         return
-    alive = [p for reference in source.storage.projections if (p := reference())]
-    free = [p for p in alive if not is_stored(p)]
-    owners = {id(owner): owner for p in free for owner in _owners(p)}
-    source.storage.chunking = chunking
-    for projection in free:
-        projection.stored.array = None
-    for owner in owners.values():
-        owner._rebuild()
+    for call in (projection.call for projection in recipe.projections):
+        if call.storage.chunk_size is not None or call.storage.is_fixed:
+            continue
+        alive = [reference() for reference in call.storage.projections]
+        free = [p for p in alive if p is not None and not is_stored(p)]
+        owners = {id(owner): owner for projection in free for owner in _owners(projection)}
+        call.storage.chunk_size = recipe.chunk_size(n_logits)
+        for projection in free:
+            projection.stored.array = None
+        for owner in owners.values():
+            owner._rebuild()
 
 
-def _is_taken(reference: "weakref.ref[Lease]") -> bool:
-    """Whether anything but its owner holds this lease."""
-    if (owner := _owner(reference)) is not None:
+def can_agree_with_chunks(recipe: Recipe) -> bool:
+    """It cannot if a head's array is already tied to a computation of another shape."""
+    chunk_rows = recipe.chunk_size().rows
+    for storage in (projection.call.storage for projection in recipe.projections):
+        has_other_chunks = storage.chunk_size is not None and storage.chunk_size.rows != chunk_rows
+        if storage.is_fixed or has_other_chunks:
+            return False
+    return True
+
+
+def _is_held_elsewhere(reference: "weakref.ref[Lease]") -> bool:
+    """Whether the lease outlives its owner's use of it."""
+    owner = _owner(reference)
+    if owner is not None:
         owner._renew_lease()
     return reference() is not None
 
 
 def _owner(reference: "weakref.ref[Lease]") -> Owner | None:
-    held = reference()
-    return None if held is None else held.owner()
+    lease = reference()
+    return None if lease is None else lease.owner()
 
 
 def _owners(projection: Projection) -> list[Owner]:

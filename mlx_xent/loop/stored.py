@@ -1,49 +1,52 @@
 """A head's whole output, for the ops that cannot go by chunks. logits/storage.py says when."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
-from ..compat.autodiff import Named, floats, fused
+from ..compat.autodiff import NamedArrays, float_names
+from ..compat.custom_op import custom_op
+from ..compat.pacing import Pacer
 from ..heads.head import Head
-from .chunks import logits_of_chunks
-
-
-class Chunking(NamedTuple):
-    """The most that a chunk holds."""
-
-    rows: int
-    bytes: int
+from .chunking import ChunkSize, chunk_slices, cut_into_chunks
 
 
 @dataclass(eq=False)
 class StoredOutput:
-    """The one array that all `Logits` of the same rows are made from."""
+    """The one array from which all `Logits` of the same rows of a head are made."""
 
-    array: mx.array | None = None  # (..., V), and not evaluated until it is needed
+    array: mx.array | None = None  # (..., V), and not evaluated unless it is needed
     is_taken: bool = False  # whether an unknown op has it, or it has been evaluated
-    leases: list[Any] = field(default_factory=list)  # weak references
+    leases: list[Any] = field(default_factory=list)  # weak references to those of its `Logits`
 
 
 @dataclass(eq=False)
 class Storage:
-    """How the outputs of one call of a head are stored."""
+    """How the outputs of one call of a head are computed if they have to be stored."""
 
-    chunking: Chunking | None = None  # if they have to agree with a pass
+    chunk_size: ChunkSize | None = None  # If given, they agree with a pass by such chunks.
     is_fixed: bool = False  # whether they have to stay what the layer's own call gave
     projections: list[Any] = field(default_factory=list)  # weak references
 
 
-def whole_output(head: Head, chunking: Chunking | None) -> mx.array:
-    """The logits (N, V), from one matmul or from those of a pass. The gradient takes one."""
-    if chunking is None:
-        return head.forward()[0]
+def whole_output(head: Head, chunk_size: ChunkSize | None) -> mx.array:
+    """Return the logits (N, V) from one matmul, or bit for bit as a pass by these chunks has them.
 
-    def by_chunks(arrays: Named) -> tuple[Named, Any]:
-        return {"logits": logits_of_chunks(head.updated(arrays), *chunking)}, ()
+    Either way their gradient is that of one matmul.
+    """
+    if chunk_size is None:
+        return head.logits()
 
-    def at_once(arrays: Named) -> Named:
-        return {"logits": head.updated(arrays).forward()[0]}
+    def by_chunks(arrays: NamedArrays) -> tuple[NamedArrays, Any]:
+        whole = head.with_arrays(arrays)
+        chunks = chunk_slices(len(arrays["x"]), chunk_size.rows)
+        whole = whole.prepared_for_pass(chunks[0].stop, chunk_size.bytes, Pacer(arrays["weight"]))
+        hidden_chunks = cut_into_chunks([whole.per_row], chunks)
+        parts = [whole.with_arrays(hidden).logits() for (hidden,) in hidden_chunks]
+        return {"logits": mx.concatenate(parts)}, ()
 
-    return fused(by_chunks, at_once, head.arrays, tapped=floats(head.arrays))["logits"]
+    def at_once(arrays: NamedArrays) -> NamedArrays:
+        return {"logits": head.with_arrays(arrays).logits()}
+
+    return custom_op(by_chunks, at_once, head.arrays, tapped=float_names(head.arrays))["logits"]

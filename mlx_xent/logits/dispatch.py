@@ -1,0 +1,160 @@
+"""Runs a known op on a `Logits` or a `Reduced` array, whether by a method or by a hooked function.
+
+MLX's own op always runs first, so errors, shapes and dtypes are MLX's. It only builds a lazy array.
+Then the op's rule in ops.py may give that array a recipe, or replace it by a read.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import mlx.core as mx
+
+from ..compat.arithmetic import is_float
+from ..compat.arrays import IN_PLACE_OPERATORS, overwrite, plain_array
+from ..steps import MAX_STEPS, Step
+from . import indexing, ops, storage
+from .array import Logits, has_head, is_shard, refresh, shard_values
+from .map_rows import with_joint_gradient
+from .recipe import Recipe
+from .reduced import Reduced, provenance_of
+from .scope import current_scope
+
+# These are the known ops that are methods or operators of an array.
+METHOD_NAMES = [name for name in ops.RULES if name in vars(mx.array)]
+
+
+def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Return `op(*args, **options)`, where `op` is MLX's op of that name in `ops.RULES`."""
+    if any(isinstance(x, Reduced) for x in args):  # It may be a threshold from another call's pass.
+        for x in filter(has_head, args):
+            storage.agree_with_chunks(x.recipe)
+    refresh(*args)
+    is_sharded = any(map(is_shard, args))
+    if is_sharded and ops.is_along_classes(name):
+        _refuse_shard(name)
+
+    real = op(*map(_plain_values, args), **options)
+    followed = None if current_scope.get().is_plain else ops.follow(name, op, real, args, options)
+    result: Any = followed
+    if isinstance(followed, Recipe) and _is_worth_keeping(followed):
+        result = Logits.from_recipe(followed, _array_for(followed, name, real, args))
+    elif followed is None or isinstance(followed, Recipe):
+        result = real
+        if any(map(has_head, args)) and not is_sharded:
+            # This stores the logits, which storage.py sees only if the result holds their leases.
+            result = op(*map(plain_array, args), **options)
+        if followed is not None and is_float(result):
+            result = Logits.from_recipe(Recipe.of_stored(result, followed.settings), result)
+
+    parts = result if isinstance(result, list) else [result]
+    if is_sharded and result is not NotImplemented and not all(map(is_shard, parts)):
+        _refuse_shard(name)
+    return result
+
+
+def add_methods() -> None:
+    """Give both classes every known method, and the edits in place."""
+    for cls in Logits, Reduced:
+        for name in METHOD_NAMES:
+            setattr(cls, name, _method(name))
+        for name, pure_name in IN_PLACE_OPERATORS.items():
+            setattr(cls, name, _in_place_operator(name, pure_name))
+    Logits.__setitem__ = _assign_to_logits  # type: ignore[assignment, method-assign]
+    Reduced.__setitem__ = _assign_to_reduced  # type: ignore[assignment, method-assign]
+
+
+def _plain_values(x: Any) -> Any:
+    return x._values() if isinstance(x, Logits) else plain_array(x)
+
+
+def _is_worth_keeping(recipe: Recipe) -> bool:
+    """Of stored logits, only a scale and a cap are worth knowing, since kernels apply those."""
+    saves_something = bool(recipe.projections) or not isinstance(recipe.base, Step)
+    return saves_something and recipe.node.depth <= MAX_STEPS
+
+
+def _array_for(recipe: Recipe, name: str, real: mx.array, args: tuple[Any, ...]) -> mx.array | None:
+    """Return the array for an op's result, or None if it is better built from the recipe."""
+    if recipe.projections and any(map(provenance_of, args)):
+        return None  # If it is stored, the read behind the reduced argument is then not needed.
+    if name == "__getitem__" and has_head(args[0]):
+        has_other_rows = recipe.projections != args[0].recipe.projections
+        if has_other_rows or recipe.is_narrow:
+            return None  # A part of the old array would compute all of it.
+    may_have_widened = any(is_float(x) and x.itemsize <= 2 for x in args)
+    return with_joint_gradient(recipe, real) if may_have_widened else real
+
+
+def _refuse_shard(name: str) -> NoReturn:
+    raise ValueError(
+        f"This Logits is split over a group, and {name.strip('_')} would see one rank's classes "
+        "alone. Use mlx_xent.cross_entropy for the loss, or .array() for this rank's shard."
+    )
+
+
+def _method(name: str) -> Callable[..., Any]:
+    op = getattr(mx.array, name)
+
+    def method(*args: Any, **options: Any) -> Any:
+        return apply_op(name, op, *args, **options)
+
+    return method
+
+
+def _in_place_operator(name: str, pure_name: str) -> Callable[..., Any]:
+    """Return an operator such as `/=`, which takes over the recipe of the pure one's result."""
+    edit = getattr(mx.array, name)
+
+    def operator(self: Logits | Reduced, other: Any) -> Any:
+        refresh(self, other)
+        edited = edit(_plain_values(self), other)  # This raises MLX's own errors.
+        if edited is NotImplemented:
+            return NotImplemented
+        # MLX lets an edit change the shape or the dtype, which `overwrite` cannot do.
+        keeps_its_kind = _is_like(edited, self)
+        del edited  # It may hold a lease of `other`.
+
+        result: Any = getattr(self, pure_name)(other) if pure_name in ops.RULES else None
+        if isinstance(self, Reduced):
+            edit(self, other)
+            self._forget()
+            if isinstance(result, Reduced) and _is_like(result, self):
+                self._take_over(result)
+        elif keeps_its_kind and isinstance(result, Logits) and _is_like(result, self):
+            self._become(result.recipe, result._values())
+        else:
+            _edit_as_stored(self, edit, shard_values(other) if is_shard(self) else other)
+        return self
+
+    return operator
+
+
+def _is_like(x: mx.array, other: mx.array) -> bool:
+    return (x.shape, x.dtype) == (other.shape, other.dtype)
+
+
+def _assign_to_logits(self: Logits, index: Any, value: Any) -> None:
+    refresh(self)
+    if is_shard(self):
+        value = shard_values(value)
+    edited = self._values()
+    edited[index] = value  # This raises MLX's own errors.
+    recipe = indexing.assign(self.recipe, index, value)
+    if recipe is not None and _is_worth_keeping(recipe):
+        self._become(recipe, edited)
+    else:
+        _edit_as_stored(self, mx.array.__setitem__, index, value)
+
+
+def _assign_to_reduced(self: Reduced, index: Any, value: Any) -> None:
+    mx.array.__setitem__(self, index, value)
+    self._forget()
+
+
+def _edit_as_stored(logits: Logits, edit: Callable[..., Any], *args: Any) -> None:
+    """Make an edit in place that no recipe follows."""
+    if is_shard(logits):
+        overwrite(logits, logits._values())
+    edit(logits, *args)
+    edited = plain_array(logits)
+    logits._become(Recipe.of_stored(edited, logits.recipe.settings), edited)

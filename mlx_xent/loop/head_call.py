@@ -1,0 +1,203 @@
+"""One call of a head, which any number of reads share, and the selections of its rows.
+
+Autodiff never enters the chunks. In MLX's graph, a call and its reads look like this:
+
+    hidden, weight -> the call's anchor -> each read -> its outputs
+
+The *anchor* is one number that stands for the logits, so that MLX sees a path from the head's
+arrays to each read. In the backward pass, a read's vjp only leaves a `PendingGradient`. MLX runs
+the anchor's vjp after those of all its reads. It then knows which of the head's arrays are
+differentiated, and turns everything that is pending into their gradients.
+"""
+
+import weakref
+from collections.abc import Callable, Collection, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import mlx.core as mx
+
+from ..compat.arithmetic import constant
+from ..compat.arrays import keep_until_evaluated
+from ..compat.autodiff import (
+    Arrays,
+    NamedArrays,
+    float_names,
+    not_differentiable,
+    raising_rule,
+    stop_gradients,
+)
+from ..compat.custom_op import custom_op
+from ..heads.head import Head
+from ..steps import Node
+from .backward import PendingGradient, SelectRows
+from .joint_backward import joint_gradients, reads_to_join
+from .stored import Storage, StoredOutput, whole_output
+
+FIRST_ORDER_ONLY = (
+    "Logits and linear_cross_entropy support first derivatives only. For jvp, vmap or second "
+    "order, store the logits: logits.array(), or cross_entropy(head(hidden), ...)."
+)
+
+# It takes a pending gradient and the arrays that this depends on, for which a second derivative
+# has to raise. It returns the cotangent that the read's vjp must give for the anchor.
+DeferGradient = Callable[[PendingGradient, Arrays], mx.array]
+
+
+class Observer(Protocol):
+    """Is told what becomes of a head's output."""
+
+    def was_read(self) -> None: ...
+
+    def was_stored(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class HeadCall:
+    """A head with the hidden states of one call, which still have their leading axes."""
+
+    head: Head
+    hidden: mx.array  # as the user gave it
+    layer: Any  # the module or the weight that the user gave
+    is_training: bool
+    observer: Observer | None
+    anchor: mx.array
+    defer_gradient: DeferGradient
+    storage: Storage = field(default_factory=Storage)
+
+    @staticmethod
+    def create(
+        head: Head,
+        hidden: mx.array,
+        layer: Any,
+        is_training: bool,
+        observer: Observer | None = None,
+    ) -> "HeadCall":
+        queue = _GradientQueue(head)
+        arrays = {name: head.arrays[name] for name in float_names(head.arrays)}
+        outputs = {"anchor": constant((0,), mx.float32)}
+        refuse = raising_rule(FIRST_ORDER_ONLY)
+        anchor = custom_op(lambda _: (outputs, ()), refuse, arrays, queue.vjp, arrays)["anchor"]
+        return HeadCall(head, hidden, layer, is_training, observer, anchor, queue.defer)
+
+
+@dataclass(frozen=True)
+class _Deferred:
+    pending: PendingGradient
+    dependencies: Arrays
+
+
+class _GradientQueue:
+    """The pending gradients of one call's reads, and the anchor's vjp that resolves them.
+
+    MLX's graph holds this object, and Python cannot collect a cycle through that graph. So it must
+    not hold the `HeadCall`, nor anything that is made from the anchor, as a cotangent is. Each
+    pending gradient is kept alive by the cotangent for the anchor instead, which MLX drops even if
+    the backward pass ends in an exception.
+    """
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+        self._deferred: list[weakref.ref[_Deferred]] = []
+
+    def defer(self, pending: PendingGradient, dependencies: Arrays) -> mx.array:
+        zero = constant((0,), mx.float32)
+        cotangent, reference = keep_until_evaluated(zero, _Deferred(pending, dependencies))
+        self._deferred.append(reference)
+        return cotangent
+
+    def vjp(self, arrays: NamedArrays, _: Any, __: NamedArrays, wanted: set[str]) -> NamedArrays:
+        deferred = [reference() for reference in self._deferred]
+        deferred_alive = [each for each in deferred if each is not None]
+        self._deferred = []
+        head = self._head.with_arrays(stop_gradients(arrays))
+        names = [name for name in arrays if name in wanted]
+        grads = _sum_over_reads(head, [each.pending for each in deferred_alive], names)
+        dependencies = [x for each in deferred_alive for x in each.dependencies]
+        return not_differentiable(grads, [*arrays.values(), *dependencies], FIRST_ORDER_ONLY)
+
+
+def _sum_over_reads(
+    head: Head, pending: list[PendingGradient], names: Collection[str]
+) -> NamedArrays:
+    joined = reads_to_join(head, pending)
+    joined_ids = {id(each) for each in joined}
+    shares = [each.gradients(head, names) for each in pending if id(each) not in joined_ids]
+    if joined:
+        shares.append(joint_gradients(head, joined, names))
+    if not shares:
+        return {}
+    first, *others = shares
+    return {name: sum((share[name] for share in others), first[name]) for name in names}
+
+
+@dataclass(frozen=True, eq=False)
+class Projection(Node):
+    """The head's output for some rows of one call. It is a leaf of a recipe.
+
+    `logits[:, :-1]` is a projection of the same call as `logits`, with one more selection.
+    """
+
+    call: HeadCall
+    n_rows: int
+    selections: tuple[SelectRows, ...] = ()
+    has_repeats: bool = False  # whether it may have one of the call's rows twice
+    stored: StoredOutput = field(default_factory=StoredOutput)
+    _by_key: MutableMapping[Any, "Projection"] = field(default_factory=weakref.WeakValueDictionary)
+
+    def select(
+        self, selection: SelectRows, n_rows: int, may_repeat: bool = False, key: Any = None
+    ) -> "Projection":
+        """Return the projection of some of its rows.
+
+        Equal keys promise the same rows and give the same object, so that reads of those can merge.
+        """
+        selections = (*self.selections, selection)
+        selected = Projection(self.call, n_rows, selections, self.has_repeats or may_repeat)
+        return selected if key is None else self._by_key.setdefault(key, selected)
+
+    def rows_of(self, x: mx.array) -> mx.array:
+        """Take these rows (N, c) from an array (..., c) that has all of the call's."""
+        return _select(self.selections, self.n_rows, x)
+
+    def head(self, max_bytes: int | None = None) -> Head:
+        """Return the head with these rows. DoRA's norms take up to `max_bytes` to compute."""
+        return self.call.head.with_rows(self.rows_of).with_dora_norms(max_bytes)
+
+    def gradient_deferrer(self) -> DeferGradient:
+        """Return the call's `defer_gradient`, for a read whose rows are counted among these.
+
+        It does not hold the projection, so a compiled function's cache may keep it.
+        """
+        selections = self.selections
+        n_rows = self.n_rows
+        has_repeats = self.has_repeats
+        defer_to_call = self.call.defer_gradient
+
+        def defer(pending: PendingGradient, dependencies: Arrays) -> mx.array:
+            of_call = pending._replace(
+                select_rows=lambda x: pending.select_rows(_select(selections, n_rows, x)),
+                has_repeats=has_repeats or pending.has_repeats,
+            )
+            return defer_to_call(of_call, dependencies)
+
+        return defer
+
+    def stored_output(self) -> mx.array:
+        """Return the output (N, V) as one array, which is the same for all who ask."""
+        if self.stored.array is None:
+            chunk_size = self.call.storage.chunk_size
+            head = self.head(None if chunk_size is None else chunk_size.bytes)
+            self.set_stored_output(whole_output(head, chunk_size))
+        assert self.stored.array is not None
+        return self.stored.array.reshape(self.n_rows, self.call.head.classes)
+
+    def set_stored_output(self, logits: mx.array) -> None:
+        self.stored.array = logits
+        self.call.storage.projections.append(weakref.ref(self))
+
+
+def _select(selections: tuple[SelectRows, ...], n_rows: int, x: mx.array) -> mx.array:
+    for selection in selections:
+        x = selection(x)
+    return x.reshape(n_rows, x.shape[-1])

@@ -1,0 +1,124 @@
+"""What a pass computes from each chunk of logits, and the gradient of that for one chunk."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ..compat.autodiff import Arrays, NamedArrays, named_vjp
+from ..heads.float16 import Bound
+
+# It takes a chunk of each of its logits (n, V), and its other arrays. It returns arrays (n, ...).
+Forward = Callable[[Arrays, NamedArrays], NamedArrays]
+
+
+class FusedKernel(NamedTuple):
+    """A quicker form of a row function, which goes over a chunk's memory only once.
+
+    Attributes:
+        run: It takes what `Forward` takes, and either None or the cotangent (n,) of "value". It
+            returns some statistics (n,), and with a cotangent the gradient of its first logits.
+        finish: It turns the statistics and other arrays of all N rows into the outputs, so that
+            these small ops are not repeated for every chunk.
+    """
+
+    run: Callable[[Arrays, NamedArrays, mx.array | None], tuple[NamedArrays, Any]]
+    finish: Callable[[NamedArrays, NamedArrays], NamedArrays] = lambda statistics, _: statistics
+
+
+class RowFunction(NamedTuple):
+    """A function that treats each row of some logits on its own. Only `forward` is required.
+
+    Attributes:
+        forward: The function. The output named "value" is the loss of each row, and the only one
+            whose gradient can be precomputed. Unless it is a user's function, it must get all its
+            arrays as arguments: `named_vjp` in compat/autodiff.py says why.
+        kernel: A quicker form, for the outputs and for the gradient of "value".
+        dlogits_bounds: For each of its logits, a bound on their gradient, or None. Only float16
+            needs one: see heads/float16.py.
+        has_value: Whether there is an output "value", with one float for each row.
+        needs_float32_sum: The outputs whose gradient another read's may all but cancel, as those
+            of a logsumexp and a gather do. See loop/joint_backward.py.
+        logit_operands: The names of its arrays that go into the logits, as a learned temperature
+            does. Their gradients may cancel too, and are taken in float32.
+        writes_masked_rows: Whether a row that is not valid still gets outputs, from the other
+            arrays alone. Otherwise its outputs are 0.
+        is_user_function: Whether it comes from `map_logits`, and needs loop/user_checks.py.
+        sparse_share: If the gradient of "value" may be sparse, the share of exact classes.
+    """
+
+    forward: Forward
+    kernel: FusedKernel | None = None
+    dlogits_bounds: Sequence[Bound | None] = ()
+    has_value: bool = True
+    needs_float32_sum: Collection[str] = ()
+    logit_operands: Collection[Any] = ()
+    writes_masked_rows: bool = False
+    is_user_function: bool = False
+    sparse_share: float | None = None
+
+    def dlogits_bound(self, index: int | None) -> Bound | None:
+        """Return the bound for the logits with this index, if there is one."""
+        if index is None or index >= len(self.dlogits_bounds):
+            return None
+        return self.dlogits_bounds[index]
+
+
+class GradientRequest(NamedTuple):
+    """The gradients that one pass takes. By default there are none.
+
+    They are those of the named arrays of one head, or with no head, of the row function's own.
+    """
+
+    head: int | None = None
+    names: Collection[Any] = ()
+
+
+def kernel_for(
+    fn: RowFunction, request: GradientRequest, cotangents: NamedArrays
+) -> FusedKernel | None:
+    """Return the function's kernel, if it has one that can serve this request."""
+    is_of_first_value = request.head == 0 and list(cotangents) == ["value"]
+    return fn.kernel if not request.names or is_of_first_value else None
+
+
+def run_on_chunk(
+    fn: RowFunction,
+    logits: Arrays,
+    arrays: NamedArrays,
+    request: GradientRequest,
+    cotangents: NamedArrays,
+) -> tuple[NamedArrays, NamedArrays]:
+    """Return a chunk's outputs, or its kernel's statistics, and the gradients of `chunk_vjp`."""
+    kernel = kernel_for(fn, request, cotangents)
+    if kernel is not None:
+        statistics, dlogits = kernel.run(logits, arrays, cotangents.get("value"))
+        return statistics, {"logits": dlogits} if request.names else {}
+    if not request.names:
+        return fn.forward(logits, arrays), {}
+    outputs = {}
+
+    def forward_and_keep(logits: Arrays, arrays: NamedArrays) -> NamedArrays:
+        outputs.update(fn.forward(logits, arrays))
+        return outputs
+
+    grads = chunk_vjp(forward_and_keep, logits, arrays, request, cotangents)
+    return outputs, grads
+
+
+def chunk_vjp(
+    forward: Forward,
+    logits: Arrays,
+    arrays: NamedArrays,
+    request: GradientRequest,
+    cotangents: NamedArrays,
+) -> NamedArrays:
+    """Return the gradient of the requested head's "logits", or else those of the named arrays."""
+    logits_keys = ["logits" if i == request.head else ("logits", i) for i in range(len(logits))]
+
+    def of_inputs(inputs: NamedArrays) -> NamedArrays:
+        return forward([inputs[key] for key in logits_keys], {k: inputs[k] for k in arrays})
+
+    inputs = arrays | dict(zip(logits_keys, logits, strict=True))
+    wanted = request.names if request.head is None else ["logits"]
+    return named_vjp(of_inputs, inputs, wanted, cotangents, is_inner=True)

@@ -1,0 +1,94 @@
+"""Records ops as a small graph, and replays them on other values.
+
+This is the package's one recorder. A `Logits` uses it for the ops that follow its head, which are
+replayed on each chunk (logits/recipe.py). `lm.logits` uses it for the ops that follow any layer,
+which are replayed on a `Logits` once that layer turns out to be the head (hooks/candidates.py).
+
+    >>> x = Node()
+    >>> y = Step(mx.tanh, (Step(mx.divide, (x, 30.0)),))
+    >>> replay(y, {x: chunk})  # mx.tanh(mx.divide(chunk, 30.0))
+"""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+MAX_STEPS = 100  # A longer chain of steps is dropped, and its real array is used.
+
+_NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+
+
+class Node:
+    """A value in the graph. One that is not a `Step` is a *leaf*, whose value a replay is given."""
+
+    depth = 0  # the length of the longest chain of steps that ends here
+
+
+class Step(Node):
+    """The call `fn(*args, **options)`, in which some of `args` are nodes.
+
+    Attributes:
+        row_shape: If given, a recipe's logits are reshaped to `(n, *row_shape)` for this call.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        row_shape: tuple[int, ...] | None = None,
+        options: Mapping[str, Any] = _NO_OPTIONS,
+    ) -> None:
+        self.fn = fn
+        self.args = args
+        self.row_shape = row_shape
+        self.options = options
+        self.inputs = [x for x in args if isinstance(x, Node)]
+        self.depth = 1 + max([x.depth for x in self.inputs], default=0)
+        self._in_order: list[Node] | None = None
+
+    @property
+    def name(self) -> str:
+        return self.fn.__name__
+
+    def run(self, args: list[Any]) -> Any:
+        """Call it with values in place of its nodes."""
+        return self.fn(*args, **self.options)
+
+
+def in_order(node: Node) -> list[Node]:
+    """Return `node` and all that it is made from, each after its own inputs."""
+    if not isinstance(node, Step):
+        return [node]
+    if node._in_order is None:
+        # The list leaves out the step itself, which would make a reference cycle.
+        earlier = (x for step_input in node.inputs for x in in_order(step_input))
+        node._in_order = list(dict.fromkeys(earlier))
+    return [*node._in_order, node]
+
+
+def leaves(node: Node) -> list[Node]:
+    return [x for x in in_order(node) if not isinstance(x, Step)]
+
+
+def reached(node: Node, inputs_of: Callable[[Step], list[Node]]) -> set[Node]:
+    """Return the nodes that a walk back from `node` finds, if it follows only these inputs."""
+    found = {node}
+    for x in reversed(in_order(node)):
+        if x in found and isinstance(x, Step):
+            found.update(inputs_of(x))
+    return found
+
+
+def replay(
+    node: Node, values: dict[Node, Any], run: Callable[[Step, list[Any]], Any] = Step.run
+) -> Any:
+    """Return the value of `node`, given those of its leaves.
+
+    Each step's value is added to `values`, so that a later replay shares it.
+    """
+    for step in in_order(node):
+        if step not in values:
+            assert isinstance(step, Step)
+            args = [values[x] if isinstance(x, Node) else x for x in step.args]
+            values[step] = run(step, args)
+    return values[node]
