@@ -17,7 +17,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 import mlx_xent
-from mlx_xent.commands import workloads
+from mlx_xent.commands import model_workloads
 
 from . import harness
 
@@ -28,7 +28,7 @@ _tokens: Iterator[Any]  # of this process's generation
 @cache
 def _model(name: str, bits: int | None) -> nn.Module:
     mx.random.seed(0)
-    return workloads.model(name, bits).eval()
+    return model_workloads.random_model(name, bits).eval()
 
 
 def _start(name: str, bits: int | None, length: int, is_enabled: bool) -> None:
@@ -68,7 +68,7 @@ def one_round(
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--model", choices=workloads.MODELS, default="Qwen3-0.6B")
+    parser.add_argument("--model", choices=model_workloads.MODELS, default="Qwen3-0.6B")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()

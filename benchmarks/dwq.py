@@ -17,7 +17,7 @@ import numpy as np
 from mlx_lm.quant import dwq as theirs
 
 import mlx_xent
-from mlx_xent.commands import dwq, workloads
+from mlx_xent.commands import dwq, model_workloads
 from mlx_xent.commands.machine import version
 
 from . import harness
@@ -67,7 +67,7 @@ def measure(
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--model", choices=workloads.MODELS, default="Qwen3-0.6B")
+    parser.add_argument("--model", choices=model_workloads.MODELS, default="Qwen3-0.6B")
     parser.add_argument("--layers", type=int, help="in place of the model's own number")
     parser.add_argument("--batch", type=harness.shape, default="4x1024", help="sequences x tokens")
     parser.add_argument("--steps", type=int, default=5, help="how many to time")
@@ -79,7 +79,7 @@ def main() -> None:
 
     def model(bits: int | None = None) -> nn.Module:
         mx.random.seed(0)  # the student is the teacher, quantized
-        return workloads.model(args.model, bits, args.layers).eval()
+        return model_workloads.random_model(args.model, bits, args.layers).eval()
 
     student, teacher = model(bits=4), model()
     sequences, length = args.batch

@@ -5,12 +5,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_xent.commands import workloads
+from mlx_xent.commands import head_workloads
 from mlx_xent.logits.reading import default_chunk_bytes
 
 from . import harness, openblas
 
-# Each line's work, as `workloads.head_steps` knows it, and what differs.
+# Each line's work, as `head_workloads.head_steps` knows it, and what differs.
 LINES: dict[str, tuple[str, dict[str, Any]]] = {
     "frozen": ("frozen", {}),
     "frozen, not compiled": ("frozen", {"compiled": False}),
@@ -48,7 +48,7 @@ def rivals(
     share_of_chunk: float = 1,
     **options: Any,
 ) -> dict[str, harness.Rival]:
-    ours, stored = workloads.head_steps(work, shape, compiled, dtype)
+    ours, stored = head_workloads.head_steps(work, shape, compiled, dtype)
     row_bytes = shape[2] * dtype.size
     size = int(share_of_chunk * (harness.chunk_bytes(shape[2]) or default_chunk_bytes(row_bytes)))
     steps = {"stored": stored, "mlx_xent": ours(size, **options)}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from mlx_xent.commands import workloads
+from mlx_xent.commands import head_workloads
 
 from . import harness
 
@@ -14,7 +14,7 @@ GRID = [(8192, 2048, 128256), (8192, 2304, 256000)]
 def measure_mlx(
     add: Callable[..., None], shape: tuple[int, ...], work: str, chunk_mib: list[int]
 ) -> None:
-    ours, stored = workloads.head_steps(work, shape)
+    ours, stored = head_workloads.head_steps(work, shape)
     add(harness.measure_mlx, stored, method="MLX matmul + fused")
     add(harness.measure_mlx, ours(), method="mlx_xent")
     for mib in chunk_mib:

@@ -7,7 +7,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlx_xent.commands.check import float64
+from mlx_xent.commands import float64
 from mlx_xent.commands.measure import median_ms
 from mlx_xent.compat.arithmetic import to_numpy
 
@@ -35,7 +35,7 @@ def errors(loss_fn: Loss, problem: tuple[mx.array, mx.array]) -> harness.Figures
     """The largest relative loss error and absolute gradient error, against float64."""
     logits, targets = problem
     (loss,), (grad,) = mx.vjp(lambda x: loss_fn(x, targets), [logits], [mx.ones(targets.shape)])
-    want_loss, want_grad = float64(to_numpy(logits), np.array(targets))
+    want_loss, want_grad = float64.cross_entropy(to_numpy(logits), np.array(targets))
     return {
         "loss_error": np.abs(to_numpy(loss) / want_loss - 1).max(),
         "gradient_error": np.abs(to_numpy(grad) - want_grad).max(),

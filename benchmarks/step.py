@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 from mlx_lm.tuner.trainer import grad_checkpoint
 
-from mlx_xent.commands import workloads
+from mlx_xent.commands import model_workloads
 
 from . import harness
 
@@ -24,9 +24,9 @@ RUNS = {
 
 def rivals(run: str, steps: int) -> dict[str, harness.Rival]:
     name, weights, size, *flags = run.split(", ")
-    model = workloads.model(name, {"dense": None, "4-bit": 4}[weights])
+    model = model_workloads.random_model(name, {"dense": None, "4-bit": 4}[weights])
     model.set_dtype(harness.head_dtype())
-    workloads.with_lora(model)
+    model_workloads.add_lora(model)
     options: Any = {"max_logit_bytes": harness.chunk_bytes(model.args.vocab_size)}
     options["sparse_gradient"] = 1 / 8 if "sparse at 1/8" in flags else None
     share, block = 0.25 if "a quarter count" in flags else 1.0, type(model.layers[0])
@@ -36,7 +36,7 @@ def rivals(run: str, steps: int) -> dict[str, harness.Rival]:
             if "checkpointed" in flags:
                 grad_checkpoint(model.layers[0])
             given = model, harness.shape(size), share, ours, steps
-            figures = workloads.train(*given, clear_cache_threshold=1 << 50)
+            figures = model_workloads.measure_training(*given, clear_cache_threshold=1 << 50)
         return {"ms": figures["ms"], "peak_gib": figures["peak_bytes"] / 2**30}
 
     return {"mlx-lm": partial(measure, None), "mlx_xent": partial(measure, options)}

@@ -1,4 +1,4 @@
-"""Fused and logit-free cross-entropy for MLX."""
+"""The entry point of `python -m mlx_xent`, which hands the command line to one of `commands/`."""
 
 import argparse
 import sys
@@ -7,32 +7,49 @@ from .commands import run
 
 
 def main() -> int:
-    name, *flags = sys.argv[1:] or [""]
-    if name == "run":
+    command = sys.argv[1] if len(sys.argv) > 1 else ""
+    flags = sys.argv[2:]
+    if command == "run":
         return run.run(flags)
 
-    # Not before: a module that is loaded hides one of that name beside the program of `run`.
-    from .commands import bench, check, dwq, lora, upstream
+    # These imports come after `run`, because each module that they load would hide a module of
+    # the same name beside the user's program.
+    from .commands import dwq, lora, routes
 
-    if name in ("lora", "dwq"):
-        return (lora if name == "lora" else dwq).run(flags)
-    theirs = upstream.commands()
-    if name == "perplexity" or name in theirs:
-        return upstream.run(name, flags)
+    if command == "lora":
+        return lora.run(flags)
+    if command == "dwq":
+        return dwq.run(flags)
+    mlx_lm_commands = routes.mlx_lm_commands()
+    if command == "perplexity" or command in mlx_lm_commands:
+        return routes.run_mlx_lm(command, flags)
+    return _parse_and_run(command, mlx_lm_commands)
 
-    others = ", ".join(theirs) or "none, since it is not installed"
-    epilog = f"Any of mlx-lm's commands runs under mlx_xent.enable(). It has {others}."
-    parser = argparse.ArgumentParser("python -m mlx_xent", description=__doc__, epilog=epilog)
-    commands = parser.add_subparsers(dest="command", required=True)
-    for word, module in ("run", run), ("lora", lora), ("dwq", dwq):  # they parse their own flags
-        commands.add_parser(word, help=module.__doc__)
-    commands.add_parser("perplexity", help="Run mlx_lm.perplexity without storing the logits.")
-    for word, module in ("check", check), ("bench", bench):
-        command = commands.add_parser(word, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    if name[:1] not in ("", "-") and name not in commands.choices:
-        parser.error(f"{name!r} is not a command of mlx_xent or of mlx-lm, which has {others}")
+
+def _parse_and_run(command: str, mlx_lm_commands: list[str]) -> int:
+    """Run `check` or `bench`. For any other command line, exit with the help or an error."""
+    from .commands import bench, check, dwq, lora
+
+    listing = ", ".join(mlx_lm_commands) or "none, since it is not installed"
+    parser = argparse.ArgumentParser(
+        "python -m mlx_xent",
+        description="Fused and logit-free cross-entropy for MLX.",
+        epilog=f"Any of mlx-lm's commands runs under mlx_xent.enable(). It has {listing}.",
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    # These four commands parse their own flags, and are here only to be listed in the help.
+    subparsers.add_parser("run", help=run.HELP)
+    subparsers.add_parser("lora", help=lora.HELP)
+    subparsers.add_parser("dwq", help=dwq.HELP)
+    subparsers.add_parser("perplexity", help="Run mlx_lm.perplexity without storing the logits.")
+    for name, module in ("check", check), ("bench", bench):
+        subparser = subparsers.add_parser(name, help=module.HELP, description=module.HELP)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+
+    names_a_command = command != "" and not command.startswith("-")
+    if names_a_command and command not in subparsers.choices:
+        parser.error(f"{command!r} is not a command of mlx_xent or of mlx-lm, which has {listing}")
     args = parser.parse_args()
     try:
         return int(args.run(args))

@@ -1,4 +1,10 @@
-"""Checks on arguments. Each names the argument, what it got and what it needs."""
+"""Checks on the arguments of public functions.
+
+Each check is named for what it accepts, and returns the value that the caller should go on with.
+Otherwise it raises a ValueError that names the argument, what it got and what it needs:
+
+    label_smoothing is 2; it needs to be in [0, 1).
+"""
 
 import math
 import numbers
@@ -6,78 +12,96 @@ from typing import Any, NoReturn
 
 import mlx.core as mx
 
-LARGEST = 2.0**100  # for an option; the kernels hold it and its inverse in float32
+# This bounds the magnitude of an option, since the kernels hold it and its inverse in float32.
+LARGEST = 2.0**100
 
 
 def reject(name: str, got: str, needs: str) -> NoReturn:
+    """Raise the ValueError for the argument `name`. `got` starts with a verb, as "is 2" does."""
     raise ValueError(f"{name} {got}; it needs to be {needs}.")
 
 
-def array(name: str, x: Any, shape: tuple[int, ...] | None = None, why: str = "") -> mx.array:
-    if not isinstance(x, mx.array):
-        reject(name, f"is a {type(x).__name__}", "an mx.array")
-    if x.dtype == mx.complex64:
-        reject(name, f"has dtype {x.dtype}", "real")
-    if shape is not None and x.shape != shape:
-        reject(name, f"has shape {x.shape}", f"{shape}, {why}")
-    return x
+def array(name: str, value: Any, shape: tuple[int, ...] | None = None, why: str = "") -> mx.array:
+    """Check for a real array, and for `shape` if there is one. `why` explains that shape."""
+    if not isinstance(value, mx.array):
+        reject(name, f"is a {type(value).__name__}", "an mx.array")
+    if value.dtype == mx.complex64:
+        reject(name, f"has dtype {value.dtype}", "real")
+    if shape is not None and value.shape != shape:
+        reject(name, f"has shape {value.shape}", f"{shape}, {why}")
+    return value
 
 
-def float_array(name: str, x: Any) -> mx.array:
-    """A floating-point array with at least one axis."""
-    if not mx.issubdtype(array(name, x).dtype, mx.floating):
-        reject(name, f"has dtype {x.dtype}", "floating point")
-    if x.ndim == 0:
+def float_array(name: str, value: Any) -> mx.array:
+    """Check for a floating-point array with at least one axis."""
+    array(name, value)
+    if not mx.issubdtype(value.dtype, mx.floating):
+        reject(name, f"has dtype {value.dtype}", "floating point")
+    if value.ndim == 0:
         reject(name, "has shape ()", "an array with at least one axis")
-    return x
+    return value
 
 
-def integer(name: str, x: Any, low: float = -math.inf, high: float = math.inf) -> int:
-    """An integer in `[low, high]`."""
-    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
-        reject(name, f"is {x!r}", "an integer")
-    if not low <= int(x) <= high:
-        reject(name, f"is {x}", f"at least {low}" if high == math.inf else f"in [{low}, {high}]")
-    return int(x)
+def integer(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    """Check for an integer in `[low, high]`. A bool does not count as one."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        reject(name, f"is {value!r}", "an integer")
+    if not low <= int(value) <= high:
+        needs = f"at least {low}" if high == math.inf else f"in [{low}, {high}]"
+        reject(name, f"is {value}", needs)
+    return int(value)
 
 
 def axis(value: Any, ndim: int) -> int:
+    """Check for an axis of an array with `ndim` axes, and return it counted from the front."""
     return integer("axis", value, -ndim, ndim - 1) % ndim
 
 
-def number(name: str, x: Any, low: float = -math.inf, high: float = math.inf) -> float:
-    """A finite number in `[low, high)`."""
-    if isinstance(x, bool) or not isinstance(x, numbers.Real) or not math.isfinite(x):
-        reject(name, f"is {x!r}", "a finite Python number")
-    if not low <= float(x) < high:
-        reject(name, f"is {x}", f"in [{low:g}, {high:g})")
-    return float(x)
+def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
+    """Check for a finite number in `[low, high)`. A bool does not count as one."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not math.isfinite(value):
+        reject(name, f"is {value!r}", "a finite Python number")
+    if not low <= float(value) < high:
+        reject(name, f"is {value}", f"in [{low:g}, {high:g})")
+    return float(value)
 
 
-def positive(name: str, x: Any, needs: str = "positive") -> float:
-    if number(name, x) <= 0:
-        reject(name, f"is {x}", needs)
-    return number(name, x, 1 / LARGEST, LARGEST)
+def positive(name: str, value: Any, needs: str = "positive") -> float:
+    """Check for a positive number that float32 can hold, and whose inverse it can hold."""
+    if number(name, value) <= 0:
+        reject(name, f"is {value}", needs)
+    return number(name, value, 1 / LARGEST, LARGEST)
 
 
-def softcap(x: Any) -> float | None:
-    return None if x is None else positive("softcap", x, "positive, or None for no cap")
+def softcap(value: Any) -> float | None:
+    """Check for a positive cap on the logits, or None."""
+    if value is None:
+        return None
+    return positive("softcap", value, "positive, or None for no cap")
 
 
-def sparse_gradient(x: Any) -> float | None:
-    if x is not None and not 0 < number("sparse_gradient", x) <= 1:
-        reject("sparse_gradient", f"is {x}", "a share of the classes in (0, 1], or None")
-    return None if x is None else float(x)
+def sparse_gradient(value: Any) -> float | None:
+    """Check for a share of the classes in `(0, 1]`, or None."""
+    if value is None:
+        return None
+    share = number("sparse_gradient", value)
+    if not 0 < share <= 1:
+        reject("sparse_gradient", f"is {value}", "a share of the classes in (0, 1], or None")
+    return share
 
 
-def choice(name: str, x: Any, choices: tuple[str, ...]) -> str:
-    if not isinstance(x, str) or x not in choices:
-        reject(name, f"is {x!r}", "one of " + ", ".join(map(repr, choices)))
-    return x
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    """Check for one of the strings in `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        reject(name, f"is {value!r}", "one of " + ", ".join(map(repr, choices)))
+    return value
 
 
 def group(value: Any) -> mx.distributed.Group | None:
-    """The group, or None if there is nobody to talk to."""
-    if value is not None and not isinstance(value, mx.distributed.Group):
+    """Check for a group or None. A group of one rank becomes None, as it needs no collectives."""
+    if value is None:
+        return None
+    if not isinstance(value, mx.distributed.Group):
         reject("group", f"is a {type(value).__name__}", "an mx.distributed.Group")
-    return value if value is not None and value.size() > 1 else None
+    return value if value.size() > 1 else None

@@ -1,4 +1,8 @@
-"""Run mlx_lm.lora, with its flags and config files, on the logit-free loss."""
+"""The `lora` command: it runs mlx-lm's, and passes `lm.loss` and our batches to its trainer.
+
+Our loss and batches skip the rows that do not count. `enable()` cannot know which those are, so
+the command has a special route (see `routes`).
+"""
 
 import argparse
 import inspect
@@ -8,35 +12,44 @@ from types import ModuleType
 from typing import Any
 
 from .. import lm
-from . import upstream
-from .run import add_options, options
+from . import loss_options, routes
+
+HELP = "Run mlx_lm.lora, with its flags and config files, on the logit-free loss."
 
 
 def run(flags: list[str]) -> int:
     parser = argparse.ArgumentParser("python -m mlx_xent lora", add_help=False, allow_abbrev=False)
-    add_options(parser)
-    args, flags = parser.parse_known_args(flags)
-    chosen = options(parser, args)
-    if {"-h", "--help"} & set(flags):
+    loss_options.add_arguments(parser)
+    args, mlx_lm_flags = parser.parse_known_args(flags)
+    options = loss_options.from_args(parser, args)
+    if "-h" in mlx_lm_flags or "--help" in mlx_lm_flags:
         print(f"{parser.format_help()}\nAll else is mlx-lm's:\n")
-    return upstream.run("lora", flags, partial(_replacements, chosen), **chosen)
+    return routes.run_mlx_lm("lora", mlx_lm_flags, partial(_replacements, options), **options)
 
 
-def _replacements(chosen: dict[str, Any], module: ModuleType) -> dict[str, Any]:
-    """Our loss and batches skip the rows that do not count, which `enable()` cannot know."""
-    return {name: _on_ours(getattr(module, name), chosen) for name in ("train", "evaluate")}
+def _replacements(options: dict[str, Any], module: ModuleType) -> dict[str, Any]:
+    """Return the functions to put in `module`, which is `mlx_lm.lora`."""
+    return {
+        "train": _with_our_loss(module.train, options),
+        "evaluate": _with_our_loss(module.evaluate, options),
+    }
 
 
-def _on_ours(theirs: Callable[..., Any], chosen: dict[str, Any]) -> Callable[..., Any]:
-    """mlx-lm has no flag for the loss and the batches, and binds its own as default arguments."""
-    ours = {"loss": partial(lm.loss, **chosen), "iterate_batches": lm.iterate_batches}
+def _with_our_loss(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """Wrap mlx-lm's `train` or `evaluate`, so that it is called with our loss and batches.
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(theirs).bind(*args, **kwargs).arguments
-        if taken := " and ".join(name for name in ours if name in given):
-            change = f"mlx_lm.lora gives {theirs.__name__} its own {taken}"
-            upstream.fall_back("lora", change, **chosen)
-            return theirs(*args, **kwargs)
-        return theirs(*args, **kwargs, **ours)
+    mlx-lm has no flag for them. It binds its own as default arguments, so it would not notice if
+    they were replaced in their module.
+    """
+    our_keywords = {"loss": partial(lm.loss, **options), "iterate_batches": lm.iterate_batches}
 
-    return call
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        passed = inspect.signature(function).bind(*args, **kwargs).arguments
+        conflicts = [name for name in our_keywords if name in passed]
+        if conflicts:
+            change = f"mlx_lm.lora gives {function.__name__} its own {' and '.join(conflicts)}"
+            routes.fall_back("lora", change, **options)
+            return function(*args, **kwargs)
+        return function(*args, **kwargs, **our_keywords)
+
+    return wrapper

@@ -1,4 +1,4 @@
-"""What a report says about the machine."""
+"""Describes this machine and its packages, for the reports of `check` and `bench`."""
 
 import os
 import platform
@@ -10,16 +10,29 @@ import mlx.core as mx
 from ..losses import backend
 
 
+def on_gpu() -> bool:
+    return mx.default_device() == mx.gpu
+
+
 def device_name() -> str:
-    if mx.default_device() == mx.gpu:
+    """Return the name of MLX's default device."""
+    if on_gpu():
         return str(mx.device_info()["device_name"])
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores"
+    return f"{_cpu_name()}, {os.cpu_count()} cores"
+
+
+def _cpu_name() -> str:
+    """Return the CPU's model if Linux names it, or else its architecture."""
+    cpuinfo = Path("/proc/cpuinfo")
+    if cpuinfo.exists():
+        for line in cpuinfo.read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(": ")[2]
+    return platform.machine()
 
 
 def version(package: str) -> str | None:
+    """Return the version of `package`, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:

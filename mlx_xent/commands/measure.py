@@ -1,4 +1,4 @@
-"""Timing and peak memory of a function that returns lazy arrays."""
+"""Measures the time and the peak memory of a function."""
 
 import statistics
 import time
@@ -9,7 +9,10 @@ import mlx.core as mx
 
 
 def median_ms(run: Callable[[], Any], seconds: float, warm_up: int = 1) -> float:
-    """The median of at least three runs, and of as many as fit in `seconds`."""
+    """Return the median time of as many calls as fit in `seconds`, and of at least three.
+
+    `run` has to evaluate its arrays. The first `warm_up` calls are not timed.
+    """
     for _ in range(warm_up):
         run()
     times: list[float] = []
@@ -21,7 +24,10 @@ def median_ms(run: Callable[[], Any], seconds: float, warm_up: int = 1) -> float
 
 
 def peak_bytes(function: Callable[[], Any]) -> int:
-    """The most memory in use during one call, the arrays that exist beforehand included."""
+    """Call `function` and evaluate its result, and return the most memory in use meanwhile.
+
+    That includes the arrays that exist beforehand.
+    """
     mx.synchronize()
     mx.reset_peak_memory()
     mx.eval(function())
