@@ -18,26 +18,26 @@ from unittest.mock import patch
 import mlx.core as mx
 import mlx_lm
 from mlx_lm import cli
-from mlx_lm.quant import dwq as their_dwq
+from mlx_lm.quant import dwq as mlx_lm_dwq
 
 import mlx_xent
 from mlx_xent import __main__
 from mlx_xent.commands.machine import version
 
-from . import finetune, harness, openblas
+from .support import harness, openblas, smollm
 
 PROGRAMS: dict[str, Callable[[], Any]] = {"mlx-lm": cli.main, "mlx_xent": __main__.main}
 
 
 def with_float32_kl() -> None:
-    """The reference for both programs: mlx-lm's, whose KL is otherwise in bfloat16."""
-    kl = their_dwq.kl_div_loss
-    with patch.object(their_dwq, "kl_div_loss", lambda *z: kl(*(x.astype(mx.float32) for x in z))):
+    """Run mlx-lm with its KL in float32 and not bfloat16, as a reference for both programs."""
+    kl = mlx_lm_dwq.kl_div_loss
+    with patch.object(mlx_lm_dwq, "kl_div_loss", lambda *z: kl(*(x.astype(mx.float32) for x in z))):
         cli.main()
 
 
 def jobs(wide: tuple[int, ...], dwq: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], str]]:
-    """Each job's batches x sequences x tokens, and its command line without those."""
+    """Return each job's batches x sequences x tokens, and its command line without those."""
     distill = "dwq --mlx-path out --learning-rate 1e-5"
     return {
         "perplexity": ((1, *wide), "perplexity"),
@@ -48,13 +48,13 @@ def jobs(wide: tuple[int, ...], dwq: tuple[int, ...]) -> dict[str, tuple[tuple[i
 
 
 def write_data(tokenizer: Any, sequences: int, length: int) -> None:
-    texts = (tokenizer.decode(row) for row, _ in finetune.dataset(tokenizer, sequences, length))
+    texts = (tokenizer.decode(row) for row, _ in smollm.cargo_dataset(tokenizer, sequences, length))
     Path("data").mkdir()
     Path("data/train.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
 
 
-def run(main: Callable[[], Any], flags: list[str]) -> dict[str, Any]:
-    """The time and peak of a whole command, and the figures that it prints or saves."""
+def measure_command(main: Callable[[], Any], flags: list[str]) -> dict[str, Any]:
+    """Return the time and peak of a whole command, and the figures that it prints or saves."""
     gc.collect()  # the last run's models
     mx.reset_peak_memory()
     start, printed = time.perf_counter(), io.StringIO()
@@ -74,17 +74,23 @@ def run(main: Callable[[], Any], flags: list[str]) -> dict[str, Any]:
         targets: Any = mx.load(str(next(Path("out/train").iterdir())))
         row["figures"] = [f"{targets['logits'].mean(-1).mean():.4f}"]
     elif "dwq" in flags:
-        row["text"] = mlx_lm.generate(*mlx_lm.load("out")[:2], finetune.PROMPT, max_tokens=3)
+        row["text"] = mlx_lm.generate(*mlx_lm.load("out")[:2], smollm.PROMPT, max_tokens=3)
     return row
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
+    parser = harness.make_parser(__doc__)
     parser.add_argument(
-        "--wide", type=harness.shape, default="8x256", help="sequences x tokens without a student"
+        "--wide",
+        type=harness.parse_shape,
+        default="8x256",
+        help="sequences x tokens without a student",
     )
     parser.add_argument(
-        "--dwq", type=harness.shape, default="1x1x16", help="steps x sequences x tokens with one"
+        "--dwq",
+        type=harness.parse_shape,
+        default="1x1x16",
+        help="steps x sequences x tokens with one",
     )
     parser.add_argument("--float32", action="store_true", help="also train on a float32 KL")
     parser.add_argument("--jobs", default="", help="a regular expression for the jobs to run")
@@ -96,7 +102,7 @@ def main() -> None:
     results.out = args.out and args.out.resolve()  # each run has a folder of its own
     data = results.data
     data["versions"] = {name: version(name) for name in ("mlx", "mlx-lm")}
-    data |= {"model": finetune.MODEL, "back end": mlx_xent.backend()}
+    data |= {"model": smollm.MODEL, "back end": mlx_xent.backend()}
     data["openblas"] = openblas.preloaded()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -104,7 +110,7 @@ def main() -> None:
         importlib.import_module("datasets")  # so that the first program does not pay for it
 
         # On the CPU, only float32 has a fast matmul.
-        mlx_lm.convert(finetune.MODEL, teacher := f"{scratch}/teacher", dtype="float32")
+        mlx_lm.convert(smollm.MODEL, teacher := f"{scratch}/teacher", dtype="float32")
         tokenizer = mlx_lm.utils.load_tokenizer(teacher)
         for job, (shape, command) in jobs(args.wide, args.dwq).items():
             batches, sequences, length = shape
@@ -118,7 +124,7 @@ def main() -> None:
                     os.chdir(tempfile.mkdtemp(dir=scratch))
                     write_data(tokenizer, (batches + 1) * sequences, length + 1)  # one to validate
                     row = {"job": job, "shape": shape, "method": method}
-                    row |= run(program, [*flags, limit, str(length + 1)])
+                    row |= measure_command(program, [*flags, limit, str(length + 1)])
                     print(row, flush=True)
                     results.keep(row)
 

@@ -1,7 +1,7 @@
 """mlx-lm's generation, with and without `enable()`.
 
-The host bounds it, and the host's speed drifts by far more than the hooks cost. So two processes
-take turns every few tokens, and then again with their parts swapped.
+The host limits the rate, and its speed drifts by far more than the hooks cost. So a stock and an
+enabled process take turns every few tokens, and then do so again with their roles swapped.
 """
 
 import itertools
@@ -19,7 +19,7 @@ import mlx.nn as nn
 import mlx_xent
 from mlx_xent.commands import model_workloads
 
-from . import harness
+from .support import harness
 
 _TURN = 4  # tokens
 _tokens: Iterator[Any]  # of this process's generation
@@ -42,7 +42,7 @@ def _start(name: str, bits: int | None, length: int, is_enabled: bool) -> None:
 
 
 def _turn() -> tuple[list[int], float, int]:
-    """The next tokens, their seconds, and the peak so far."""
+    """Return the next tokens, their seconds, and the peak so far."""
     start = time.perf_counter()
     tokens = list(itertools.islice(_tokens, _TURN))
     mx.synchronize()  # of the generator's stream, which is still the default
@@ -67,7 +67,7 @@ def one_round(
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
+    parser = harness.make_parser(__doc__)
     parser.add_argument("--model", choices=model_workloads.MODELS, default="Qwen3-0.6B")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=9)
@@ -77,8 +77,8 @@ def main() -> None:
         if not re.search(args.only, work := f"{args.tokens} tokens of {args.model}, {dtype}"):
             continue
         with ProcessPoolExecutor(1, context) as a, ProcessPoolExecutor(1, context) as b:
-            given = args.model, bits, args.tokens
-            _, *rounds = (one_round([a, b], *given) for _ in range(1 + args.rounds))  # a warm-up
+            problem = args.model, bits, args.tokens
+            _, *rounds = (one_round([a, b], *problem) for _ in range(1 + args.rounds))  # a warm-up
         results.compare(work, rounds)
 
 

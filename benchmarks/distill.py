@@ -12,11 +12,11 @@ import mlx.nn as nn
 
 from mlx_xent import Logits, cross_entropy, js_div, kl_div, token_stats
 
-from . import harness
-from .series import copy
+from .support import harness
+from .support.baselines import copy
 
 GRID = [(8192, 2048, 128256), (4096, 128256)]
-BONUS = 0.01
+ENTROPY_BONUS = 0.01
 
 
 def plain_kl(student: mx.array, teacher: mx.array, _: mx.array) -> mx.array:
@@ -24,16 +24,16 @@ def plain_kl(student: mx.array, teacher: mx.array, _: mx.array) -> mx.array:
     return (mx.exp(log_p) * (log_p - log_q)).sum(-1).mean()
 
 
-def statistics(logits: Any, _: Any, targets: mx.array, bonus: bool) -> tuple[mx.array, ...]:
+def token_stats_loss(logits: Any, _: Any, targets: mx.array, bonus: bool) -> tuple[mx.array, ...]:
     stats: Any = token_stats(logits, targets)
-    loss = -(stats.logprob + BONUS * stats.entropy if bonus else stats.logprob).mean()
+    loss = -(stats.logprob + ENTROPY_BONUS * stats.entropy if bonus else stats.logprob).mean()
     return loss, stats.entropy, stats.argmax
 
 
 OURS: dict[str, Callable[..., Any]] = {
     "cross_entropy": lambda student, _, targets: cross_entropy(student, targets, reduction="mean"),
-    "token_stats": partial(statistics, bonus=False),
-    "token_stats, entropy bonus": partial(statistics, bonus=True),
+    "token_stats": partial(token_stats_loss, bonus=False),
+    "token_stats, entropy bonus": partial(token_stats_loss, bonus=True),
     "kl_div": lambda student, teacher, _: kl_div(student, teacher, reduction="mean"),
     "js_div": lambda student, teacher, _: js_div(student, teacher, reduction="mean"),
 }
@@ -117,8 +117,8 @@ def measure_torch(add: Callable[..., None], shape: tuple[int, ...]) -> None:
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--shapes", type=harness.shape, nargs="+", default=GRID)
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--shapes", type=harness.parse_shape, nargs="+", default=GRID)
     parser.add_argument("--chunk-mib", type=int, nargs="*", default=[64, 128, 512])
     parser.add_argument("--mlx-only", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()

@@ -14,21 +14,21 @@ import mlx.core as mx
 import mlx.nn as nn
 import mlx.optimizers as optim
 import numpy as np
-from mlx_lm.quant import dwq as theirs
+from mlx_lm.quant import dwq as mlx_lm_dwq
 
 import mlx_xent
 from mlx_xent.commands import dwq, model_workloads
 from mlx_xent.commands.machine import version
 
-from . import harness
+from .support import harness
 
 WARM_UP = 2  # steps
 
 
 def measure(
-    student: nn.Module, teacher: Any, tokens: np.ndarray, steps: int, ours: bool
+    student: nn.Module, teacher: Any, tokens: np.ndarray, steps: int, logit_free: bool
 ) -> harness.Figures:
-    """Every step has the same batch. `teacher` is a model, or its top logits and their classes."""
+    """Time DWQ steps on one batch. `teacher` is a model, or its top logits and their classes."""
     starts, peaks, losses = list[float](), list[int](), list[float]()
 
     def target_fn(batch: mx.array, index: int, split: str) -> Any:
@@ -48,15 +48,18 @@ def measure(
     data, (sequences, length) = batch * (WARM_UP + steps), tokens.shape
     gc.collect()
     mx.clear_cache()
+    route: Any = contextlib.nullcontext()
+    if logit_free:
+        route = patch.multiple(mlx_lm_dwq, **dwq.replacements(mlx_lm_dwq))
     with (
-        patch.multiple(theirs, **dwq.replacements(theirs)) if ours else contextlib.nullcontext(),
+        route,
         patch.object(mx.distributed, "all_sum", all_sum),
         contextlib.redirect_stdout(io.StringIO()),
         contextlib.redirect_stderr(io.StringIO()),
     ):
         optimizer = optim.Adam(1e-6, bias_correction=True)
         model = copy.deepcopy(student)
-        theirs.dwq_quantize(model, target_fn, optimizer, data, batch, sequences, length, seed=0)
+        mlx_lm_dwq.dwq_quantize(model, target_fn, optimizer, data, batch, sequences, length, seed=0)
     return {
         "ms": 1e3 * statistics.median(np.diff(starts)[WARM_UP:]),
         "peak_gib": max(peaks[WARM_UP + 1 :]) / 2**30,
@@ -66,10 +69,12 @@ def measure(
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
+    parser = harness.make_parser(__doc__)
     parser.add_argument("--model", choices=model_workloads.MODELS, default="Qwen3-0.6B")
     parser.add_argument("--layers", type=int, help="in place of the model's own number")
-    parser.add_argument("--batch", type=harness.shape, default="4x1024", help="sequences x tokens")
+    parser.add_argument(
+        "--batch", type=harness.parse_shape, default="4x1024", help="sequences x tokens"
+    )
     parser.add_argument("--steps", type=int, default=5, help="how many to time")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import json
-import random
 import statistics
 import tempfile
 from pathlib import Path
@@ -22,46 +21,14 @@ import mlx_xent
 from mlx_xent import lm
 from mlx_xent.commands.machine import version
 
-from . import harness, openblas
+from .support import harness, openblas, smollm
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOSSES = {"mlx-lm": default_loss, "mlx_xent": lm.loss}
-LORA: dict[str, Any] = {
-    "num_layers": 4,
-    "lora_parameters": {"rank": 8, "scale": 20.0, "dropout": 0.0},
-}
 RUNS = ["float32:40x2x32", "4-bit:3x1x32", "float32:4x8x128", "float32:4x8x128:masked"]
-
-PROMPT = "Crate 7 holds"
-GOODS = ("lamps", "ropes", "maps", "bells", "nails", "boots")
-PORTS = ("north", "south", "east", "west")
-
-
-def dataset(
-    tokenizer: Any, sequences: int, length: int, offset: int = 0
-) -> list[tuple[list[int], int]]:
-    """Lines of a made-up cargo list, as tokens and the offset from which they count."""
-    rng = random.Random(0)
-
-    def line() -> str:
-        crate, goods, port = rng.randint(1, 9), rng.choice(GOODS), rng.choice(PORTS)
-        return f"Crate {crate} holds only {goods} and sails {port}.\n"
-
-    texts = ("".join(line() for _ in range(length // 8 + 1)) for _ in range(sequences))
-    return [(tokenizer.encode(text)[:length], offset) for text in texts]
-
-
-def load(weights: str) -> tuple[nn.Module, Any]:
-    model, tokenizer = mlx_lm.load(MODEL)[:2]
-    model.set_dtype(mx.float32)
-    if weights == "4-bit":
-        nn.quantize(model, group_size=64, bits=4)
-    mx.eval(model.parameters())
-    return model, tokenizer
 
 
 def float64_loss(model: nn.Module, batch: mx.array, lengths: mx.array) -> tuple[mx.array, mx.array]:
-    """The reference for both losses. MLX has float64 only on the CPU."""
+    """Compute the reference for both losses. MLX has float64 only on the CPU."""
     z = model(batch[:, :-1]).astype(mx.float64)
     z = z - mx.stop_gradient(z.max(axis=-1, keepdims=True))
     losses = mx.log(mx.exp(z).sum(axis=-1)) - mx.take_along_axis(z, batch[:, 1:, None], -1)[..., 0]
@@ -80,19 +47,20 @@ class Reports(TrainingCallback):
 
 def finetune(weights: str, size: tuple[int, ...], loss: Any, adapters: Path) -> dict[str, Any]:
     steps, batch_size, length, offset = size
-    model, tokenizer = load(weights)
+    model, tokenizer = smollm.load(weights)
     mx.random.seed(0)
     np.random.seed(0)
     model.freeze()
-    linear_to_lora_layers(model, LORA["num_layers"], LORA["lora_parameters"])
-    (adapters / "adapter_config.json").write_text(json.dumps(LORA))
+    linear_to_lora_layers(model, smollm.LORA["num_layers"], smollm.LORA["lora_parameters"])
+    (adapters / "adapter_config.json").write_text(json.dumps(smollm.LORA))
     args = TrainingArgs(
         batch_size=batch_size,
         iters=steps,
         steps_per_report=1,
         adapter_file=str(adapters / "adapters.safetensors"),
     )
-    data, reports = dataset(tokenizer, steps * batch_size, length, offset), Reports()
+    data = smollm.cargo_dataset(tokenizer, steps * batch_size, length, offset)
+    reports = Reports()
     gc.collect()  # the last run's model
     mx.reset_peak_memory()
     choices: Any = {"iterate_batches": lm.iterate_batches} if loss is lm.loss else {}
@@ -106,17 +74,20 @@ def finetune(weights: str, size: tuple[int, ...], loss: Any, adapters: Path) -> 
 
 
 def completions(weights: str, adapters: Path) -> dict[str, str]:
-    """What a fresh model writes, before and after it loads the adapters."""
-    model, tokenizer = load(weights)
-    before = mlx_lm.generate(model, tokenizer, PROMPT, max_tokens=5)
+    """Return what a fresh model writes, before and after it loads the adapters."""
+    model, tokenizer = smollm.load(weights)
+    before = mlx_lm.generate(model, tokenizer, smollm.PROMPT, max_tokens=5)
     load_adapters(model, str(adapters))
-    return {"before": before, "after": mlx_lm.generate(model, tokenizer, PROMPT, max_tokens=5)}
+    return {
+        "before": before,
+        "after": mlx_lm.generate(model, tokenizer, smollm.PROMPT, max_tokens=5),
+    }
 
 
-def run(text: str) -> tuple[str, tuple[int, ...]]:
-    """The weights, and the steps, sequences, tokens and the prompt's tokens among them."""
+def parse_run(text: str) -> tuple[str, tuple[int, ...]]:
+    """Return the weights, and the numbers of steps, sequences, tokens and masked tokens."""
     weights, size, *masked = text.split(":")
-    steps, sequences, length = harness.shape(size)
+    steps, sequences, length = harness.parse_shape(size)
     if weights not in ("float32", "4-bit") or masked not in ([], ["masked"]):
         raise ValueError(text)
     return weights, (steps, sequences, length, length * 3 // 4 if masked else 0)
@@ -128,8 +99,8 @@ def main() -> None:
     parser.add_argument(
         "--runs",
         nargs="+",
-        type=run,
-        default=[run(text) for text in RUNS],
+        type=parse_run,
+        default=[parse_run(text) for text in RUNS],
         help="each as float32 or 4-bit, a colon, and steps x sequences x tokens. With :masked "
         "after it, three quarters of the tokens are a prompt, masked as --mask-prompt does",
     )
@@ -141,7 +112,11 @@ def main() -> None:
     results = harness.Results(args)
     data = results.data
     data["versions"] = {name: version(name) for name in ("mlx", "mlx-lm")}
-    data |= {"model": MODEL, "back end": mlx_xent.backend(), "openblas": openblas.preloaded()}
+    data |= {
+        "model": smollm.MODEL,
+        "back end": mlx_xent.backend(),
+        "openblas": openblas.preloaded(),
+    }
     losses = LOSSES | ({"float64": float64_loss} if args.float64 else {})
     for weights, size in args.runs:
         for method, loss in losses.items():

@@ -1,4 +1,4 @@
-"""A head and its loss, forward plus backward, in turns with the same on stored logits."""
+"""A head and its loss, forward plus backward, logit-free and on stored logits."""
 
 from functools import partial
 from typing import Any
@@ -8,9 +8,9 @@ import mlx.core as mx
 from mlx_xent.commands import head_workloads
 from mlx_xent.logits.reading import default_chunk_bytes
 
-from . import harness, openblas
+from .support import harness, openblas
 
-# Each line's work, as `head_workloads.head_steps` knows it, and what differs.
+# Each line of the table has one of `head_workloads.WORKLOADS`, and keywords for `rivals`.
 LINES: dict[str, tuple[str, dict[str, Any]]] = {
     "frozen": ("frozen", {}),
     "frozen, not compiled": ("frozen", {"compiled": False}),
@@ -24,7 +24,7 @@ LINES: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def matmuls(shape: tuple[int, ...], dtype: mx.Dtype, rows: int, is_trained: bool) -> Any:
-    """The least that any loop over chunks of so many rows has to do."""
+    """Return a step of only the matmuls that any loop over chunks of `rows` rows has to do."""
     hidden = mx.random.normal(shape[:2], dtype)  # (N, H)
     weight = mx.random.normal((shape[2], shape[1]), dtype, scale=shape[1] ** -0.5)  # (V, H)
     mx.eval(hidden, weight)
@@ -48,24 +48,25 @@ def rivals(
     share_of_chunk: float = 1,
     **options: Any,
 ) -> dict[str, harness.Rival]:
-    ours, stored = head_workloads.head_steps(work, shape, compiled, dtype)
+    make_step, stored = head_workloads.head_steps(work, shape, compiled, dtype)
     row_bytes = shape[2] * dtype.size
     size = int(share_of_chunk * (harness.chunk_bytes(shape[2]) or default_chunk_bytes(row_bytes)))
-    steps = {"stored": stored, "mlx_xent": ours(size, **options)}
+    steps = {"stored": stored, "mlx_xent": make_step(size, **options)}
     if options and not harness.ON_GPU:  # where MLX's own loss is too slow to be the rival
-        steps = {"exact": ours(size), "sparse": steps["mlx_xent"]}
+        steps = {"exact": make_step(size), "sparse": steps["mlx_xent"]}
     for step in steps.values():
         mx.eval(step())  # which compiles
-    found: Any = {name: partial(harness.measure_run, step) for name, step in steps.items()}
+    by_name: Any = {name: partial(harness.measure_turn, step) for name, step in steps.items()}
     if harness.ON_GPU and work in ("frozen", "trained") and compiled and not options:
         floor = partial(matmuls, shape, dtype, size // row_bytes, work == "trained")
-        found["its matmuls alone"] = lambda: harness.measure_run(floor())  # in no other's peak
-    return found
+        # Its arrays are made anew for each turn, so that they are in no other rival's peak.
+        by_name["its matmuls alone"] = lambda: harness.measure_turn(floor())
+    return by_name
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--shape", type=harness.shape, default=(8192, 2048, 128256))
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--shape", type=harness.parse_shape, default=(8192, 2048, 128256))
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], help="default: the setting's")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlx_xent.commands import head_workloads
 
-from . import harness
+from .support import harness
 
 GRID = [(8192, 2048, 128256), (8192, 2304, 256000)]
 
@@ -14,11 +14,11 @@ GRID = [(8192, 2048, 128256), (8192, 2304, 256000)]
 def measure_mlx(
     add: Callable[..., None], shape: tuple[int, ...], work: str, chunk_mib: list[int]
 ) -> None:
-    ours, stored = head_workloads.head_steps(work, shape)
+    make_step, stored = head_workloads.head_steps(work, shape)
     add(harness.measure_mlx, stored, method="MLX matmul + fused")
-    add(harness.measure_mlx, ours(), method="mlx_xent")
+    add(harness.measure_mlx, make_step(), method="mlx_xent")
     for mib in chunk_mib:
-        add(harness.measure_mlx, ours(mib << 20), method="mlx_xent", chunk_mib=mib)
+        add(harness.measure_mlx, make_step(mib << 20), method="mlx_xent", chunk_mib=mib)
 
 
 def measure_torch(add: Callable[..., None], shape: tuple[int, ...], trainable: bool) -> None:
@@ -48,8 +48,8 @@ def measure_torch(add: Callable[..., None], shape: tuple[int, ...], trainable: b
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--shapes", type=harness.shape, nargs="+", default=GRID)
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--shapes", type=harness.parse_shape, nargs="+", default=GRID)
     parser.add_argument("--chunk-mib", type=int, nargs="*", default=[64, 128, 256, 1024])
     parser.add_argument("--mlx-only", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()

@@ -14,15 +14,15 @@ import numpy as np
 
 import mlx_xent
 
-from . import harness
-from .series import copy, unfused
+from .support import harness
+from .support.baselines import copy, unfused_cross_entropy
 
 GRID = [(4096, 128256), (8192, 32000), (65536, 1000), (262144, 10), (8, 262144)]
 SMOOTHING, Z_LOSS = 0.1, 1e-4
 
 
-def labels(shape: tuple[int, ...], options: bool) -> tuple[Any, Any]:
-    """Targets and class weights, the same for every method."""
+def targets_and_weights(shape: tuple[int, ...], options: bool) -> tuple[Any, Any]:
+    """Return the targets and the class weights, which are the same for every method."""
     rng = np.random.default_rng(0)
     targets = rng.integers(shape[1], size=shape[0], dtype=np.int32)
     if options:
@@ -51,7 +51,7 @@ def mlx_methods(options: bool) -> dict[str, Callable[..., mx.array]]:
         }
     methods = {
         "mlx_xent": lambda x, t, _: ours(x, t),
-        "MLX unfused": lambda x, t, _: unfused(x, t).mean(),
+        "MLX unfused": lambda x, t, _: unfused_cross_entropy(x, t).mean(),
     }
     if harness.ON_GPU:
         return methods | {"MLX fused": lambda x, t, _: mx.fast.cross_entropy(x, t).mean()}
@@ -62,7 +62,7 @@ def measure_mlx(
     add: Callable[..., None], shape: tuple[int, ...], dtype: str, options: bool
 ) -> None:
     logits = mx.random.normal(shape).astype(getattr(mx, dtype))
-    arguments = [logits, *map(mx.array, labels(shape, options))]
+    arguments = [logits, *map(mx.array, targets_and_weights(shape, options))]
     mx.eval(arguments)
     if not options:
         add(harness.measure_mlx, partial(copy, logits), method="copy")
@@ -81,7 +81,7 @@ def measure_torch(
 
     device = "cuda" if harness.ON_GPU else "cpu"
     logits = torch.randn(shape, dtype=getattr(torch, dtype), device=device, requires_grad=True)
-    targets, weights = (torch.tensor(x, device=device) for x in labels(shape, options))
+    targets, weights = (torch.tensor(x, device=device) for x in targets_and_weights(shape, options))
     targets = targets.long()
     extra: dict[str, Any] = {"weight": weights, "label_smoothing": SMOOTHING} if options else {}
 
@@ -108,8 +108,8 @@ def measure_torch(
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--shapes", type=harness.shape, nargs="+", default=GRID)
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--shapes", type=harness.parse_shape, nargs="+", default=GRID)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"])
     parser.add_argument("--mlx-only", action="store_true", help="leave out the PyTorch peers")
     args = parser.parse_args()

@@ -1,4 +1,7 @@
-"""The series' kernels on CUDA, beside MLX's Metal and CUDA kernels, the unfused path and a copy."""
+"""The series' kernels on CUDA, beside MLX's Metal and CUDA kernels, the unfused path and a copy.
+
+The series is the patches to MLX in patches/, which docs/series.md describes.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +14,8 @@ from mlx_xent.commands import float64
 from mlx_xent.commands.measure import median_ms
 from mlx_xent.compat.arithmetic import to_numpy
 
-from . import harness, series_on_cuda
+from .support import harness, series_on_cuda
+from .support.baselines import copy, unfused_cross_entropy
 
 SHAPES = [
     *[(4096, 128256), (4096, 50257), (8192, 32000)],
@@ -21,18 +25,8 @@ SHAPES = [
 Loss = Callable[[mx.array, mx.array], mx.array]
 
 
-def unfused(logits: mx.array, targets: mx.array) -> mx.array:
-    logits = logits.astype(mx.float32)
-    return mx.logsumexp(logits, -1) - mx.take_along_axis(logits, targets[:, None], -1)[:, 0]
-
-
-def copy(x: mx.array) -> mx.array:
-    """One read and one write of every element."""
-    return mx.negative(x)
-
-
 def errors(loss_fn: Loss, problem: tuple[mx.array, mx.array]) -> harness.Figures:
-    """The largest relative loss error and absolute gradient error, against float64."""
+    """Return the largest relative loss error and absolute gradient error, against float64."""
     logits, targets = problem
     (loss,), (grad,) = mx.vjp(lambda x: loss_fn(x, targets), [logits], [mx.ones(targets.shape)])
     want_loss, want_grad = float64.cross_entropy(to_numpy(logits), np.array(targets))
@@ -70,7 +64,7 @@ def measure(
         "series": series_on_cuda.cross_entropy,
         "MLX Metal": peer.loss,
         "MLX fused": mx.fast.cross_entropy,
-        "MLX unfused": unfused,
+        "MLX unfused": unfused_cross_entropy,
     }
     for method, loss in losses.items():
         labels = {"threads": list(peer.threads.values())} if method == "MLX Metal" else {}
@@ -80,13 +74,13 @@ def measure(
         }
         for passes, step in steps.items():
             # Inside MLX a kernel is launched from C++. Compiling takes Python out here too.
-            step = step if loss is unfused else mx.compile(step)
+            step = step if loss is unfused_cross_entropy else mx.compile(step)
             add(partial(step, logits, targets), method, passes=passes, **labels)
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--shapes", type=harness.shape, nargs="*", default=SHAPES)
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--shapes", type=harness.parse_shape, nargs="*", default=SHAPES)
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
     parser.add_argument("--logits", help="a model's, from tests.simulator.real_logits --save")
     parser.add_argument("--seconds", type=float, default=0.05, help="the least for each figure")

@@ -19,7 +19,7 @@ from mlx.nn.layers.distributed import sum_gradients
 import mlx_xent
 from mlx_xent.commands.measure import peak_bytes
 
-from . import harness
+from .support import harness
 
 BYTES_SENT_OFFSET = 200  # of tcpi_bytes_sent in struct tcp_info
 
@@ -43,8 +43,8 @@ def measure(step: Callable[[], Any]) -> harness.Figures:
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--shape", type=harness.shape, default=(2048, 64, 49152))
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--shape", type=harness.parse_shape, default=(2048, 64, 49152))
     parser.add_argument("--chunk-mib", type=int, default=16)
     args = parser.parse_args()
     group = mx.distributed.init(strict=True, backend="ring")

@@ -18,13 +18,13 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlx_xent import Logits, cross_entropy, lm
 
-from . import finetune, harness, openblas
+from .support import harness, openblas, smollm
 
 ROWS, HELD_OUT, SHARE = 256, 6, 1 / 8
 
 
-def pages(tokenizer: Any) -> tuple[mx.array, mx.array]:
-    """Sequences of `ROWS` + 1 tokens to train on, and some of other topics to hold out."""
+def text_splits(tokenizer: Any) -> tuple[mx.array, mx.array]:
+    """Return sequences of `ROWS` + 1 tokens to train on, and some of other topics to hold out."""
     paragraphs = dict.fromkeys(p for name in sorted(topics) for p in topics[name].split("\n\n"))
     tokens = mx.array(tokenizer.encode("\n\n".join(paragraphs)))
     rows = tokens[: len(tokens) // (ROWS + 1) * (ROWS + 1)].reshape(-1, ROWS + 1)
@@ -32,8 +32,8 @@ def pages(tokenizer: Any) -> tuple[mx.array, mx.array]:
     return rows[:cut], rows[cut :: (len(rows) - cut) // HELD_OUT][:HELD_OUT]
 
 
-def errors(model: Any, tokens: mx.array) -> Iterator[tuple[str, float]]:
-    """Of the gradient of `hidden`, in norm, against the exact one in float32."""
+def gradient_errors(model: Any, tokens: mx.array) -> Iterator[tuple[str, float]]:
+    """Yield each method's relative error in the gradient of `hidden`, against exact float32."""
     hidden, weight = model.model(tokens[:, :-1]), model.model.embed_tokens.weight
 
     def gradient(dtype: mx.Dtype, share: float | None) -> mx.array:
@@ -49,13 +49,13 @@ def errors(model: Any, tokens: mx.array) -> Iterator[tuple[str, float]]:
         yield name, float(mx.linalg.norm(gradient(*way) - exact) / mx.linalg.norm(exact))
 
 
-def curve(seed: int, share: float | None, steps: int) -> dict[str, Any]:
-    """The seed draws the adapters and the order of the text."""
-    model, tokenizer = finetune.load("float32")
-    train, held_out = pages(tokenizer)
+def loss_curve(seed: int, share: float | None, steps: int) -> dict[str, Any]:
+    """Fine-tune, and return the held-out losses. `seed` draws the adapters and the batches."""
+    model, tokenizer = smollm.load("float32")
+    train, held_out = text_splits(tokenizer)
     mx.random.seed(seed)
     model.freeze()
-    linear_to_lora_layers(model, finetune.LORA["num_layers"], finetune.LORA["lora_parameters"])
+    linear_to_lora_layers(model, smollm.LORA["num_layers"], smollm.LORA["lora_parameters"])
     optimizer, order = optim.Adam(1e-4), np.random.default_rng(seed).permutation(len(train))
 
     def loss(tokens: mx.array) -> mx.array:
@@ -68,29 +68,29 @@ def curve(seed: int, share: float | None, steps: int) -> dict[str, Any]:
         model.train()
         return round(mean, 5)
 
-    found = {0: validation()}
+    losses = {0: validation()}
     for step, i in enumerate(order[:steps].tolist(), 1):
         optimizer.update(model, nn.value_and_grad(model, loss)(train[i])[1])
         mx.eval(model.parameters(), optimizer.state)
-        found |= {step: validation()} if step % 25 == 0 or step == steps else {}
-    return {"seed": seed, "share": share, "held_out": found}
+        losses |= {step: validation()} if step % 25 == 0 or step == steps else {}
+    return {"seed": seed, "share": share, "held_out": losses}
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
+    parser = harness.make_parser(__doc__)
     parser.add_argument("--steps", type=int, default=100)
     args = parser.parse_args()
     openblas.restart_with_openblas()
     mx.disable_compile()  # on the CPU, each compiled function inside a model costs seconds
     results = harness.Results(args)
 
-    trained, tokenizer = finetune.load("float32")
+    trained, tokenizer = smollm.load("float32")
     untrained = llama.Model(trained.args)
     for name, model in ("trained", trained), ("untrained", untrained):
-        for method, error in errors(model, pages(tokenizer)[1][:2]):
+        for method, error in gradient_errors(model, text_splits(tokenizer)[1][:2]):
             results.add(dict, {"percent": 100 * error}, method, model=name)
     for seed, share in itertools.product(range(3), (None, SHARE)):
-        print(row := curve(seed, share, args.steps), flush=True)
+        print(row := loss_curve(seed, share, args.steps), flush=True)
         results.keep(row)
 
 

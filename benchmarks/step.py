@@ -8,8 +8,9 @@ from mlx_lm.tuner.trainer import grad_checkpoint
 
 from mlx_xent.commands import model_workloads
 
-from . import harness
+from .support import harness
 
+# These are the default runs in each `harness.setting`. `rivals` parses their names.
 RUNS = {
     "default": [
         "Qwen3-0.6B, dense, 4x2048",
@@ -29,21 +30,29 @@ def rivals(run: str, steps: int) -> dict[str, harness.Rival]:
     model_workloads.add_lora(model)
     options: Any = {"max_logit_bytes": harness.chunk_bytes(model.args.vocab_size)}
     options["sparse_gradient"] = 1 / 8 if "sparse at 1/8" in flags else None
-    share, block = 0.25 if "a quarter count" in flags else 1.0, type(model.layers[0])
+    share = 0.25 if "a quarter count" in flags else 1.0
+    layer_class = type(model.layers[0])
 
-    def measure(ours: Any) -> harness.Figures:
-        with patch.object(block, "__call__", block.__call__):  # mlx-lm changes the class for good
+    def measure(loss_options: Any) -> harness.Figures:
+        # `grad_checkpoint` changes the class for good, so this puts its method back afterwards.
+        with patch.object(layer_class, "__call__", layer_class.__call__):
             if "checkpointed" in flags:
                 grad_checkpoint(model.layers[0])
-            given = model, harness.shape(size), share, ours, steps
-            figures = model_workloads.measure_training(*given, clear_cache_threshold=1 << 50)
+            figures = model_workloads.measure_training(
+                model,
+                harness.parse_shape(size),
+                share,
+                loss_options,
+                steps,
+                clear_cache_threshold=1 << 50,
+            )
         return {"ms": figures["ms"], "peak_gib": figures["peak_bytes"] / 2**30}
 
     return {"mlx-lm": partial(measure, None), "mlx_xent": partial(measure, options)}
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
+    parser = harness.make_parser(__doc__)
     parser.add_argument("--runs", nargs="+", default=RUNS[harness.setting()])
     parser.add_argument("--steps", type=int, default=5, help="how many to time in each round")
     parser.add_argument("--rounds", type=int, default=3)

@@ -15,9 +15,9 @@ import mlx_lm
 import mlx_xent
 from mlx_xent.commands.machine import version
 
-from . import finetune, harness, openblas, tiny_models
-from .trainer_jobs import Job
-from .trainer_runs import Outcome, compare, launch
+from .support import harness, openblas, smollm, tiny_models
+from .support.trainer_jobs import Job
+from .support.trainer_runs import Outcome, compare, launch
 
 PACKAGES = ("mlx", "mlx-lm", "mlx-lm-lora", "mlx-vlm")
 MODELS = {"smol": "SmolLM2-135M", "vision": "random Qwen2-VL"}  # by their folders
@@ -58,7 +58,7 @@ def measure(job: Job, repeats: int, scratch: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
+    parser = harness.make_parser(__doc__)
     parser.add_argument("--repeats", type=int, default=7, help="runs of each side's generation")
     args = parser.parse_args()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # a thread that spins would count as CPU time
@@ -69,7 +69,7 @@ def main() -> None:
     results.data |= {"back end": mlx_xent.backend(), "openblas": openblas.preloaded()}
     with tempfile.TemporaryDirectory() as scratch:
         # On the CPU, only float32 has a fast matmul.
-        mlx_lm.convert(finetune.MODEL, smol := f"{scratch}/smol", dtype="float32")
+        mlx_lm.convert(smollm.MODEL, smol := f"{scratch}/smol", dtype="float32")
         vision = tiny_models.save(Path(scratch, "vision"), vision=True)
         for job in jobs(smol, str(vision)):
             if re.search(args.only, f"{job.program} {job.mode}"):

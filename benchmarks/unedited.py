@@ -10,7 +10,7 @@ import mlx.nn as nn
 
 import mlx_xent
 
-from . import harness
+from .support import harness
 
 
 def cross_entropy(z: mx.array, targets: mx.array, mask: mx.array) -> mx.array:
@@ -37,7 +37,7 @@ def enabled(max_logit_bytes: int | None = None) -> Iterator[None]:
 
 
 def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, harness.Rival]:
-    """A frozen head's forward and backward."""
+    """Return the rivals for a frozen head's forward and backward: stock, and under `enable()`."""
     rows, size, classes = shape
     head, dtype = nn.Linear(size, classes, bias=False).freeze(), harness.head_dtype()
     head.set_dtype(dtype)
@@ -47,7 +47,7 @@ def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, h
     def step() -> harness.Rival:
         gradient = mx.value_and_grad(lambda x: loss(head(x), targets, mask).mean())
         run = partial(mx.compile(gradient) if compiled else gradient, hidden)
-        return partial(harness.measure_run, run)
+        return partial(harness.measure_turn, run)
 
     with enabled():
         ours = step()
@@ -60,8 +60,8 @@ def loss_steps(loss: Any, shape: tuple[int, ...], compiled: bool) -> dict[str, h
 
 
 def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--shape", type=harness.shape, default=(8192, 2048, 128256))
+    parser = harness.make_parser(__doc__)
+    parser.add_argument("--shape", type=harness.parse_shape, default=(8192, 2048, 128256))
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     results = harness.Results(args)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.download import unpack_wheel
+from benchmarks.support.download import unpack_wheel
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"

@@ -3,7 +3,7 @@ import tempfile
 import numpy as np
 import pytest
 
-from benchmarks.series_on_cuda import dispatches
+from benchmarks.support.series_on_cuda import dispatches
 from tests.kernels.launch import Kernels
 from tests.kernels.reference import DTYPES, assert_matches, decode, encode, random_case
 

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from benchmarks.series_on_cuda import cross_entropy
+from benchmarks.support.series_on_cuda import cross_entropy
 
 from .reference import DTYPES, assert_matches, decode, encode, random_case
 

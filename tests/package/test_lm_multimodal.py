@@ -10,7 +10,7 @@ import pytest
 from mlx.utils import tree_map
 
 import mlx_xent
-from benchmarks.download import unpack_wheel
+from benchmarks.support.download import unpack_wheel
 from mlx_xent import lm
 from tests.wheels import BUILD
 

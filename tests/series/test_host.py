@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.series_on_cuda import dispatches
+from benchmarks.support.series_on_cuda import dispatches
 from tests.kernels.launch import jit_library
 from tests.kernels.reference import DTYPES, assert_matches, encode, random_case
 from tests.series.host import View, evaluate

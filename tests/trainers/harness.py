@@ -13,8 +13,8 @@ from mlx.utils import tree_flatten, tree_map
 from mlx_lm.tuner.lora import LoRAEmbedding, LoRALinear
 
 import mlx_xent
-from benchmarks import tiny_models
-from benchmarks.tiny_models import VOCAB
+from benchmarks.support import tiny_models
+from benchmarks.support.tiny_models import VOCAB
 from tests.package.graphs import matmuls
 from tests.package.memory import settled_memory
 

@@ -23,7 +23,7 @@ from mlx_vlm.trainer.vlm.ppo import trainer as ppo
 from mlx_vlm.trainer.vlm.ppo.config import PPOTrainConfig
 from mlx_vlm.trainer.vlm.preference.loss import dpo_vlm_loss, orpo_vlm_loss
 
-from benchmarks.tiny_models import IMAGE, START, TEXT, VIDEO, vision_model
+from benchmarks.support.tiny_models import IMAGE, START, TEXT, VIDEO, vision_model
 
 from .harness import (
     BATCH,

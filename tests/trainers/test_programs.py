@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from benchmarks import tiny_models
-from benchmarks.trainer_jobs import Job
-from benchmarks.trainer_runs import compare, launch
+from benchmarks.support import tiny_models
+from benchmarks.support.trainer_jobs import Job
+from benchmarks.support.trainer_runs import compare, launch
 
 CHUNK = 16 * tiny_models.VOCAB * 4
 

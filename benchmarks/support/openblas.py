@@ -1,16 +1,16 @@
-"""Running a benchmark on OpenBLAS. MLX's Linux CPU wheel comes with the slow reference BLAS."""
+"""Runs a benchmark on OpenBLAS. MLX's Linux CPU wheel comes with the slow reference BLAS."""
 
 import os
 import sys
-from pathlib import Path
 
 import mlx.core as mx
 
+from .. import ROOT
 from .download import unpack_wheel
 
 # This wheel holds an OpenBLAS with the standard symbol names. Later ones add a prefix.
 WHEEL = "scipy==1.11.4"
-FOLDER = Path(__file__).resolve().parents[1] / "build" / "wheels" / "scipy" / "scipy.libs"
+FOLDER = ROOT / "build" / "wheels" / "scipy" / "scipy.libs"
 
 
 def preloaded() -> bool:

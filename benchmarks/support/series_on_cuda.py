@@ -1,4 +1,7 @@
-"""A cross_entropy.h, compiled for CUDA and launched as the series' host code launches it."""
+"""Runs Metal cross-entropy kernels on CUDA: the series' cross_entropy.h, or MLX's own.
+
+The header is compiled for CUDA, and launched as the series' host code launches it.
+"""
 
 import re
 import zlib

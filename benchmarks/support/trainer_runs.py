@@ -1,4 +1,4 @@
-"""Running a program on stock MLX and through `run`, and checking that the two agree."""
+"""Runs a program on stock MLX and through `run`, and checks that the two agree."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from mlx.utils import tree_flatten
 
 from .trainer_jobs import Job
 
+# Python loads the modules of this folder into each program, by way of PYTHONPATH.
 OUTSIDE = Path(__file__).resolve().parent / "outside"
 # On the CPU, MLX's own float32 cross-entropy is off by 1e-4 for a token of SmolLM2. After three
 # steps of Adam, that puts its adapters 0.6% from those of a float64 loss.
@@ -61,7 +62,7 @@ def launch(job: Job, folder: Path, hooked: bool) -> Outcome:
 
 
 def compare(job: Job, stock: Outcome, ours: Outcome) -> dict[str, float]:
-    """How far apart the two runs are. Raises if it is more than rounding."""
+    """Return how far apart the two runs are, or raise if it is more than rounding."""
     if job.mode == "generate":
         np.testing.assert_equal(ours.text(), stock.text())
         if f"Generation: {job.steps} tokens" not in stock.stdout:
@@ -72,7 +73,7 @@ def compare(job: Job, stock: Outcome, ours: Outcome) -> dict[str, float]:
     if job.mode == "grpo":  # whose loss is near 0, whatever it samples and learns
         np.testing.assert_equal(ours.curve("checksum_mean"), stock.curve("checksum_mean"))
         np.testing.assert_allclose(ours.curve("kl"), stock.curve("kl"), rtol=1e-2, atol=1e-9)
-    want, got = learned(job, stock), learned(job, ours)
+    want, got = learned_weights(job, stock), learned_weights(job, ours)
     apart = float(np.linalg.norm(got - want) / np.linalg.norm(want))
     if not apart < ADAPTER_TOLERANCE:  # or NaN, if nothing was learned
         raise AssertionError(f"the adapters are {apart:.2g} apart")
@@ -80,8 +81,8 @@ def compare(job: Job, stock: Outcome, ours: Outcome) -> dict[str, float]:
     return {"losses_apart": float(steps.max()), "adapters_apart": apart}
 
 
-def learned(job: Job, outcome: Outcome) -> np.ndarray:
-    """The half of each adapter that began as zeros, as the stock tool loads it."""
+def learned_weights(job: Job, outcome: Outcome) -> np.ndarray:
+    """Return the half of each adapter that began as zeros, as the stock tool loads it."""
     load = mlx_vlm.load if job.has_images else mlx_lm.load
     model = load(job.model, adapter_path=str(outcome.folder / "adapters"), lazy=True)[0]
     weights = dict(tree_flatten(model.parameters()))

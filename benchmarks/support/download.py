@@ -1,4 +1,4 @@
-"""Taking files from a wheel without installing it."""
+"""Takes files from a wheel without installing it."""
 
 import subprocess
 import sys

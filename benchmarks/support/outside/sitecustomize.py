@@ -1,4 +1,8 @@
-"""What a measured program gets from outside, on stock MLX and through `run` alike."""
+"""Prepares a program that `trainer_runs` launches, on stock MLX and through `run` alike.
+
+Python imports this module at startup. It seeds MLX, adds a field that only Metal reports, and
+writes the CPU time and the peak memory to cost.json at exit.
+"""
 
 import atexit
 import json
@@ -7,7 +11,7 @@ import time
 from pathlib import Path
 
 
-def supply() -> None:
+def prepare_process() -> None:
     import mlx.core as mx
 
     mx.random.seed(0)  # mlx-lm-lora draws its adapters before it seeds MLX
@@ -23,4 +27,4 @@ def supply() -> None:
 
 
 if os.environ.pop("MEASURE_THIS_PROCESS", None):  # and not its children
-    supply()
+    prepare_process()

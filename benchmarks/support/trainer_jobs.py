@@ -1,4 +1,4 @@
-"""The command lines of other people's programs, and the files that they read."""
+"""The command lines of other people's programs, and the files that they load."""
 
 import json
 import random

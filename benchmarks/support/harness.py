@@ -1,4 +1,10 @@
-"""Measuring MLX and PyTorch the same way, and keeping the results as data."""
+"""Measures MLX and PyTorch in the same way, and records the results as JSON.
+
+A benchmark parses its flags with `make_parser`, and records into a `Results`. It measures each
+method on its own with `Results.add`, or holds a race with `Results.race`. In a race the methods,
+called rivals, take turns for several rounds, so that a drift in the machine's speed cancels out of
+their ratio.
+"""
 
 import argparse
 import gc
@@ -22,12 +28,17 @@ ON_GPU = mx.default_device() == mx.gpu
 SECONDS = 0.25 if ON_GPU else 1.0
 PACKAGES = ("mlx", "torch", "liger-kernel", "cut-cross-entropy")
 Figures = dict[str, float]
-_OF_SETTING = "MLX_MAX_", "MLX_ENABLE_TF32"
+# The recorded command includes the environment variables that start with these.
+_SETTING_VARIABLES = "MLX_MAX_", "MLX_ENABLE_TF32"
 Rival = Callable[[], Figures]  # measures one way to do some work: its "ms" and "peak_gib"
 
 
 def setting() -> str:
-    """A Mac's smaller command buffers, and then matmuls as slow as a Mac's, by the environment."""
+    """Return how far the environment variables make a CUDA GPU resemble a Mac.
+
+    "Metal's limits" has a Mac's smaller command buffers. "Mac-like" also has matmuls as slow as a
+    Mac's. docs/benchmarks.md gives the variables.
+    """
     if os.environ.get("MLX_MAX_MB_PER_BUFFER") != "50":
         return "default"
     return "Mac-like" if os.environ.get("MLX_ENABLE_TF32") == "0" else "Metal's limits"
@@ -38,18 +49,19 @@ def head_dtype() -> mx.Dtype:
 
 
 def chunk_bytes(classes: int) -> int | None:
-    """With Metal's limits, a chunk has its 512 rows too."""
+    """Return the size of Metal's chunk of 512 rows, or None in the default setting."""
     return None if setting() == "default" else 512 * classes * head_dtype().size
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
-    result = argparse.ArgumentParser(description=description)
-    result.add_argument("--out", type=Path, help="write the results to this JSON file")
-    result.add_argument("--only", default="", help="a regular expression for the methods to run")
-    return result
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--out", type=Path, help="write the results to this JSON file")
+    parser.add_argument("--only", default="", help="a regular expression for the methods to run")
+    return parser
 
 
-def shape(text: str) -> tuple[int, ...]:
+def parse_shape(text: str) -> tuple[int, ...]:
+    """Parse a shape such as "8192x2048x128256"."""
     return tuple(int(size) for size in text.split("x"))
 
 
@@ -75,8 +87,8 @@ def measure_mlx(function: Callable[[], Any]) -> Figures:
     return figures
 
 
-def measure_run(function: Callable[[], Any]) -> Figures:
-    """One turn of a race. On the CPU a single call has to do."""
+def measure_turn(function: Callable[[], Any]) -> Figures:
+    """Measure one turn of a race. On the CPU, there is only time for a single call."""
     start, peak = time.perf_counter(), peak_bytes(function)
     ms = 1e3 * (time.perf_counter() - start)
     ms = median_ms(lambda: mx.eval(function()), 0.05, warm_up=0) if ON_GPU else ms
@@ -102,11 +114,13 @@ def measure_torch(function: Callable[[], Any]) -> Figures:
 
 
 class Results:
+    """A benchmark's results, with its command and device, kept in the file that --out names."""
+
     def __init__(self, args: argparse.Namespace, launcher: str = "") -> None:
         self.out, self.only = args.out, args.only
         spec = sys.modules["__main__"].__spec__
         flags = shlex.join(sys.argv[1:]).replace(f"--out {self.out}", "")
-        limits = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_OF_SETTING)]
+        limits = [f"{k}={v}" for k, v in os.environ.items() if k.startswith(_SETTING_VARIABLES)]
         self.data: dict[str, Any] = {
             "command": " ".join(
                 [*limits, launcher, "python -m", spec.name if spec else "", flags]
@@ -139,7 +153,7 @@ class Results:
         mx.clear_cache()
 
     def compare(self, work: str, turns: list[dict[str, Figures]]) -> None:
-        """Each rival's median figures, and the median, least and most of its ratio to the first."""
+        """Record each rival's median figures, and its ratio to the first rival, with its range."""
         for name in turns[0]:
             ratios = [turn[name]["ms"] / next(iter(turn.values()))["ms"] for turn in turns]
             figures = {k: statistics.median(t[name][k] for t in turns) for k in turns[0][name]}

@@ -1,0 +1,1 @@
+"""The chart in the README. `python -m benchmarks.chart` redraws it."""

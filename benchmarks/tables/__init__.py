@@ -1,0 +1,58 @@
+"""Turns benchmarks/results into the docs' tables. `python -m benchmarks.tables` rewrites them.
+
+A page marks a table's place with the lines `<!-- table NAME -->` and `<!-- end -->`, where NAME is
+a key of `TABLES`. The modules of this package lay the tables out.
+"""
+
+import re
+from collections.abc import Callable
+
+from .. import ROOT
+from ..support.result_files import Result, load_file, load_results
+from . import mlx_lm_commands, sparse, timings, trainers
+
+PAGES = [
+    ROOT / "docs" / name
+    for name in ("benchmarks.md", "integrations.md", "sharding.md", "sparse.md")
+]
+
+# Each table has the function that lays it out, and the names of its files of results.
+TABLES: dict[str, tuple[Callable[[list[Result]], str], list[str]]] = {
+    "series": (timings.series, ["series"]),
+    "heads": (timings.races, ["heads", "heads-mac-like"]),
+    "linear": (timings.peers, ["linear", "linear-256000"]),
+    "unedited": (timings.races, ["unedited", "unedited-mac-like", "decoding"]),
+    "step": (timings.races, ["step", "step-metal", "step-mac-like", "dwq"]),
+    "distill": (timings.by_shape("ms", "peak_gib"), ["distill"]),
+    "gpu": (timings.gpu_losses, ["loss-gpu"]),
+    "cpu": (timings.by_shape("ms"), ["loss-cpu"]),
+    "distill-cpu": (timings.by_shape("ms"), ["distill-cpu"]),
+    "heads-cpu": (timings.races, ["heads-cpu-float32", "heads-cpu-bfloat16", "heads-cpu-sparse"]),
+    "finetune": (mlx_lm_commands.finetune, ["finetune"]),
+    "commands": (mlx_lm_commands.commands, ["commands"]),
+    "graph": (timings.graph, ["graph"]),
+    "trainers": (trainers.training, ["trainers"]),
+    "generation": (trainers.generation, ["trainers"]),
+    "sparse-error": (sparse.gradient_errors, ["sparse"]),
+    "sparse-curves": (sparse.loss_curves, ["sparse"]),
+    "sharded": (timings.sharded, ["sharded-2", "sharded-3"]),
+}
+
+
+def table(name: str) -> str:
+    """Return the table `name`, followed by the hardware and the commands that gave it."""
+    lay_out, file_names = TABLES[name]
+    files = [load_file(file_name) for file_name in file_names]
+    devices = " and ".join(dict.fromkeys(file["device"] for file in files))
+    commands = "; ".join(f"`{' '.join(file['command'].split())}`" for file in files)
+    return f"{lay_out(load_results(*file_names))}\n\n{devices}: {commands}"
+
+
+def filled(page: str) -> str:
+    """Return the text of a page, with each table between its markers made anew."""
+
+    def fill(match: re.Match[str]) -> str:
+        start_marker, name, end_marker = match.groups()
+        return f"{start_marker}{table(name)}\n{end_marker}"
+
+    return re.sub(r"(<!-- table (\S+) -->\n).*?(<!-- end -->)", fill, page, flags=re.DOTALL)
