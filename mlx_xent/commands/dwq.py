@@ -107,7 +107,8 @@ def replacements(module: ModuleType) -> dict[str, Any]:
             lengths = offsets_and_lengths[:, 1:]
             yield batch, offsets_and_lengths
 
-    def dwq_quantize(student: nn.Module, target_fn: Any, *args: Any, **kwargs: Any) -> None:
+    # mlx-lm may pass the arguments by keyword, so they keep its names. `model` is the student.
+    def dwq_quantize(model: nn.Module, target_fn: Any, *args: Any, **kwargs: Any) -> None:
         _make_teacher_logit_free(target_fn)
         has_fallen_back = False
 
@@ -122,7 +123,7 @@ def replacements(module: ModuleType) -> dict[str, Any]:
             has_next_token = mx.arange(tokens.shape[1]) < lengths - 1  # (B, L)
             return _evaluate_targets(targets, has_next_token, is_training=split == "train")
 
-        stock_dwq_quantize(_LogitFreeModel(student), targets_with_mask, *args, **kwargs)
+        stock_dwq_quantize(_LogitFreeModel(model), targets_with_mask, *args, **kwargs)
 
     def kl_div_loss(student: Logits, targets: Any) -> mx.array:
         if isinstance(targets, _Targets):
