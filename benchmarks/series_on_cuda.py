@@ -88,7 +88,7 @@ class Kernels:
         places = [ATTRIBUTES[word] for word in re.findall(r"\[\[(\w+)\]\]", parameters)]
         wide = ["logits", "out"] if name == "cross_entropy_vjp" else ["logits"]
         pointers = [f"{x} + row{' * sizes[0]' * (x in wide)}" for x in [*INPUTS[name], "out"]]
-        header = source.read("cuda_prelude.h") + source.to_cuda(self.header)
+        header = source.load("cuda_prelude.h") + source.to_cuda(self.header)
         return header, BODY.format(name=name, arguments=", ".join([*pointers, "sizes[0]", *places]))
 
     def launch(self, name: str, inputs: list[mx.array], like: mx.array, dtype: mx.Dtype) -> Any:
@@ -126,4 +126,4 @@ class Kernels:
         return [grad, mx.zeros_like(targets)]
 
 
-cross_entropy = Kernels(source.read("cross_entropy.h")).loss
+cross_entropy = Kernels(source.load("cross_entropy.h")).loss

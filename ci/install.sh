@@ -15,7 +15,7 @@ unset PYTHONPATH
 check() {
   MLX_XENT_CACHE=$scratch/cache-$1 python -m mlx_xent check --require-tuned
   # The GPU's header is a link in the repository, and the CPU's check does not read it.
-  python -c 'from mlx_xent.backends.gpu import source; print(source.read("cross_entropy.h"), end="")' |
+  python -c 'from mlx_xent.backends.gpu import source; print(source.load("cross_entropy.h"), end="")' |
     cmp - "$root/src/mlx/backend/metal/kernels/cross_entropy.h"
 }
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from . import arguments
-from .backends.composed import transform
+from .backends.composed import scale_and_cap
 from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Statistics, accumulator
 from .compat.arithmetic import nan_where
 from .compat.autodiff import Arrays, Named
@@ -212,4 +212,4 @@ def _gathering(forward: Callable[[Arrays, Named], Named], side: Recipe, k: int) 
 def _gather(side: Recipe, z: mx.array, indices: mx.array) -> mx.array:
     """Only the gathered logits are widened, scaled and capped."""
     values = mx.take_along_axis(z, mx.stop_gradient(indices), -1)
-    return transform(values.astype(accumulator(z.dtype)), side.scale, side.softcap)[0]
+    return scale_and_cap(values.astype(accumulator(z.dtype)), side.scale, side.softcap)[0]

@@ -2,6 +2,9 @@
 
 A back end reduces `Rows` of logits to `Statistics`, or a `Pair` of them to a `Divergence`, and
 writes their gradient. `composed.py` is the definition that the others are held to.
+
+A row is the logits of one position, and a class is one column. The accumulator is the dtype in
+which a row is reduced: see `accumulator`.
 """
 
 from abc import ABC, abstractmethod
@@ -10,15 +13,15 @@ from typing import NamedTuple
 import mlx.core as mx
 
 # A label is the index of the row's target, or one of these.
-ABSENT = -1  # the row counts, but none of these classes is its target
-IGNORED = -2  # not read; loss 0 and gradient 0
-INVALID = -3  # not read; loss NaN and gradient NaN
+ABSENT = -1  # The row counts, but none of these classes is its target.
+IGNORED = -2  # The row is skipped. Its loss and its gradient are 0.
+INVALID = -3  # The row is skipped. Its loss and its gradient are NaN.
 
-NO_CLASS = 2**31 - 1  # the argmax of no classes; it loses every tie
+NO_CLASS = 2**31 - 1  # The argmax of no classes, which loses every tie.
 
 
 class Rows(NamedTuple):
-    """Rows of logits, and how to read them.
+    """Rows of logits, with their labels and all else that a back end needs to reduce them.
 
     The loss is taken of `z = scale * logits`, then of
     `softcap * tanh(z / softcap)` if there is a cap.
@@ -37,13 +40,14 @@ class Rows(NamedTuple):
     probabilities: mx.array | None = None  # shaped like the logits; float
     class_weights: mx.array | None = None  # (classes,), in the accumulator's dtype
     with_entropy: bool = False  # whether the statistics have `pz_sum`
-    with_argmax: bool = False  # and `argmax`
+    with_argmax: bool = False  # whether the statistics have `argmax`
 
 
 class Statistics(NamedTuple):
-    """Per row, in the accumulator's dtype. Sums are over all classes but the target.
+    """What a back end reduces each row to, in the accumulator's dtype.
 
-    A row that is not read has the statistics of no classes, but for its score.
+    The maximum and the sums are over all classes but the target, so a tiny loss keeps its digits.
+    A skipped row has the statistics of no classes, but for its score.
     Where `log_sum` is NaN, `max`, `pz_sum` and `argmax` may be anything.
     """
 
@@ -59,7 +63,7 @@ class Statistics(NamedTuple):
 class Terms(NamedTuple):
     """The per-row quantities in which the loss is linear, or their coefficients.
 
-    With `lse = logsumexp(z)`. A term that the loss does not use is None.
+    Here `lse = logsumexp(z)`. A term that the loss does not use is None.
 
     With `p = softmax(z)`, the gradient of `lse` in z is `p`. That of the entropy is
     `p * ((shift - z) - sum(p * (shift - z)))`, where `shift = max(max, score)`. It is 0 where
@@ -67,14 +71,14 @@ class Terms(NamedTuple):
     """
 
     nll: mx.array | None  # lse - score
-    spread: mx.array | None  # sum(q * (lse - z))
-    lse_squared: mx.array | None
+    spread: mx.array | None  # sum(q * (lse - z)): the loss on the classes but the target
+    lse_squared: mx.array | None  # the term of the z-loss
     lse: mx.array | None = None
     entropy: mx.array | None = None  # -sum(p * log(p))
 
 
 class Side(NamedTuple):
-    """The logits of one model, read as in `Rows`."""
+    """The logits of one model in a `Pair`. The scale and the cap give z, as in `Rows`."""
 
     logits: mx.array  # (..., classes); any float dtype and strides; not empty
     scale: float = 1.0
@@ -95,7 +99,7 @@ class Pair(NamedTuple):
       student's gradient is then still `q - p`, and the teacher's is NaN in the whole row.
     - If either z has no softmax (a NaN, a +inf, or all -inf), the value and the whole row of
       both gradients are NaN.
-    - A row whose mask is false is not read. Its value and gradients are 0 for any cotangent.
+    - A row whose mask is false is skipped. Its value and gradients are 0 for any cotangent.
     """
 
     student: Side
@@ -105,19 +109,21 @@ class Pair(NamedTuple):
 
 
 class Divergence(NamedTuple):
-    """Per row, in the wider of the sides' accumulators. All are 0 in a row that is masked.
+    """What a back end reduces each row of a `Pair` to: the value, and what its gradient needs.
+
+    The fields are in the wider of the sides' accumulators. All are 0 in a row that is masked.
 
     With `a = teacher's z - teacher_max` and `b = student's z - student_max`,
     `log(p) = a - teacher_log_sum` and `log(q) = b - student_log_sum`.
 
-    KL takes one read. With `P = sum(exp(a))` and `Q = sum(exp(b))` it is
+    KL takes one scan. With `P = sum(exp(a))` and `Q = sum(exp(b))` it is
     `sum(exp(a) * (a - b)) / P + log(Q / P)`. The rounding of P and Q is 1% of a KL of 1e-4, so
     `D = sum(exp(b) - exp(a))` is summed too, and the logarithm is `log1p(D / P)` if
     `|D| < P / 2`. When the running maxima rise by `da` and `db`, with `ca = exp(-da)` and
     `cb = exp(-db)`, the first sum S becomes `ca * S + (ca * P) * (db - da)`, or 0 if ca is, and
     D becomes `min(ca, cb) * D + (cb - ca) * (Q if cb > ca else P)`.
 
-    JS takes a second read, once the normalizers are known; their errors cancel in its value.
+    JS takes a second scan, once the normalizers are known; their errors cancel in its value.
     With `d = log(p) - log(q)`, `log(m / q)` is `log1p(beta * expm1(d))`, which has to keep its
     relative accuracy near `d = 0`.
     """
@@ -131,32 +137,39 @@ class Divergence(NamedTuple):
     teacher_kl: mx.array  # KL(p || m)
 
 
-Wanted = tuple[bool, bool]  # the student's gradient, the teacher's; at least one
-Gradients = tuple[mx.array | None, mx.array | None]  # like each side's logits, if wanted
+# Whether the student's gradient is wanted, and whether the teacher's is. At least one is.
+WantedSides = tuple[bool, bool]
+# The student's gradient and the teacher's. Each is like its side's logits, or None if not wanted.
+SideGradients = tuple[mx.array | None, mx.array | None]
 
 
 class Formula(NamedTuple):
-    """The rest of the options, for a back end that can also run the step between its two."""
+    """The options that turn `Statistics` into a reduced loss, for a back end that does that too.
+
+    The kernels then repeat `rows/objective.py`, whose MLX ops cost more on small shapes.
+    """
 
     reduction: str
     ignore_index: int | None  # within the range of the targets' dtype
-    ignore_invalid: bool
+    ignore_invalid: bool  # whether a target outside the classes is IGNORED, and not INVALID
     nll_factor: float  # what smoothing leaves on the target
     z_loss: float
-    weights: mx.array | None
-    class_weights: mx.array | None
+    weights: mx.array | None  # one for each row
+    class_weights: mx.array | None  # (classes,)
 
 
 class Backend(ABC):
-    name: str
+    """An implementation of the kernels. Callers treat its methods as not differentiable."""
+
+    name: str  # what `mlx_xent.backend()` returns
 
     @abstractmethod
     def statistics(self, rows: Rows) -> Statistics:
-        """Read each row once."""
+        """Return the statistics of each row, from one scan of it."""
 
     @abstractmethod
     def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
-        """The gradient of `sum(coefficients * terms)`, with the logits' shape and dtype.
+        """Return the gradient of `sum(coefficients * terms)`, with the logits' shape and dtype.
 
         The statistics are those of whole rows, of which `rows` may be a shard.
         """
@@ -164,19 +177,22 @@ class Backend(ABC):
     def statistics_and_gradient(
         self, rows: Rows, coefficients: Terms
     ) -> tuple[Statistics, mx.array]:
-        """Both, for whole rows. A back end may then reread each row while it is in the cache."""
+        """Return `statistics` and `gradient` of whole rows.
+
+        A back end may override this to scan each row again while it is in the cache.
+        """
         statistics = self.statistics(rows)
         return statistics, self.gradient(rows, statistics, coefficients)
 
     @abstractmethod
     def divergence(self, pair: Pair) -> Divergence:
-        """Read the rows of both sides together."""
+        """Return the divergence of each row, scanning both sides together."""
 
     @abstractmethod
     def divergence_gradient(
-        self, pair: Pair, divergence: Divergence, cotangent: mx.array, wanted: Wanted
-    ) -> Gradients:
-        """The gradients of `sum(cotangent * value)`. The cotangent is like the value.
+        self, pair: Pair, divergence: Divergence, cotangent: mx.array, wanted: WantedSides
+    ) -> SideGradients:
+        """Return the gradients of `sum(cotangent * value)`. The cotangent is like the value.
 
         |    | in the student's z                         | in the teacher's z                   |
         | KL | q - p                                      | p * (log(p / m) - teacher_kl)        |
@@ -184,27 +200,33 @@ class Backend(ABC):
         """
 
     def divergence_and_gradient(
-        self, pair: Pair, cotangent: mx.array, wanted: Wanted
-    ) -> tuple[Divergence, Gradients]:
-        """Both. A back end may then reread each row while it is in the cache."""
+        self, pair: Pair, cotangent: mx.array, wanted: WantedSides
+    ) -> tuple[Divergence, SideGradients]:
+        """Return `divergence` and `divergence_gradient`.
+
+        A back end may override this to scan each row again while it is in the cache.
+        """
         divergence = self.divergence(pair)
         return divergence, self.divergence_gradient(pair, divergence, cotangent, wanted)
 
     def runs_formula(self, logits: mx.array, axis: int) -> bool:
-        """Whether to call `loss` and `loss_gradient`, and not the formula in MLX's ops."""
+        """Return whether to call `loss` and `loss_gradient`, and not the formula in MLX's ops."""
         return False
 
     def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
-        """The reduced loss, then what `loss_gradient` needs. The labels are raw targets."""
+        """Return the reduced loss, then the arrays to save for `loss_gradient`.
+
+        Unless the rows have probabilities, their labels are the user's raw targets.
+        """
         raise NotImplementedError
 
     def loss_gradient(
         self, rows: Rows, formula: Formula, cotangent: mx.array, *saved: mx.array
     ) -> mx.array:
-        """The gradient of `sum(cotangent * loss)`, with the logits' shape and dtype."""
+        """Return the gradient of `sum(cotangent * loss)`, with the logits' shape and dtype."""
         raise NotImplementedError
 
 
 def accumulator(*dtypes: mx.Dtype) -> mx.Dtype:
-    """The dtype in which logits of these dtypes are reduced."""
+    """Return the dtype in which logits of these dtypes are reduced."""
     return mx.float64 if mx.float64 in dtypes else mx.float32

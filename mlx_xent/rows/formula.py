@@ -19,7 +19,7 @@ from ..backends.interface import (
     Terms,
     accumulator,
 )
-from ..backends.merge import argmax_with_target, with_target
+from ..backends.merge import argmax_with_target, entropy_parts
 from ..compat.arithmetic import accurate_sum, constant, logaddexp, weigh
 from ..compat.autodiff import Named, apart
 from ..compat.objects import handle
@@ -188,7 +188,7 @@ def terms_of(s: Statistics, names: Collection[str], labels: mx.array | None = No
     if "lse" in names:
         terms["lse"] = logaddexp(s.max + s.log_sum, s.score)
     if "entropy" in names:
-        log_sum, mean_distance = with_target(s)
+        log_sum, mean_distance = entropy_parts(s)
         terms["entropy"] = log_sum + mean_distance
     if s.argmax is not None and labels is not None:
         terms["argmax"] = argmax_with_target(s, labels)

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..backends.interface import ABSENT, Rows, Statistics
-from ..backends.merge import merge
+from ..backends.merge import merge_statistics
 from ..compat.arithmetic import nan_where
 from ..compat.autodiff import named, with_vjp
 
@@ -77,5 +77,5 @@ def unpack(messages: mx.array, labels: mx.array, agreed: mx.array | bool = True)
     """Merge the stacked messages. If any target differs between them, every row is NaN."""
     *fields, their_labels = (messages[:, i] for i in range(messages.shape[1]))
     same = (their_labels == labels.astype(messages.dtype)).all() & agreed
-    merged = merge(Statistics(*fields))
+    merged = merge_statistics(Statistics(*fields))
     return merged._replace(score=merged.score + nan_where(~same, messages.dtype))

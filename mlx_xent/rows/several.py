@@ -3,7 +3,7 @@
 import mlx.core as mx
 
 from .. import backends
-from ..backends.composed import Slope, transform
+from ..backends.composed import Slope, scale_and_cap
 from ..backends.interface import ABSENT, IGNORED, INVALID, Backend, Rows, Statistics, accumulator
 from ..compat.arithmetic import exp, nan_where, places, weigh
 from ..compat.autodiff import Named, named, vjp
@@ -28,7 +28,9 @@ def terms(logits: mx.array, ids: mx.array, scale: float, softcap: float | None) 
         """log(p) at each of the classes (..., K), and the slope of its z."""
         x = mx.take_along_axis(given.logits, mx.stop_gradient(classes), -1)
         is_read = given.labels[..., None] != IGNORED
-        z, slope = transform(mx.where(is_read, x, 0).astype(accumulator(x.dtype)), scale, softcap)
+        z, slope = scale_and_cap(
+            mx.where(is_read, x, 0).astype(accumulator(x.dtype)), scale, softcap
+        )
         log_p = (z - s.max[..., None]) - s.log_sum[..., None]
         return mx.where(is_read, log_p, 0) + nan_where(mx.isnan(s.score), z.dtype)[..., None], slope
 

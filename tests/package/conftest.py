@@ -46,7 +46,7 @@ def use(name, monkeypatch):
     if name == "composed":
         monkeypatch.setenv("MLX_XENT_BACKEND", "composed")
     elif name == "simulator":
-        monkeypatch.setattr(backends, "_tuned", lambda on_gpu: simulated_metal())
+        monkeypatch.setattr(backends, "_load_tuned", lambda on_gpu: simulated_metal())
         expected = "metal"
     elif name == "gpu":
         expected = "metal" if mx.metal.is_available() else "cuda"

@@ -20,7 +20,7 @@ from mlx_xent.backends.interface import (
     Statistics,
     Terms,
 )
-from mlx_xent.backends.merge import merge, with_target
+from mlx_xent.backends.merge import entropy_parts, merge_statistics
 
 from .compare import ROUNDING, assert_loss, to_numpy
 from .reference import restride, to_torch
@@ -121,7 +121,7 @@ def check_statistics(rows, names=None, together=False):
     nll, _, _, lse, entropy = map(to_torch, coefficients)
     (counts * ((nll + lse) * z.logsumexp(-1) - nll * score + entropy * want)).sum().backward()
 
-    log_sum, mean = with_target(found)
+    log_sum, mean = entropy_parts(found)
     assert_loss(log_sum + mean, want * counts)
     size = 10 * abs(rows.scale) * z.softmax(-1).amax(-1, keepdim=True) * counts[..., None]
     assert grad.dtype == rows.logits.dtype
@@ -148,7 +148,7 @@ def test_statistics_without_a_softmax(backend, classes):
     found, grad = backends.current().statistics_and_gradient(
         rows, Terms(ones, None, None, ones, ones)
     )
-    log_sum, mean = with_target(found)
+    log_sum, mean = entropy_parts(found)
     assert mx.isnan((log_sum + mean)[:-1]).all() and mx.isnan(grad[:-1]).all()
     assert (log_sum + mean)[-1] == 0 and not grad[-1].any()
 
@@ -162,8 +162,8 @@ def test_statistics_of_parts_merge(backend):
         argmax = mx.where(found.argmax == NO_CLASS, NO_CLASS, found.argmax + 1003 * i)
         parts.append(found._replace(argmax=argmax))
     fields = (None if x[0] is None else mx.stack(x) for x in zip(*parts, strict=True))
-    whole = merge(Statistics(*fields))
-    log_sum, mean = with_target(whole)
+    whole = merge_statistics(Statistics(*fields))
+    log_sum, mean = entropy_parts(whole)
     assert_loss(log_sum + mean, torch_entropy(to_torch(logits)))
     assert whole.argmax.tolist() == to_torch(logits).argmax(-1).tolist()
 

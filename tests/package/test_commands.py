@@ -26,9 +26,9 @@ def command(monkeypatch, capsys):
 @pytest.fixture
 def choose_afresh(monkeypatch):
     monkeypatch.delenv("MLX_XENT_BACKEND", raising=False)
-    backends._tuned.cache_clear()
+    backends._load_tuned.cache_clear()
     yield
-    backends._tuned.cache_clear()
+    backends._load_tuned.cache_clear()
 
 
 def test_check(lazy_backend, command):

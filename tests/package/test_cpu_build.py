@@ -58,7 +58,7 @@ class Project:
 
 @pytest.fixture(scope="module")
 def working():
-    return cache.binary()
+    return cache.ensure_binary()
 
 
 @pytest.fixture
@@ -67,7 +67,7 @@ def project(working, tmp_path, monkeypatch):
     monkeypatch.setattr(build, "SOURCE", project.folder)
     monkeypatch.setenv("MLX_XENT_CACHE", str(tmp_path / "the cache"))
     # Each `load` looks at the cache, as in a new process.
-    monkeypatch.setattr(cache, "extension", cache.extension.__wrapped__)
+    monkeypatch.setattr(cache, "load_extension", cache.load_extension.__wrapped__)
     return project
 
 
@@ -83,13 +83,13 @@ def log_of(message):
 
 
 def test_compiles_once_and_says_so(project, tmp_path, monkeypatch, capfd):
-    path = cache.binary()
+    path = cache.ensure_binary()
     assert path.read_bytes() and path.parents[1] == tmp_path / "the cache"
     assert capfd.readouterr() == ("", f"mlx_xent: compiling the CPU kernels into {path.parent}\n")
     assert not list(path.parent.glob("objects-*"))
 
     monkeypatch.setenv("PATH", "")  # a cached binary needs no tools
-    assert cache.binary() == path
+    assert cache.ensure_binary() == path
     assert capfd.readouterr() == ("", "")
     assert project.steps() == ["compile", "link"]
 
@@ -97,7 +97,7 @@ def test_compiles_once_and_says_so(project, tmp_path, monkeypatch, capfd):
 @pytest.mark.parametrize("truncated", [False, True])
 def test_ranks_that_start_together_share_one_build(project, truncated):
     if truncated:
-        os.truncate(cache.binary(), 60_000)  # importing this raises SIGBUS
+        os.truncate(cache.ensure_binary(), 60_000)  # importing this raises SIGBUS
     project.links_with(f"sleep 0.5; {project.copy_working}")
     outputs = [rank.communicate() for rank in [project.start() for _ in range(3)]]
     assert [out for out, _ in outputs] == ["cpu\n"] * 3
@@ -118,7 +118,7 @@ def test_a_killed_build_is_waited_for_and_not_trusted(project):
         first.kill()
     (project.folder / "link.sh").unlink()  # the orphan keeps its own
     project.links_with(project.copy_working)
-    assert cache.binary().exists()
+    assert cache.ensure_binary().exists()
     assert project.steps() == ["compile", "link", "orphan", "compile", "link"]
 
 
@@ -127,7 +127,7 @@ def test_a_failed_build_repeats_only_the_step_that_failed(project):
     for _ in range(2):
         assert "no space left" in log_of(failure("did not compile"))
     project.links_with(project.copy_working)
-    assert cache.binary().exists()
+    assert cache.ensure_binary().exists()
     assert project.steps() == ["compile", "link", "link", "link"]
 
 
@@ -148,7 +148,7 @@ def test_a_binary_that_does_not_import_is_not_cached(project):
     project.links_with("echo text > _xent_cpu.so")
     assert "ImportError" in log_of(failure("do not run with MLX"))
     project.links_with(project.copy_working)
-    assert cache.binary().exists()
+    assert cache.ensure_binary().exists()
 
 
 def test_a_binary_that_aborts_does_not_take_the_process_down(project):
@@ -168,8 +168,8 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_binary_is_built_again(project, working, damage):
-    DAMAGE[damage](cache.binary())
-    path = cache.binary()
+    DAMAGE[damage](cache.ensure_binary())
+    path = cache.ensure_binary()
     assert path.read_bytes() == working.read_bytes()
     assert list(path.parent.glob("*.so")) == [path]
     assert project.steps() == ["compile", "link"] * 2
@@ -185,14 +185,14 @@ def test_what_a_failed_build_left_is_dropped_if_damaged(project, tmp_path, name,
     (path,) = tmp_path.glob(f"the cache/*/objects-*/{name}")
     DAMAGE[damage](path)
     project.links_with(f"grep code object && {project.copy_working}")
-    assert cache.binary().exists()
+    assert cache.ensure_binary().exists()
     assert project.steps() == ["compile", "link"] * 2
 
 
 def test_a_sound_binary_that_no_longer_imports_names_the_folder_to_delete(project, monkeypatch):
     project.links_with("echo text > _xent_cpu.so")
-    monkeypatch.setattr(build, "_try", lambda *_: None)
-    path = cache.binary()
+    monkeypatch.setattr(build, "_probe_binary", lambda *_: None)
+    path = cache.ensure_binary()
     with pytest.raises(RuntimeError) as error:
         cpu.load()
     assert f"delete {path.parent}" in str(error.value)
@@ -247,7 +247,7 @@ def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
     library.parent.mkdir()
     library.touch()
     monkeypatch.setattr(build, "MLX_ROOT", project.folder)
-    keys = [cache._key()]
+    keys = [cache._cache_key()]
     for change in [
         lambda: monkeypatch.setattr(build, "MLX_VERSION", "9.0.0"),
         lambda: library.write_text("rebuilt"),
@@ -256,11 +256,11 @@ def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
         lambda: (project.folder / "simd.h").write_text("// edited"),
         lambda: monkeypatch.setattr(build, "FORMULA", library),
         lambda: monkeypatch.setenv("CXXFLAGS", "-DOTHER"),
-        lambda: monkeypatch.setattr(cache, "_processor", lambda: "another"),
+        lambda: monkeypatch.setattr(cache, "_instruction_set", lambda: "another"),
     ]:
-        assert cache._key() == keys[-1]
+        assert cache._cache_key() == keys[-1]
         change()
-        keys.append(cache._key())
+        keys.append(cache._cache_key())
     assert len(set(keys)) == len(keys)
 
 

@@ -26,7 +26,7 @@ def edit_sources(edit, monkeypatch):
         text = edit(name, (FOLDER / name).read_text())
         return re.sub(r'#include "(.+)"', lambda match: read(match[1]), text)
 
-    monkeypatch.setattr(source, "read", read)
+    monkeypatch.setattr(source, "load", read)
 
 
 def zeros(output_shapes, output_dtypes, **_):
@@ -45,7 +45,7 @@ def test_a_broken_file_is_found_at_first_use(language, name, monkeypatch):
     edit_sources(lambda file, text: "#error\n" * (file == name) + text, monkeypatch)
     on_a_machine_with(language, compile_only, monkeypatch)
     with pytest.warns(RuntimeWarning, match=f"plain MLX ops.*{name} is broken"):
-        assert backends._tuned.__wrapped__(on_gpu=True) is backends.reference
+        assert backends._load_tuned.__wrapped__(on_gpu=True) is backends.reference
 
 
 def test_on_metal_first_use_compiles_every_branch_in_few_kernels(monkeypatch):

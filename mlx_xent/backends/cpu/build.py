@@ -1,8 +1,8 @@
-"""Compiles the extension against the installed MLX, and tries it.
+"""Compiles the extension against the installed MLX, and tests it.
 
-Nothing on disk is used unless it matches its checksum, since importing a damaged library
-kills the process. A binary has the checksum in its name. A failed build leaves one beside its
-object files, so that the next process pays only for what is missing.
+Nothing on disk is used unless it matches its checksum, since importing a damaged library kills
+the process. A binary has its checksum as its name. A failed build leaves a checksum, the seal,
+beside its object files, so that the next process can trust them and pay only for what is missing.
 """
 
 import contextlib
@@ -24,56 +24,61 @@ import mlx.core as mx
 from . import probe
 
 SOURCE = Path(__file__).parent
-FORMULA = SOURCE.parent / "gpu" / "formula.h"  # the one source from outside
+FORMULA = SOURCE.parent / "gpu" / "formula.h"  # This is the only source outside that folder.
 MLX_ROOT = Path(mx.__file__).parent
 MLX_VERSION: str = mx.__version__  # type: ignore[attr-defined]
 
-_TIMEOUT = 900  # seconds, for one step
+_STEP_TIMEOUT_SECONDS = 900
 
 
-def find(entry: Path) -> Path | None:
-    """The binary that `build` left in the folder `entry`, if it is undamaged."""
+def find_binary(entry: Path) -> Path | None:
+    """Return the binary that `build_binary` left in the folder `entry`, if it is undamaged."""
     for path in entry.glob("*.so"):
-        with contextlib.suppress(OSError):  # unreadable, or being replaced
+        with contextlib.suppress(OSError):  # The file may be unreadable, or being replaced.
             if path.stem == _checksum([path]):
                 return path
     return None
 
 
-def build(entry: Path, lock: int) -> Path:
-    """Put a working binary in `entry`, or none. The caller holds the file lock `lock`."""
-    compiler = _compiler()
+def build_binary(entry: Path, lock_fd: int) -> Path:
+    """Put a working binary in the folder `entry` and return its path, or leave none and raise.
+
+    The caller holds the entry's file lock, whose descriptor is `lock_fd`.
+    """
+    compiler = _find_compiler()
     _check_python_headers()
-    cmake = _program("cmake", "CMAKE_BIN_DIR")
+    cmake = _find_program("cmake", "CMAKE_BIN_DIR")
     configure = [cmake, "-S", str(SOURCE), *_cmake_options()]
+
     # CMake remembers its tools, so other tools get another folder.
-    tools = digest(configure, stamp(compiler), [os.environ.get(v) for v in ("CXX", "LDFLAGS")])
-    folder, log = entry / f"objects-{tools}", entry / "build.log"
+    tool_settings = [os.environ.get("CXX"), os.environ.get("LDFLAGS")]
+    tools_digest = digest(configure, file_stamp(compiler), tool_settings)
+    objects = entry / f"objects-{tools_digest}"
+    log = entry / "build.log"
     print(f"mlx_xent: compiling the CPU kernels into {entry}", file=sys.stderr)
-
     log.write_text("")
-    if not _seal(folder).exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        if _run([*configure, "-B", str(folder)], log, lock):
-            raise RuntimeError(f"CMake could not configure the CPU kernels; see {log}")
-    binary = folder / f"{probe.MODULE}.so"
-    try:
-        if _run([cmake, "--build", str(folder)], log, lock):
-            raise RuntimeError(f"the CPU kernels did not compile (they need C++20); see {log}")
-        _try(binary, log, lock)
-    except RuntimeError:
-        _seal(folder).mkdir(exist_ok=True)
-        raise
 
-    for damaged in entry.glob("*.so"):
-        damaged.unlink()
-    binary = binary.replace(entry / f"{_checksum([binary])}.so")
-    for objects in entry.glob("objects-*"):
+    can_resume = _seal_path(objects).exists()
+    if not can_resume:
         shutil.rmtree(objects, ignore_errors=True)
-    return binary
+        status = _run_step([*configure, "-B", str(objects)], log, lock_fd)
+        if status != 0:
+            raise RuntimeError(f"CMake could not configure the CPU kernels; see {log}")
+
+    binary = objects / f"{probe.MODULE}.so"
+    try:
+        status = _run_step([cmake, "--build", str(objects)], log, lock_fd)
+        if status != 0:
+            raise RuntimeError(f"the CPU kernels did not compile (they need C++20); see {log}")
+        _probe_binary(binary, log, lock_fd)
+    except RuntimeError:
+        _seal_path(objects).mkdir(exist_ok=True)
+        raise
+    return _install_binary(binary, entry)
 
 
-def require(package: str) -> ModuleType:
+def require_package(package: str) -> ModuleType:
+    """Import a package, or raise a RuntimeError that says how to install it."""
     try:
         return importlib.import_module(package)
     except ImportError as error:
@@ -81,11 +86,12 @@ def require(package: str) -> ModuleType:
 
 
 def digest(*parts: object) -> str:
+    """Return a short hash of the parts' `repr`, for use in a file name."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def stamp(path: Path) -> tuple[str, int, int]:
-    """Changes when the file is replaced."""
+def file_stamp(path: Path) -> tuple[str, int, int]:
+    """Return a value that changes when the file is replaced, without loading the file."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns
 
@@ -94,26 +100,44 @@ def _checksum(files: Iterable[Path]) -> str:
     return digest(*(hashlib.sha256(path.read_bytes()).digest() for path in files))
 
 
-def _seal(folder: Path) -> Path:
-    """An empty folder, whose name changes with any file under `folder`."""
-    return folder / f"seal-{_checksum(sorted(p for p in folder.rglob('*') if p.is_file()))}"
+def _seal_path(folder: Path) -> Path:
+    """Return the path of the seal for the files that are now under `folder`.
+
+    The seal is an empty folder, so that it is not among the files whose checksum names it.
+    """
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return folder / f"seal-{_checksum(files)}"
 
 
-def _compiler() -> Path:
+def _install_binary(binary: Path, entry: Path) -> Path:
+    """Move a tested binary to where `find_binary` looks, and delete what builds have left."""
+    for damaged in entry.glob("*.so"):
+        damaged.unlink()
+    installed = binary.replace(entry / f"{_checksum([binary])}.so")
+    for objects in entry.glob("objects-*"):
+        shutil.rmtree(objects, ignore_errors=True)
+    return installed
+
+
+def _find_compiler() -> Path:
+    """Return the C++ compiler that CXX names, or else the first usual one on PATH."""
     setting = os.environ.get("CXX", "").strip()
+    # CXX may be a path with spaces in it, or a command with flags.
     commands = [[setting], shlex.split(setting)] if setting else [["c++"], ["g++"], ["clang++"]]
-    install = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
+    remedy = "run `xcode-select --install`" if sys.platform == "darwin" else "install g++"
     for name, *flags in commands:
-        if path := shutil.which(name):
-            # With no developer tools, a Mac has shims in their place.
-            trial = subprocess.run([path, *flags, "--version"], capture_output=True)
-            if trial.returncode:
-                why = trial.stderr.decode(errors="replace").strip() or "it gives no reason"
-                raise RuntimeError(f"{path} does not run ({why}); {install}, or set CXX")
-            return Path(path)
+        path = shutil.which(name)
+        if path is None:
+            continue
+        # A Mac without developer tools has shims in their place, which fail when they are run.
+        trial = subprocess.run([path, *flags, "--version"], capture_output=True)
+        if trial.returncode != 0:
+            reason = trial.stderr.decode(errors="replace").strip() or "it gives no reason"
+            raise RuntimeError(f"{path} does not run ({reason}); {remedy}, or set CXX")
+        return Path(path)
     if setting:
         raise RuntimeError(f"no C++ compiler at CXX={setting}; correct or unset it")
-    raise RuntimeError(f"no C++ compiler was found; {install}, or set CXX")
+    raise RuntimeError(f"no C++ compiler was found; {remedy}, or set CXX")
 
 
 def _check_python_headers() -> None:
@@ -121,61 +145,74 @@ def _check_python_headers() -> None:
         raise RuntimeError("Python.h was not found; install Python's headers (python3-dev)")
 
 
-def _program(name: str, attribute: str) -> str:
-    """A program from its pip package, which need not be on PATH, or else from PATH."""
+def _find_program(name: str, folder_attribute: str) -> str:
+    """Return a program's path from the pip package of that name, or else from PATH.
+
+    The package's programs need not be on PATH. Its `folder_attribute` says where they are.
+    """
     try:
-        folder = getattr(importlib.import_module(name), attribute)
+        package_folder = getattr(importlib.import_module(name), folder_attribute)
     except (ImportError, AttributeError):
-        folder = None
-    if path := shutil.which(name, path=folder) or shutil.which(name):
-        return path
-    raise RuntimeError(f"{name} is missing; run `pip install {name}`")
+        package_folder = None
+    path = shutil.which(name, path=package_folder)
+    if path is None:
+        path = shutil.which(name)
+    if path is None:
+        raise RuntimeError(f"{name} is missing; run `pip install {name}`")
+    return path
 
 
 def _cmake_options() -> list[str]:
+    ninja = _find_program("ninja", "BIN_DIR")
+    nanobind = require_package("nanobind")
     return [
         "-GNinja",
-        f"-DCMAKE_MAKE_PROGRAM={_program('ninja', 'BIN_DIR')}",
+        f"-DCMAKE_MAKE_PROGRAM={ninja}",
         f"-DCMAKE_PREFIX_PATH={MLX_ROOT};{sys.prefix}",
         f"-DPython_EXECUTABLE={sys.executable}",
-        f"-Dnanobind_DIR={require('nanobind').cmake_dir()}",
+        f"-Dnanobind_DIR={nanobind.cmake_dir()}",
     ]
 
 
-def _run(command: Sequence[str], log: Path, lock: int, **variables: str) -> int:
-    # The child inherits the lock: if this process is killed, the next waits for the orphan.
+def _run_step(command: Sequence[str], log: Path, lock_fd: int, **environment: str) -> int:
+    """Run a command with its output appended to the log, and return its exit status."""
     with log.open("a") as output:
         print(f"$ {shlex.join(command)}", file=output, flush=True)
         try:
-            status = subprocess.run(
+            process = subprocess.run(
                 command,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[lock],
-                env=os.environ | variables,
-                timeout=_TIMEOUT,
-            ).returncode
+                # The child holds the lock too. If this process is killed, the next one then waits
+                # for the orphan.
+                pass_fds=[lock_fd],
+                env=os.environ | environment,
+                timeout=_STEP_TIMEOUT_SECONDS,
+            )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise RuntimeError(f"could not run {command[0]}: {error}") from error
-        print(f"exit status {status}", file=output)
-    return status
+        print(f"exit status {process.returncode}", file=output)
+    return process.returncode
 
 
-def _try(binary: Path, log: Path, lock: int) -> None:
+def _probe_binary(binary: Path, log: Path, lock_fd: int) -> None:
+    """Test the binary in another process, and raise a RuntimeError if it does not work."""
     command = [sys.executable, probe.__file__, str(binary)]
-    status = _run(command, log, lock, PYTHONPATH=os.pathsep.join(map(str, sys.path)))
+    python_path = os.pathsep.join(map(str, sys.path))
+    status = _run_step(command, log, lock_fd, PYTHONPATH=python_path)
     if status == probe.WRONG_NANOBIND:
-        installed = require("nanobind").__version__
+        installed = require_package("nanobind").__version__
         raise RuntimeError(
             f"nanobind {installed} does not match MLX {MLX_VERSION}; {_nanobind_remedy()}"
         )
-    if status:
-        binary.unlink(missing_ok=True)  # so that it is linked again
+    if status != 0:
+        binary.unlink(missing_ok=True)  # The next build then links it again.
         raise RuntimeError(f"the CPU kernels do not run with MLX {MLX_VERSION}; see {log}")
 
 
 def _nanobind_remedy() -> str:
+    """Say how to install the nanobind with which this release of MLX was built."""
     release = tuple(int(part) for part in re.findall(r"\d+", MLX_VERSION)[:3])
     if release <= (0, 32, 2):
         return "run `pip install 'nanobind==2.15.*'`"

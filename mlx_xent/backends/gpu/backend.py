@@ -1,4 +1,12 @@
-"""Which kernels each step runs, and on what arguments."""
+"""The GPU's `Backend`: which kernels each step launches, and on what arguments.
+
+`rows.metal` computes the rows' statistics, their gradient or both. `loss.metal` turns statistics
+into a loss. `divergence.metal` computes a divergence, its gradients or both. The strings that name
+inputs and outputs here are variables in those files.
+
+Between kernels, the float statistics travel packed in one array (fields, parts, rows), since
+`plan.py` may split a row into parts. That array is "found" as an output and "known" as an input.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,258 +19,337 @@ from ..interface import (
     Backend,
     Divergence,
     Formula,
-    Gradients,
     Pair,
     Rows,
+    SideGradients,
     Statistics,
     Terms,
-    Wanted,
+    WantedSides,
 )
-from ..merge import merge
+from ..merge import merge_statistics
 from .launch import Arguments, Inputs, Launcher, Outputs
 from .plan import THREADS, Plan, plan
 
-# Metal hands a smaller input over in constant memory, which the helpers do not read.
+# Metal puts an input of fewer elements in constant memory, and the headers take device pointers.
 _MIN_DEVICE_SIZE = 8
-# Up to here one threadgroup sums the rows sooner than a second launch would.
+_VECTOR_BYTES = 16  # A thread loads this much at once.
+# Up to this many rows, one threadgroup sums the losses sooner than a second launch would.
 ONE_GROUP_ROWS = 1024
 _MAX_LOSS_GROUPS = 1024
 
 
 class GPU(Backend):
-    """`name` is "metal" or "cuda", and `make_kernel` the `mx.fast` function for it."""
+    """The back end for Metal or CUDA.
+
+    `name` is "metal" or "cuda", and `make_kernel` is the function of `mx.fast` for that language.
+    """
 
     def __init__(self, name: str, make_kernel: Callable[..., Any]) -> None:
         self.name = name
         self._launch = Launcher(make_kernel, for_cuda=name == "cuda")
 
     def statistics(self, rows: Rows) -> Statistics:
-        return _unpack(rows, *self._read(rows, {}))
+        return _unpack_statistics(rows, *self._launch_rows_kernel(rows, {}))
 
     def gradient(self, rows: Rows, statistics: Statistics, coefficients: Terms) -> mx.array:
-        known = mx.stack([getattr(statistics, name).reshape(1, -1) for name in _fields(rows)])
-        return self._read(rows, _present(coefficients._asdict()), known)[0]
+        packed = _pack_statistics(rows, statistics)
+        (dlogits,) = self._launch_rows_kernel(rows, _without_none(coefficients._asdict()), packed)
+        return dlogits
 
     def statistics_and_gradient(
         self, rows: Rows, coefficients: Terms
     ) -> tuple[Statistics, mx.array]:
-        """Both from one kernel, which rereads a row while it is in the cache."""
-        given = _present(coefficients._asdict())
-        if _plan(rows).parts == 1:
-            *found, grad = self._read(rows, given)
+        factors = _without_none(coefficients._asdict())
+        if _plan_rows(rows).parts == 1:
+            # One kernel does both, and scans a row again while it is in the cache.
+            *statistics_arrays, dlogits = self._launch_rows_kernel(rows, factors)
         else:
-            found = self._read(rows, {})
-            (grad,) = self._read(rows, given, found[0])
-        return _unpack(rows, *found), grad
+            # The gradient of one part needs the statistics of all the parts.
+            statistics_arrays = self._launch_rows_kernel(rows, {})
+            (dlogits,) = self._launch_rows_kernel(rows, factors, packed=statistics_arrays[0])
+        return _unpack_statistics(rows, *statistics_arrays), dlogits
 
     def divergence(self, pair: Pair) -> Divergence:
-        return Divergence(**self._compare(pair))
+        return Divergence(**self._launch_divergence_kernel(pair))
 
     def divergence_gradient(
-        self, pair: Pair, divergence: Divergence, cotangent: mx.array, wanted: Wanted
-    ) -> Gradients:
-        grads = self._compare(pair, cotangent, wanted, divergence)
-        return grads.get("student_grad"), grads.get("teacher_grad")
+        self, pair: Pair, divergence: Divergence, cotangent: mx.array, wanted: WantedSides
+    ) -> SideGradients:
+        results = self._launch_divergence_kernel(pair, cotangent, wanted, divergence)
+        return results.get("student_grad"), results.get("teacher_grad")
 
     def divergence_and_gradient(
-        self, pair: Pair, cotangent: mx.array, wanted: Wanted
-    ) -> tuple[Divergence, Gradients]:
-        found = self._compare(pair, cotangent, wanted)
-        grads = found.pop("student_grad", None), found.pop("teacher_grad", None)
-        return Divergence(**found), grads
+        self, pair: Pair, cotangent: mx.array, wanted: WantedSides
+    ) -> tuple[Divergence, SideGradients]:
+        results = self._launch_divergence_kernel(pair, cotangent, wanted)
+        student_grad = results.pop("student_grad", None)
+        teacher_grad = results.pop("teacher_grad", None)
+        return Divergence(**results), (student_grad, teacher_grad)
 
     def runs_formula(self, logits: mx.array, axis: int) -> bool:
         return logits.size > 0
 
     def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
-        (found,) = self._read(rows, {}, formula=formula)
-        n_rows, mean = rows.labels.size, formula.reduction == "mean"
-        arguments = _arguments(rows, _present({"weights": formula.weights}), found, formula)
-        arguments.arrays.pop("logits"), arguments.arrays.pop("probabilities", None)
-        soft = rows.probabilities is not None
-        flags = {"NDIM": _ndim(rows), "FORMULA": 1, "RAW_TARGETS": not soft, "PROBABILITIES": soft}
+        """Return the loss, the packed statistics and, for a mean, its denominator."""
+        (packed,) = self._launch_rows_kernel(rows, {}, formula=formula)
 
-        groups = min(ceildiv(n_rows, THREADS), _MAX_LOSS_GROUPS)
-        grid = groups * THREADS, 1, 1
+        row_weights = _without_none({"weights": formula.weights})
+        arguments = _row_arguments(rows, row_weights, packed, formula)
+        # loss.metal needs only the statistics, and no array with a class axis but the weights.
+        del arguments.arrays["logits"]
+        arguments.arrays.pop("probabilities", None)
+        has_probabilities = rows.probabilities is not None
+        flags = {
+            "NDIM": _n_row_axes(rows),
+            "FORMULA": 1,
+            "RAW_TARGETS": not has_probabilities,
+            "PROBABILITIES": has_probabilities,
+        }
+        n_rows = rows.labels.size
+        n_groups = min(ceildiv(n_rows, THREADS), _MAX_LOSS_GROUPS)
+        grid = n_groups * THREADS, 1, 1
+
         if formula.reduction == "none":
             outputs: Outputs = {"loss": (rows.labels.shape, mx.float32)}
-            return [*self._launch("loss.metal", grid, arguments, outputs, **flags), found]
+            (losses,) = self._launch("loss.metal", grid, arguments, outputs, **flags)
+            return [losses, packed]
+
         if n_rows > ONE_GROUP_ROWS:
-            loss, count = self._launch("loss.metal", grid, arguments, _sums(groups), **flags)
-            partial = {"partial_loss": loss, "partial_count": count}
-            arguments, flags = Arguments(partial, {"n_rows": groups}, {}), {}
-        outputs = _sums(1) | {"loss": ((), mx.float32)}
+            # Each threadgroup leaves one sum, and the last launch takes those sums as its rows.
+            outputs = _sum_outputs(loss_shape=(n_groups,), n_groups=n_groups)
+            losses, counts = self._launch("loss.metal", grid, arguments, outputs, **flags)
+            partial_sums = {"partial_loss": losses, "partial_count": counts}
+            arguments = Arguments(partial_sums, uints={"n_rows": n_groups}, floats={})
+            flags = {}
+
+        is_mean = formula.reduction == "mean"
+        one_group = THREADS, 1, 1
+        outputs = _sum_outputs(loss_shape=(), n_groups=1)
         loss, count = self._launch(
-            "loss.metal", (THREADS, 1, 1), arguments, outputs, MEAN=mean, **flags
+            "loss.metal", one_group, arguments, outputs, MEAN=is_mean, **flags
         )
-        return [loss, found, count] if mean else [loss, found]
+        return [loss, packed, count] if is_mean else [loss, packed]
 
     def loss_gradient(
         self, rows: Rows, formula: Formula, cotangent: mx.array, *saved: mx.array
     ) -> mx.array:
-        found, *count = saved
-        per_row = {"cotangent": mx.broadcast_to(cotangent, rows.labels.shape)}
-        per_row |= _present({"weights": formula.weights})
-        return self._read(rows, per_row, found, formula, *count)[0]
+        packed = saved[0]
+        count = saved[1] if formula.reduction == "mean" else None
+        cotangent = mx.broadcast_to(cotangent, rows.labels.shape)
+        factors = _without_none({"cotangent": cotangent, "weights": formula.weights})
+        (dlogits,) = self._launch_rows_kernel(rows, factors, packed, formula, count)
+        return dlogits
 
-    def _read(
+    def _launch_rows_kernel(
         self,
         rows: Rows,
-        per_row: Inputs,
-        known: mx.array | None = None,
+        gradient_factors: Inputs,
+        packed: mx.array | None = None,
         formula: Formula | None = None,
         count: mx.array | None = None,
     ) -> list[mx.array]:
-        """The statistics unless they are known, and the gradient if `per_row` scales one."""
-        layout = _plan(rows)
-        arguments = _arguments(rows, per_row, known, formula)
-        outputs: Outputs = {}
-        if known is None:
-            outputs["found"] = (len(_fields(rows)), layout.parts, rows.labels.size), mx.float32
-            if rows.with_argmax:
-                outputs["argmax"] = (layout.parts, rows.labels.size), mx.int32
-        if per_row:
-            outputs["grad"] = rows.logits.shape, rows.logits.dtype
+        """Launch rows.metal, and return those of these that it computes, in this order.
+
+        1. The packed statistics, and then any argmax (parts, rows), unless `packed` is passed in.
+        2. The gradient, if there are `gradient_factors`. They have one value for each row, and are
+           the coefficients of the `Terms`, or with a formula the cotangent and any weights.
+
+        `count` is the denominator of a mean, by which the gradient is divided.
+        """
+        layout = _plan_rows(rows)
+        arguments = _row_arguments(rows, gradient_factors, packed, formula)
         if count is not None:
             arguments.arrays["count"] = count
+
+        outputs: Outputs = {}
+        if packed is None:
+            per_part = layout.parts, rows.labels.size
+            outputs["found"] = (len(_packed_fields(rows)), *per_part), mx.float32
+            if rows.with_argmax:
+                outputs["argmax"] = per_part, mx.int32
+        if gradient_factors:
+            outputs["grad"] = rows.logits.shape, rows.logits.dtype
+
         return self._launch(
             "rows.metal",
             layout.grid,
             arguments,
             outputs,
-            NDIM=_ndim(rows),
+            NDIM=_n_row_axes(rows),
             LANES=layout.lanes,
-            N_READS=16 // rows.logits.itemsize,
+            N_READS=_VECTOR_BYTES // rows.logits.itemsize,
             SCALED=rows.scale != 1,
             CAPPED=rows.softcap is not None,
-            STATISTICS=known is None,
+            STATISTICS=packed is None,
             ENTROPY=rows.with_entropy,
             RAW_TARGETS=formula is not None and rows.probabilities is None,
-            FORMULA="cotangent" in per_row,
+            FORMULA="cotangent" in gradient_factors,
             MEAN=count is not None,
         )
 
-    def _compare(
+    def _launch_divergence_kernel(
         self,
         pair: Pair,
         cotangent: mx.array | None = None,
-        wanted: Wanted = (False, False),
-        known: Divergence | None = None,
+        wanted: WantedSides = (False, False),
+        divergence: Divergence | None = None,
     ) -> dict[str, mx.array]:
-        """The divergence's fields unless they are known, and the wanted gradients, by name."""
-        shape, beta = pair.student.logits.shape, pair.beta or 0.0
-        arrays = _present({"mask": pair.mask, "cotangent": cotangent})
+        """Launch divergence.metal, and return its outputs by name.
+
+        They are the fields of the `Divergence`, unless that is passed in, and "student_grad" and
+        "teacher_grad" if they are wanted.
+        """
+        shape = pair.student.logits.shape
+        row_shape, classes = shape[:-1], shape[-1]
+        arrays = _without_none({"mask": pair.mask, "cotangent": cotangent})
         outputs: Outputs = {}
-        if known is None:
-            outputs |= dict.fromkeys(Divergence._fields, (shape[:-1], mx.float32))
+        if divergence is None:
+            outputs |= dict.fromkeys(Divergence._fields, (row_shape, mx.float32))
         else:
-            arrays |= {name: x for name, x in known._asdict().items() if name != "value"}
-        floats, flags = {"student_weight": 1 - beta, "teacher_weight": beta}, {}
+            arrays |= divergence._asdict()
+            del arrays["value"]  # No gradient depends on it.
+
+        beta = 0.0 if pair.beta is None else pair.beta
+        floats = {"student_weight": 1 - beta, "teacher_weight": beta}
+        side_flags = {}
         sides = {"student": pair.student, "teacher": pair.teacher}
         for (name, side), is_wanted in zip(sides.items(), wanted, strict=True):
             arrays[name] = _in_device_memory(side.logits)
-            floats |= {f"{name}_scale": side.scale, f"{name}_softcap": side.softcap or 1.0}
-            flags[f"{name.upper()}_SCALED"] = side.scale != 1
-            flags[f"{name.upper()}_CAPPED"] = side.softcap is not None
+            floats[f"{name}_scale"] = side.scale
+            floats[f"{name}_softcap"] = side.softcap or 1.0
+            side_flags[f"{name.upper()}_SCALED"] = side.scale != 1
+            side_flags[f"{name.upper()}_CAPPED"] = side.softcap is not None
             if is_wanted:
                 outputs[f"{name}_grad"] = shape, side.logits.dtype
-        if len(shape) == 1:
-            arrays = {name: x[None] for name, x in arrays.items()}
+        if not row_shape:
+            arrays = _with_row_axis(arrays)
 
-        # Rows stay whole, so that JS's passes share a launch.
-        n_rows = math.prod(shape[:-1])
-        layout = plan(n_rows, shape[-1], strided=False, split=False)
+        # Rows are not split, so that the two scans of JS share a launch.
+        n_rows = math.prod(row_shape)
+        layout = plan(n_rows, classes, strided=False, split=False)
+        smallest_itemsize = min(pair.student.logits.itemsize, pair.teacher.logits.itemsize)
         results = self._launch(
             "divergence.metal",
             layout.grid,
-            Arguments(arrays, {"n_rows": n_rows, "size": shape[-1]}, floats),
+            Arguments(arrays, {"n_rows": n_rows, "size": classes}, floats),
             outputs,
-            NDIM=max(len(shape) - 1, 1),
+            NDIM=max(len(row_shape), 1),
             LANES=layout.lanes,
-            N_READS=16 // min(side.logits.itemsize for side in sides.values()),
-            STATISTICS=known is None,
+            N_READS=_VECTOR_BYTES // smallest_itemsize,
+            STATISTICS=divergence is None,
             JS=pair.beta is not None,
-            **flags,
+            **side_flags,
         )
         return dict(zip(outputs, results, strict=True))
 
 
-def _ndim(rows: Rows) -> int:
+def _n_row_axes(rows: Rows) -> int:
+    """Return how many axes number the rows in a kernel, where a single row has one too."""
     return max(rows.labels.ndim, 1)
 
 
-def _inner(rows: Rows) -> int:
+def _with_row_axis(arrays: Inputs) -> Inputs:
+    """Give the arrays of a single row a first axis. MLX passes no strides for a scalar."""
+    return {name: x[None] for name, x in arrays.items()}
+
+
+def _inner_size(rows: Rows) -> int:
+    """Return the number of elements in the axes that follow the class axis."""
     return math.prod(rows.logits.shape[rows.axis + 1 :])
 
 
-def _plan(rows: Rows) -> Plan:
+def _plan_rows(rows: Rows) -> Plan:
     classes = rows.logits.shape[rows.axis]
-    return plan(rows.labels.size, classes, _inner(rows) > 1)
+    is_strided = _inner_size(rows) > 1
+    return plan(rows.labels.size, classes, is_strided)
 
 
-def _arguments(
-    rows: Rows, per_row: Inputs, known: mx.array | None, formula: Formula | None
+def _row_arguments(
+    rows: Rows, per_row: Inputs, packed: mx.array | None, formula: Formula | None
 ) -> Arguments:
-    """Only tiny arrays are copied."""
-    inputs = {"labels": rows.labels} | per_row
-    for name, x in _present({"logits": rows.logits, "probabilities": rows.probabilities}).items():
-        is_last = rows.axis == x.ndim - 1
-        inputs[name] = _in_device_memory(x if is_last else mx.moveaxis(x, rows.axis, -1))
+    """Return the arguments of rows.metal or loss.metal. Only tiny arrays are copied."""
+    arrays = {"labels": rows.labels} | per_row
+    arrays["logits"] = _with_classes_last(rows.logits, rows.axis)
+    if rows.probabilities is not None:
+        arrays["probabilities"] = _with_classes_last(rows.probabilities, rows.axis)
     if rows.labels.ndim == 0:
-        inputs = {name: x[None] for name, x in inputs.items()}
+        arrays = _with_row_axis(arrays)
 
-    inputs |= _present({"mix": rows.mix, "known": known})
+    arrays |= _without_none({"mix": rows.mix, "known": packed})
     class_weights = rows.class_weights if formula is None else formula.class_weights
     if class_weights is not None:
-        inputs["class_weights"] = _in_device_memory(class_weights)
+        arrays["class_weights"] = _in_device_memory(class_weights)
 
-    layout = _plan(rows)
+    layout = _plan_rows(rows)
     uints = {
         "n_rows": rows.labels.size,
         "size": rows.logits.shape[rows.axis],
         "n_parts": layout.parts,
         "span": layout.span,
-        "inner_size": _inner(rows),
-        "known_parts": 0 if known is None else known.shape[1],
+        "inner_size": _inner_size(rows),
+        "known_parts": 0 if packed is None else packed.shape[1],
     }
     floats = {"scale": rows.scale, "softcap": rows.softcap or 1.0}
     if formula is not None:
-        high, low = divmod((formula.ignore_index or 0) % 2**64, 2**32)
+        # The 64 bits of the index, in two's complement, go as two 32-bit halves.
+        ignore_index = 0 if formula.ignore_index is None else formula.ignore_index
+        high_bits, low_bits = divmod(ignore_index % 2**64, 2**32)
         uints |= {
             "has_ignore_index": int(formula.ignore_index is not None),
-            "ignore_index_high": high,
-            "ignore_index_low": low,
+            "ignore_index_high": high_bits,
+            "ignore_index_low": low_bits,
             "ignore_invalid": int(formula.ignore_invalid),
         }
         floats |= {"nll_factor": formula.nll_factor, "z_loss": formula.z_loss}
-    return Arguments(inputs, uints, floats)
+    return Arguments(arrays, uints, floats)
+
+
+def _with_classes_last(x: mx.array, axis: int) -> mx.array:
+    """Return `x` as the kernels take it: in device memory, and with the class axis last."""
+    if axis != x.ndim - 1:
+        x = mx.moveaxis(x, axis, -1)
+    return _in_device_memory(x)
 
 
 def _in_device_memory(x: mx.array) -> mx.array:
+    """Pad the last axis of a tiny array, so that Metal does not put it in constant memory."""
     if x.size >= _MIN_DEVICE_SIZE:
         return x
-    return mx.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, _MIN_DEVICE_SIZE)])
+    padding = [(0, 0)] * (x.ndim - 1) + [(0, _MIN_DEVICE_SIZE)]
+    return mx.pad(x, padding)
 
 
-def _present(arrays: dict[str, mx.array | None]) -> Inputs:
+def _without_none(arrays: dict[str, mx.array | None]) -> Inputs:
     return {name: x for name, x in arrays.items() if x is not None}
 
 
-def _sums(groups: int) -> Outputs:
-    return {"loss": ((groups,), mx.float32), "summed_count": ((groups,), mx.float32)}
+def _sum_outputs(loss_shape: tuple[int, ...], n_groups: int) -> Outputs:
+    """Return loss.metal's outputs if each threadgroup sums its losses and their denominator."""
+    return {"loss": (loss_shape, mx.float32), "summed_count": ((n_groups,), mx.float32)}
 
 
-def _fields(rows: Rows) -> list[str]:
-    """The float statistics, in the order of `store_statistics`."""
-    spread = [] if rows.mix is None else ["qz_sum", "q_sum"]
-    return ["max", "log_sum", "score", *spread, *(["pz_sum"] if rows.with_entropy else [])]
+def _packed_fields(rows: Rows) -> list[str]:
+    """Return the names of the packed statistics, in the order of `store_statistics` (in Metal)."""
+    names = ["max", "log_sum", "score"]
+    if rows.mix is not None:
+        names += ["qz_sum", "q_sum"]
+    if rows.with_entropy:
+        names.append("pz_sum")
+    return names
 
 
-def _unpack(rows: Rows, found: mx.array, argmax: mx.array | None = None) -> Statistics:
-    fields, parts, _ = found.shape
-    shape = rows.labels.shape if parts == 1 else (parts, *rows.labels.shape)
-    statistics = Statistics(
-        **dict(zip(_fields(rows), found.reshape(fields, *shape), strict=True)),
-        argmax=None if argmax is None else argmax.reshape(shape),
-    )
-    return statistics if parts == 1 else merge(statistics)
+def _pack_statistics(rows: Rows, statistics: Statistics) -> mx.array:
+    """Return the float statistics of whole rows as one array (fields, 1, rows)."""
+    return mx.stack([getattr(statistics, name).reshape(1, -1) for name in _packed_fields(rows)])
+
+
+def _unpack_statistics(rows: Rows, packed: mx.array, argmax: mx.array | None = None) -> Statistics:
+    """Return the statistics of whole rows from what rows.metal wrote for each of their parts."""
+    n_fields, n_parts, _ = packed.shape
+    is_split = n_parts > 1
+    shape = (n_parts, *rows.labels.shape) if is_split else rows.labels.shape
+    fields = dict(zip(_packed_fields(rows), packed.reshape(n_fields, *shape), strict=True))
+    if argmax is not None:
+        fields["argmax"] = argmax.reshape(shape)
+    statistics = Statistics(**fields)
+    return merge_statistics(statistics) if is_split else statistics

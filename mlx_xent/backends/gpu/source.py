@@ -1,4 +1,4 @@
-"""The kernels' Metal source, and its translation for CUDA."""
+"""Loads the kernels' Metal source, and translates it for CUDA."""
 
 import functools
 import re
@@ -6,14 +6,15 @@ from importlib import resources
 
 
 @functools.cache
-def read(name: str) -> str:
-    """A file of this folder with its quoted includes inlined, as MLX takes one string."""
+def load(name: str) -> str:
+    """Return a file of this folder with its quoted includes inlined, as MLX takes one string."""
     text = resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
-    return re.sub(r'#include "(.+)"', lambda match: read(match[1]), text)
+    return re.sub(r'#include "(.+)"', lambda match: load(match[1]), text)
 
 
 def to_cuda(metal: str) -> str:
-    """Rewrite what the prelude's macros cannot: attributes and `threadgroup`."""
+    """Rewrite what the macros of cuda_prelude.h cannot: attributes and `threadgroup`."""
     source = re.sub(r"\[\[\w+\]\]", "", metal)
+    # In CUDA a pointer has no address space, and only an array's declaration does.
     source = re.sub(r"\bthreadgroup (?=\w+\*)", "", source)
     return re.sub(r"\bthreadgroup (?=\w+ \w+\[)", "__shared__ ", source)
