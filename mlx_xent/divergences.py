@@ -11,7 +11,7 @@ from .compat.autodiff import Arrays, Named, apart
 from .logits.array import whole_recipe
 from .logits.reading import map_rows
 from .loop.chunks import Kernel, RowFunction
-from .rows import differentiable
+from .rows.divergence import differentiable_divergence
 from .rows.options import Options, Reduction
 
 
@@ -98,7 +98,7 @@ def _divergence(
         return {"student": chunks[ours], "teacher": chunks[1 - ours]} | {k: a[k] for k in rows}
 
     def forward(chunks: Arrays, a: Named) -> Named:
-        return differentiable.divergence(pair, inputs(chunks, a))
+        return differentiable_divergence(pair, inputs(chunks, a))
 
     def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
         given = pair(inputs(chunks, a))

@@ -16,8 +16,8 @@ from .logits.loss import loss_of_rows
 from .logits.reading import map_rows
 from .logits.recipe import Operand, Precompute, Recipe
 from .loop.chunks import RowFunction
-from .rows import differentiable
-from .rows.formula import Objective
+from .rows.cross_entropy import differentiable_loss
+from .rows.objective import Objective
 from .rows.options import OnInvalid, Options, Reduction
 from .rows.ranks import find_shard
 
@@ -84,11 +84,11 @@ def cross_entropy(
         recipe = Recipe.stored(handle(logits), recipe.settings)
     n_rows = math.prod(shape[:axis] + shape[axis + 1 :])
     shard = find_shard(group, shape[axis], n_rows, class_weights)
-    objective = Objective.checked(
+    objective = Objective.from_arguments(
         shape, logits.dtype, axis, shard.classes, options, targets, weights, class_weights
     )
     if isinstance(recipe.node, Operand) and group is None and max_rows is None:
-        return differentiable.loss(objective, recipe.stored_base)
+        return differentiable_loss(objective, recipe.stored_base)
     return loss_of_rows(recipe.with_settings(group=group), objective, shard)
 
 
@@ -155,7 +155,7 @@ def nll_loss(
     axis = arguments.axis(axis, len(shape))
     arguments.array("targets", targets, shape[:axis] + shape[axis + 1 :], "one for each row")
     options = Options(reduction=reduction, ignore_index=ignore_index, on_invalid=on_invalid)
-    objective = Objective.checked(
+    objective = Objective.from_arguments(
         shape, inputs.dtype, axis, shape[axis], options, targets, None, class_weights
     )
     recipe, dtype = whole_recipe("inputs", inputs), objective.dtype

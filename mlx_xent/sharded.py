@@ -21,9 +21,10 @@ from .backends.interface import Statistics
 from .compat.autodiff import not_differentiable
 from .logits import Logits
 from .logits.loss import loss_of_rows, shard_statistics
-from .rows.formula import Objective, terms_of
+from .rows.objective import Objective
 from .rows.options import Options
-from .rows.ranks import Shard, pack, unpack
+from .rows.ranks import Shard, merge_messages, pack_message
+from .rows.terms import terms_from_statistics
 
 __all__ = ["gradients", "loss", "statistics"]
 
@@ -53,7 +54,7 @@ def statistics(
         mx.full((1, *objective.shape), at, objective.dtype)
         for at in (vocab_start, vocab_start + shard.width)
     ]
-    message = mx.concatenate([pack(local, objective.labels), *bounds])
+    message = mx.concatenate([pack_message(local, objective.labels), *bounds])
     causes = [p.source.token for p in recipe.projections] or [hidden]
     return not_differentiable(message, causes, _USE_GRADIENTS)
 
@@ -72,7 +73,9 @@ def loss(
     shape = (*rows, targets.shape[-1] if is_soft else classes)
     objective = _objective(shape, messages.dtype, classes, targets, **options)
     coefficients = objective.coefficients()
-    return objective.loss(terms_of(_merged(messages, objective), coefficients), coefficients)
+    return objective.loss(
+        terms_from_statistics(_merged(messages, objective), coefficients), coefficients
+    )
 
 
 def gradients(
@@ -137,7 +140,9 @@ def _objective(
     if options.get("max_rows") is not None:
         arguments.reject("max_rows", "is given", "None here: index the rows that count first")
     arrays = targets, weights, class_weights
-    return Objective.checked(shape, dtype, len(shape) - 1, classes, Options(**options), *arrays)
+    return Objective.from_arguments(
+        shape, dtype, len(shape) - 1, classes, Options(**options), *arrays
+    )
 
 
 def _stacked(statistics: mx.array | Sequence[mx.array]) -> mx.array:
@@ -159,4 +164,4 @@ def _merged(messages: mx.array, objective: Objective) -> Statistics:
     # In order, each shard has to start where the last one stopped.
     starts, stops = mx.sort(messages[:, -2], 0), mx.sort(messages[:, -1], 0)
     tiled = (starts[0] == 0) & (starts[1:] == stops[:-1]).all(0) & (stops[-1] == objective.classes)
-    return unpack(messages[:, :-2], objective.labels, tiled)
+    return merge_messages(messages[:, :-2], objective.labels, tiled)

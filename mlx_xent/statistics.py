@@ -19,9 +19,11 @@ from .logits.reading import map_rows
 from .logits.recipe import Operand, Recipe, Step
 from .logits.reduced import Reading, Reduced
 from .loop.chunks import Kernel, RowFunction
-from .rows import differentiable, several
-from .rows.formula import Objective, terms_of
+from .rows.cross_entropy import differentiable_terms
+from .rows.multi_target import multi_target_logprob, multi_target_stats, row_labels
+from .rows.objective import Objective
 from .rows.options import Options
+from .rows.terms import terms_from_statistics
 
 
 class TokenStats(NamedTuple):
@@ -82,13 +84,13 @@ def token_stats(
         return {"value" if name == "nll" else name: x for name, x in terms.items()}
 
     def forward(chunks: Arrays, a: Named) -> Named:
-        return outputs(differentiable.terms(rows(chunks[0], a), names))
+        return outputs(differentiable_terms(rows(chunks[0], a), names))
 
     def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
         return read_rows(rows(chunks[0], a), {} if cotangent is None else {"nll": cotangent})
 
     def finish(statistics: Named, a: Named) -> Named:
-        return outputs(terms_of(Statistics(**statistics), names, a["labels"]))
+        return outputs(terms_from_statistics(Statistics(**statistics), names, a["labels"]))
 
     slope = 2 * side.scale * math.log(side.shape[-1] + 3)  # the entropy's is the largest
     fn = RowFunction(forward, Kernel(read, finish), [slope], targets is not None, cancels=["lse"])
@@ -171,17 +173,19 @@ def _several(side: Recipe, targets: mx.array, options: Options) -> TokenStats:
     ids, transform = _labels(targets, side, options), (side.scale, side.softcap)
 
     def forward(chunks: Arrays, a: Named) -> Named:
-        return several.terms(chunks[0], a["ids"], *transform)
+        return multi_target_stats(chunks[0], a["ids"], *transform)
 
     slope = 2 * side.scale * max(math.log(side.shape[-1] + 3), k)
     fn = RowFunction(forward, None, [slope], has_value=False, cancels=["lse"])
-    counts = several.row_labels(ids) != IGNORED
+    counts = row_labels(ids) != IGNORED
     found = map_rows(fn, [side], {"ids": ids}, counts=counts, max_rows=options.max_rows)
     logprob = found["logprob"]
     if side.projections and options.max_rows is None and logprob.size:
         # What is made of it, down to one number a row, can then take its gradient in one pass.
         step = Step(
-            several.logprob, (side.base, Operand(ids, (*side.row[:-1], k)), *transform), side.row
+            multi_target_logprob,
+            (side.base, Operand(ids, (*side.row[:-1], k)), *transform),
+            side.row,
         )
         recipe = replace(side, shape=logprob.shape).then(step, logprob.dtype)
         recipe = replace(recipe, dtypes=side.dtypes)
@@ -191,7 +195,9 @@ def _several(side: Recipe, targets: mx.array, options: Options) -> TokenStats:
 
 def _labels(targets: mx.array, side: Recipe, options: Options) -> mx.array:
     shape, classes = (*targets.shape, side.shape[-1]), side.shape[-1]
-    return Objective.checked(shape, side.dtype, targets.ndim, classes, options, targets).labels
+    return Objective.from_arguments(
+        shape, side.dtype, targets.ndim, classes, options, targets
+    ).labels
 
 
 def _for_gathering(logits: mx.array) -> Recipe:

@@ -10,10 +10,11 @@ from ..backends.interface import IGNORED, Rows, Statistics
 from ..compat.autodiff import Arrays, Named, named
 from ..heads.head import largest
 from ..loop.chunks import Kernel, RowFunction
-from ..rows import differentiable
-from ..rows.formula import Objective, as_terms, row_losses, terms_of
+from ..rows.cross_entropy import differentiable_terms
+from ..rows.objective import Objective
 from ..rows.options import Options
 from ..rows.ranks import Shard
+from ..rows.terms import row_losses, terms_from_dict, terms_from_statistics
 from .reading import map_rows
 from .recipe import Recipe
 
@@ -23,14 +24,16 @@ def loss_of_rows(
 ) -> mx.array:
     """The reduced loss. `whole` are the statistics of all shards, if the caller has them."""
     if whole is None and not shard.is_whole:
-        whole = shard.merge(shard_statistics(logits, objective, shard), objective.labels)
+        whole = shard.merge_across_ranks(
+            shard_statistics(logits, objective, shard), objective.labels
+        )
     reader, coefficients = _Reader(logits, objective, shard), objective.coefficients()
     known, names = named(whole) if whole else {}, list(coefficients)
     known_names = list(known)
 
     def forward(chunks: Arrays, a: Named) -> Named:
         whole = Statistics(**{name: a[name] for name in known_names}) if known_names else None
-        terms = differentiable.terms(reader.rows(chunks[0], a), names, whole)
+        terms = differentiable_terms(reader.rows(chunks[0], a), names, whole)
         return {"value": row_losses(terms, {name: a[name] for name in names})}
 
     def read(chunks: Arrays, a: Named, cotangent: mx.array | None) -> tuple[Named, Any]:
@@ -38,7 +41,7 @@ def loss_of_rows(
         return read_rows(reader.rows(chunks[0], a), scaled)
 
     def finish(statistics: Named, a: Named) -> Named:
-        terms = terms_of(Statistics(**statistics), names)
+        terms = terms_from_statistics(Statistics(**statistics), names)
         return {"value": row_losses(terms, {name: a[name] for name in names})}
 
     kernel = Kernel(read, finish) if not whole and reader.first_cap is None else None
@@ -49,7 +52,7 @@ def loss_of_rows(
     side = logits.with_settings(precompute="none") if whole else logits
     total = objective.options.reduction != "none"
     outputs = reader.map(fn, side, coefficients | known, total)
-    return objective.divided(outputs["value"])
+    return objective.divide_if_mean(outputs["value"])
 
 
 def read_rows(rows: Rows, coefficients: Named) -> tuple[Named, mx.array | None]:
@@ -57,7 +60,7 @@ def read_rows(rows: Rows, coefficients: Named) -> tuple[Named, mx.array | None]:
     backend = backends.select(rows)
     if not coefficients:
         return named(backend.statistics(rows)), None
-    statistics, dlogits = backend.statistics_and_gradient(rows, as_terms(coefficients))
+    statistics, dlogits = backend.statistics_and_gradient(rows, terms_from_dict(coefficients))
     return named(statistics), dlogits
 
 
@@ -78,7 +81,7 @@ def masked_loss(logits: Recipe, targets: mx.array, mask: mx.array) -> mx.array:
 def _loss(logits: Recipe, targets: mx.array, weights: mx.array | None, **options: Any) -> mx.array:
     *leading, classes = logits.shape
     given = Options(**options), targets, weights
-    objective = Objective.checked(logits.shape, logits.dtype, len(leading), classes, *given)
+    objective = Objective.from_arguments(logits.shape, logits.dtype, len(leading), classes, *given)
     return loss_of_rows(logits, objective, Shard(classes, classes))
 
 
@@ -107,7 +110,7 @@ class _Reader:
     """How a back end is to read the head's output: the objective's `Rows`, a chunk at a time."""
 
     def __init__(self, logits: Recipe, objective: Objective, shard: Shard) -> None:
-        rows = shard.localized(objective.rows(objective.labels))  # a chunk will be the logits
+        rows = shard.localize(objective.rows(objective.labels))  # a chunk will be the logits
         self.counts, self.max_rows = objective.labels != IGNORED, objective.options.max_rows
         self.arrays = {name: x for name, x in named(rows).items() if name != "logits"}
         self.classes, self.is_stored = shard.classes, not logits.projections

@@ -244,7 +244,7 @@ class Recipe:
         """With a group, every rank has these rows, and their gradient is summed."""
         if (group := self.settings.group) is None:
             return projection
-        pick: Pick = lambda x: ranks.replicated(x, group)  # noqa: E731
+        pick: Pick = lambda x: ranks.sum_gradient_over_ranks(x, group)  # noqa: E731
         return projection.picked(pick, projection.n_rows)
 
     def _with(self, node: Node, dtype: mx.Dtype) -> "Recipe":

@@ -8,8 +8,9 @@ import pytest
 from mlx_xent import backends, cross_entropy
 from mlx_xent.backends.gpu import plan as planning
 from mlx_xent.backends.interface import Terms
-from mlx_xent.rows.formula import Objective, terms_of
+from mlx_xent.rows.objective import Objective
 from mlx_xent.rows.options import Options
+from mlx_xent.rows.terms import terms_from_statistics
 
 from .conftest import HAS_GPU
 from .reference import (
@@ -49,7 +50,7 @@ def test_variants(kernels, shape, axis, lanes, split, dtype):
 @pytest.mark.parametrize("classes", [10, 1001, 4099, 50257])
 def test_statistics_and_gradient_in_one_call(kernels, classes):
     logits, targets = problem((7, classes), mx.bfloat16)
-    objective = Objective.checked(logits.shape, logits.dtype, 1, classes, Options(), targets)
+    objective = Objective.from_arguments(logits.shape, logits.dtype, 1, classes, Options(), targets)
     coefficients = Terms(mx.ones(7), None, None)
     statistics, grad = backends.current().statistics_and_gradient(
         objective.rows(logits), coefficients
@@ -57,7 +58,7 @@ def test_statistics_and_gradient_in_one_call(kernels, classes):
     exact = to_torch(logits, grad=True)
     want = torch_loss(exact, to_torch(targets))
     want.sum().backward()
-    assert_loss(terms_of(statistics, ["nll"])["nll"], want)
+    assert_loss(terms_from_statistics(statistics, ["nll"])["nll"], want)
     assert_gradient(grad, exact.grad)
 
 

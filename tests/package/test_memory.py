@@ -6,7 +6,7 @@ import pytest
 
 from mlx_xent import Logits, cross_entropy, linear_cross_entropy, map_logits, nll_loss
 from mlx_xent.compat.pacing import Pacer
-from mlx_xent.rows import spread
+from mlx_xent.rows import soft_target_gradients
 
 from .memory import CHUNK, CLASSES, SIZE, extra_bytes
 from .reference import every_option, probabilities, problem
@@ -164,7 +164,7 @@ def test_a_bfloat16_weights_gradient_takes_twice_the_weight(tuned, n_chunks):
 @pytest.mark.parametrize("axis", [1, 2])
 def test_the_gradients_of_probabilities_and_class_weights(tuned, monkeypatch, axis):
     """With the logits' own gradient, they take three times the logits."""
-    monkeypatch.setattr(spread, "_MIN_PART_BYTES", 1 << 10)
+    monkeypatch.setattr(soft_target_gradients, "_MIN_CHUNK_BYTES", 1 << 10)
     shape = (2, 512, 512)
     free = [problem(shape, mx.bfloat16)[0], probabilities(shape, axis, mx.bfloat16), mx.ones(512)]
 

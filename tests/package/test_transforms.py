@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mlx_xent import cross_entropy, nll_loss
-from mlx_xent.rows import spread
+from mlx_xent.rows import soft_target_gradients
 
 from .compare import assert_gradient, assert_loss, assert_near, to_numpy
 from .graphs import primitives
@@ -139,7 +139,7 @@ def test_gradients_of_weights_and_probabilities(backend, soft, reduction):
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_those_gradients_in_parts_and_to_second_order(lazy_backend, monkeypatch, axis):
-    monkeypatch.setattr(spread, "_MIN_PART_BYTES", 100)
+    monkeypatch.setattr(soft_target_gradients, "_MIN_CHUNK_BYTES", 100)
     shape = (3, 7, 5)
     free = [problem(shape)[0], probabilities(shape, axis), 1 + mx.arange(shape[axis]) / 4]
     exact = [to_torch(x, grad=True) for x in free]
