@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_xent.commands import head_workloads
-from mlx_xent.logits.reading import default_chunk_bytes
+from mlx_xent.loop.chunking import default_chunk_bytes
 
 from .support import harness, openblas
 

@@ -9,4 +9,4 @@ PYTHON=python3.14
 enter_package_venv newest-python "$(extras)" --no-compile pytest pytest-xdist
 cd "$root"
 python -m pytest -m 'not slow' -n 2 --dist worksteal \
-  tests/package/test_{run,objects,enable,enabled_transforms,containers,process,thresholds}.py
+  tests/package/compat tests/package/test_{run,enable,enabled_transforms,containers,process,thresholds}.py

@@ -13,7 +13,7 @@ from .logits.array import unsharded_recipe_of
 from .logits.map_rows import map_rows
 from .logits.recipe import Recipe
 from .loop.row_function import FusedKernel, RowFunction
-from .rows import differentiable
+from .rows.divergence import differentiable_divergence
 from .rows.options import Options, Reduction
 
 
@@ -127,7 +127,7 @@ def _row_function(recipes: list[Recipe], beta: float | None, mask_names: list[st
         return {"student": chunks[q_index], "teacher": chunks[p_index]} | masks
 
     def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
-        return differentiable.divergence(pair_of, inputs_of(chunks, arrays))
+        return differentiable_divergence(pair_of, inputs_of(chunks, arrays))
 
     def run_kernel(
         chunks: Arrays, arrays: NamedArrays, cotangent: mx.array | None

@@ -21,9 +21,10 @@ from .backends.interface import Statistics
 from .compat.autodiff import not_differentiable
 from .logits import Logits
 from .logits.loss import loss_of_recipe, shard_statistics
-from .rows.formula import Objective, terms_of
+from .rows.objective import Objective
 from .rows.options import Options
-from .rows.ranks import Shard, pack, unpack
+from .rows.ranks import Shard, merge_messages, pack_message
+from .rows.terms import terms_from_statistics
 
 __all__ = ["gradients", "loss", "statistics"]
 
@@ -55,7 +56,7 @@ def statistics(
         mx.full((1, *objective.shape), end, objective.dtype)
         for end in (vocab_start, vocab_start + shard.width)
     ]
-    message = mx.concatenate([pack(local, objective.labels), *class_range])
+    message = mx.concatenate([pack_message(local, objective.labels), *class_range])
     dependencies = [projection.call.anchor for projection in recipe.projections] or [hidden]
     return not_differentiable(message, dependencies, _USE_GRADIENTS)
 
@@ -74,7 +75,9 @@ def loss(
     shape = (*leading, targets.shape[-1] if are_probabilities else classes)
     objective = _objective(shape, messages.dtype, classes, targets, **options)
     coefficients = objective.coefficients()
-    return objective.loss(terms_of(_merged(messages, objective), coefficients), coefficients)
+    return objective.loss(
+        terms_from_statistics(_merged(messages, objective), coefficients), coefficients
+    )
 
 
 def gradients(
@@ -139,7 +142,7 @@ def _objective(
     if options.get("max_rows") is not None:
         arguments.reject("max_rows", "is given", "None here: index the rows that count first")
     axis = len(shape) - 1
-    return Objective.checked(
+    return Objective.from_arguments(
         shape, dtype, axis, classes, Options(**options), targets, weights, class_weights
     )
 
@@ -167,4 +170,4 @@ def _merged(messages: mx.array, objective: Objective) -> Statistics:
     stops = mx.sort(messages[:, -1], 0)
     are_adjacent = (starts[1:] == stops[:-1]).all(0)
     cover_all_classes = (starts[0] == 0) & are_adjacent & (stops[-1] == objective.classes)
-    return unpack(messages[:, :-2], objective.labels, cover_all_classes)
+    return merge_messages(messages[:, :-2], objective.labels, cover_all_classes)

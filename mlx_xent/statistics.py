@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from . import arguments
-from .backends.composed import transform
+from .backends.composed import scale_and_cap
 from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Statistics, accumulator
 from .compat.arithmetic import nan_where
 from .compat.arrays import plain_array
@@ -19,9 +19,11 @@ from .logits.map_rows import map_rows
 from .logits.recipe import Operand, Recipe
 from .logits.reduced import Provenance, Reduced
 from .loop.row_function import Forward, FusedKernel, RowFunction
-from .rows import differentiable, several
-from .rows.formula import Objective, terms_of
+from .rows.cross_entropy import differentiable_terms
+from .rows.multi_target import multi_target_logprob, multi_target_stats, row_labels
+from .rows.objective import Objective
 from .rows.options import Options
+from .rows.terms import terms_from_statistics
 from .steps import Step
 
 
@@ -87,7 +89,7 @@ def token_stats(
         return {"value" if term == "nll" else term: x for term, x in values.items()}
 
     def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
-        return as_outputs(differentiable.terms(rows_of(chunks[0], arrays), terms))
+        return as_outputs(differentiable_terms(rows_of(chunks[0], arrays), terms))
 
     def run_kernel(
         chunks: Arrays, arrays: NamedArrays, cotangent: mx.array | None
@@ -96,7 +98,7 @@ def token_stats(
         return statistics_and_gradient(rows_of(chunks[0], arrays), coefficients)
 
     def finish(statistics: NamedArrays, arrays: NamedArrays) -> NamedArrays:
-        return as_outputs(terms_of(Statistics(**statistics), terms, arrays["labels"]))
+        return as_outputs(terms_from_statistics(Statistics(**statistics), terms, arrays["labels"]))
 
     fn = RowFunction(
         forward,
@@ -198,11 +200,11 @@ def _stats_of_several_targets(recipe: Recipe, targets: mx.array, options: Option
     scale, softcap = recipe.scale, recipe.softcap
 
     def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
-        return several.terms(chunks[0], arrays["labels"], scale, softcap)
+        return multi_target_stats(chunks[0], arrays["labels"], scale, softcap)
 
     bound = float16.statistics_bound(scale, recipe.shape[-1], k)
     fn = RowFunction(forward, dlogits_bounds=[bound], has_value=False, needs_float32_sum=["lse"])
-    valid_rows = several.row_labels(labels) != IGNORED
+    valid_rows = row_labels(labels) != IGNORED
     outputs = map_rows(
         fn, [recipe], {"labels": labels}, valid_rows=valid_rows, max_rows=options.max_rows
     )
@@ -211,7 +213,7 @@ def _stats_of_several_targets(recipe: Recipe, targets: mx.array, options: Option
     if recipe.projections and options.max_rows is None and logprob.size:
         # With its recipe, a loss that is made of it can take its gradient in one pass.
         operand = Operand(labels, (*recipe.row_shape[:-1], k))
-        step = Step(several.logprob, (recipe.base, operand, scale, softcap), recipe.row_shape)
+        step = Step(multi_target_logprob, (recipe.base, operand, scale, softcap), recipe.row_shape)
         of_logprob = replace(recipe, shape=logprob.shape).then(step, logprob.dtype)
         # That step widens its own work, so it does not make the logits count as float32.
         of_logprob = replace(of_logprob, dtypes=recipe.dtypes)
@@ -223,7 +225,9 @@ def _labels(targets: mx.array, recipe: Recipe, options: Options) -> mx.array:
     """Check the targets, and return them with IGNORED or INVALID where they name no class."""
     classes = recipe.shape[-1]
     shape = (*targets.shape, classes)
-    return Objective.checked(shape, recipe.dtype, targets.ndim, classes, options, targets).labels
+    return Objective.from_arguments(
+        shape, recipe.dtype, targets.ndim, classes, options, targets
+    ).labels
 
 
 def _recipe_for_gathering(logits: mx.array) -> Recipe:
@@ -249,4 +253,4 @@ def _gathering_function(forward: Forward, recipe: Recipe, k: int) -> RowFunction
 def _gather(recipe: Recipe, z: mx.array, indices: mx.array) -> mx.array:
     """Gather from a chunk of the base, and widen, scale and cap only what is gathered."""
     values = mx.take_along_axis(z, mx.stop_gradient(indices), -1)
-    return transform(values.astype(accumulator(z.dtype)), recipe.scale, recipe.softcap)[0]
+    return scale_and_cap(values.astype(accumulator(z.dtype)), recipe.scale, recipe.softcap)[0]

@@ -28,11 +28,13 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import lm
-from ..compat.autodiff import Arrays, Named
+from ..compat.autodiff import Arrays, NamedArrays
 from ..divergences import kl_div
-from ..logits.array import Logits, whole_recipe
-from ..logits.reading import default_chunk_bytes, map_rows
-from ..loop.chunks import RowFunction
+from ..heads import float16
+from ..logits.array import Logits, unsharded_recipe_of
+from ..logits.map_rows import map_rows
+from ..loop.chunking import default_chunk_bytes
+from ..loop.row_function import RowFunction
 from ..statistics import take, top_k
 from . import messages, routes
 
@@ -219,21 +221,23 @@ def _total_top_k_kl(student: Logits, targets: _Targets, classes: mx.array) -> mx
     """Return the batch's summed KL, with both softmaxes taken over only `classes` (B, L, K)."""
     teacher = targets.logits
 
-    def chunk_kl(chunks: Arrays, arrays: Named) -> Named:
+    def chunk_kl(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
         q = Logits(chunks[0], None, scale=student.scale, softcap=student.softcap)  # (n, V)
         p = Logits(arrays["p"], None, scale=teacher.scale)  # (n, K)
         return {"value": kl_div(take(q, arrays["classes"]), p, mask=arrays["mask"])}
 
     # The gradient of `take` holds as much as a teacher's chunk would, so it counts as a side.
-    default_bytes = default_chunk_bytes(student.shape[-1] * student.itemsize, n_sides=2)
+    default_bytes = default_chunk_bytes(student.shape[-1] * student.itemsize, n_logits=2)
     student = student.replace(max_logit_bytes=student.max_logit_bytes or default_bytes)
     # A row's gradient is scale * (q - p), whose absolute values sum to at most twice the scale.
-    row_function = RowFunction(chunk_kl, slopes=[2 * student.scale])
+    row_function = RowFunction(
+        chunk_kl, dlogits_bounds=[float16.softmax_difference_bound(student.scale)]
+    )
     outputs = map_rows(
         row_function,
-        [whole_recipe("the student", student)],
+        [unsharded_recipe_of("the student", student)],
         {"p": teacher.hidden, "classes": classes, "mask": targets.mask},
-        counts=targets.mask,
+        valid_rows=targets.mask,
         max_rows=targets.n_tokens,
         total=True,
     )

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from ..logits.array import checked
+from ..logits.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,9 @@ def from_args(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict
     An invalid value exits with `parser`'s usage message.
     """
     try:
-        settings = checked(None, args.max_logit_bytes, None, args.sparse_gradient)
+        settings = Settings(
+            max_logit_bytes=args.max_logit_bytes, sparse_gradient=args.sparse_gradient
+        ).checked()
     except ValueError as error:
         parser.error(str(error))
     return settings.given()

@@ -2,7 +2,7 @@
 
 import sys
 
-from ..hooks import sightings
+from ..hooks import stats
 
 PREFIX = "mlx_xent: "
 
@@ -19,7 +19,7 @@ def fail(message: str) -> int:
 
 def heads_and_peak_memory(peak_bytes: int) -> str:
     """Return the closing line of a program that ran under `enable()`."""
-    n_seen, n_chunked = sightings.count()
+    n_seen, n_chunked = stats.count_heads()
     noun = "head" if n_seen == 1 else "heads"
     return f"{n_seen} {noun} seen, {n_chunked} read by chunks; {peak_memory(peak_bytes)}"
 

@@ -23,7 +23,7 @@ from unittest.mock import patch
 
 import mlx.core as mx
 
-from ..hooks import switch
+from ..hooks.enable import disable, enable
 from . import messages
 from .machine import version
 
@@ -77,7 +77,7 @@ def run_mlx_lm(
         return messages.fail(f"{command} needs mlx-lm, from the `lm` extra: {error}")
 
     with contextlib.ExitStack() as stack:
-        stack.callback(switch.disable)
+        stack.callback(disable)
         argv = [f"python -m mlx_xent {command}", command, *flags]
         stack.enter_context(patch.object(sys, "argv", argv))
 
@@ -91,7 +91,7 @@ def run_mlx_lm(
         if is_special_route:
             messages.say("the logit-free loss is on.")
         else:
-            switch.enable()
+            enable()
             messages.say("the logit-free loss is on, by the general route.")
 
         try:
@@ -118,7 +118,7 @@ def fall_back(command: str, change: str, **options: Any) -> None:
     messages.say(
         f"mlx-lm {version('mlx-lm')} has changed, so {command} takes the general route: {change}."
     )
-    switch.enable(**options)
+    enable(**options)
 
 
 def fingerprint(function: Callable[..., Any]) -> str:

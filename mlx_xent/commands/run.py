@@ -12,7 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..hooks import switch
+from ..hooks.enable import enable
 from . import interpreter, loss_options, messages
 
 HELP = "Run a Python program, unedited, under mlx_xent.enable()."
@@ -23,7 +23,7 @@ def run(words: list[str]) -> int:
     parser = _make_parser()
     start = _start_of_program_arguments(words)
     args = parser.parse_args(words[:start])
-    switch.enable(**loss_options.from_args(parser, args))
+    enable(**loss_options.from_args(parser, args))
     # Exit handlers run last to first, after the program's threads have ended, so this line is last.
     atexit.register(_print_closing_line, os.getpid(), _track_peak_memory())
 

@@ -50,7 +50,7 @@ def _of_integers(arrays: NamedArrays, bits: int, dtype: mx.Dtype) -> mx.array:
 
 
 def _of_floats(arrays: NamedArrays, mode: str, dtype: mx.Dtype) -> mx.array:
-    """Decode a floating-point mode. Its products have so few bits that half precision holds them."""
+    """Decode a floating-point mode. Its products have few bits, so half precision holds them."""
     codes, scales = arrays["weight"].view(mx.uint8), arrays["scales"][..., None]
     if mode == "mxfp8":
         levels = mx.from_fp8(codes, dtype)

@@ -56,7 +56,7 @@ def gather_bound(scale: float, n_indices: int) -> Bound:
 
 
 def softmax_difference_bound(scale: float) -> Bound:
-    """Return that of a gradient which is a difference of two distributions, as KL's and JS's are."""
+    """Return that of a gradient which is a difference of two distributions, as in KL and JS."""
     return 2 * scale
 
 

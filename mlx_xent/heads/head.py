@@ -60,7 +60,7 @@ class Head:
 
     @property
     def is_dequantized(self) -> bool:
-        """Whether this pass multiplies by a dense copy of a quantized weight, whole or by blocks."""
+        """Whether this pass uses a dense copy of a quantized weight, whole or by blocks."""
         if self.quantization is None:
             return False
         return self.weight.quantization is None or self.weight.block_classes is not None

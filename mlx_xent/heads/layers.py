@@ -144,7 +144,9 @@ def take_apart(hidden: mx.array, head: Any, bias: mx.array | None) -> Head:
     if parts.quantization:
         hidden_size = hidden_size * 32 // parts.quantization["bits"]
     if hidden.shape[-1] != hidden_size:
-        arguments.reject("hidden", f"has shape {hidden.shape}", f"(..., {hidden_size}) to match head")
+        arguments.reject(
+            "hidden", f"has shape {hidden.shape}", f"(..., {hidden_size}) to match head"
+        )
 
     is_dense_layer = isinstance(head, nn.Module) and not parts.quantization
     uses_addmm = is_dense_layer and _kind(head) is not Kind.DORA
@@ -226,7 +228,7 @@ def _kind(layer: Any) -> Kind | None:
 
 
 def _overridden_name(layer: nn.Module, kind: Kind) -> str | None:
-    """Return the name of anything by which the layer's call may use other arrays than its entries."""
+    """Return the name of anything by which its call may use other arrays than its entries."""
     cls = type(layer)
     of_instance = vars(layer)
     if method_name(layer) in of_instance:

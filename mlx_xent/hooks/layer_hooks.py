@@ -28,7 +28,7 @@ class Finder(Protocol):
 
     @property
     def widths(self) -> Container[int]:
-        """The widths of the outputs that are worth a closer look. Every layer pays for this test."""
+        """The output widths that are worth a closer look. Every layer pays for this test."""
 
     def on_layer(self, output: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
         """`snapshot` is `layer` as it was during the call."""

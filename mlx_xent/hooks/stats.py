@@ -63,7 +63,8 @@ class CallObserver:
         _warned.add((code.co_filename, line))
         message = (
             "mlx_xent is storing the logits of the model that is called here: an op that it does "
-            "not know has taken them, and a gradient flows through them. The result is not affected."
+            "not know has taken them, and a gradient flows through them. The result is not "
+            "affected."
         )
         warnings.warn_explicit(message, RuntimeWarning, code.co_filename, line)
 

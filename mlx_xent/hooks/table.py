@@ -97,7 +97,7 @@ def _update(entry: _Entry) -> None:
 
 
 def _can_hook(entry: _Entry, current: Function) -> bool:
-    """A rule gives MLX's result in the op's place, so it would skip what a wrapper of the op does."""
+    """A rule gives MLX's result in the op's place, so it would skip the work of a wrapper."""
     if entry.make_hook in (_function_hook, layer_hooks.matmul_hook):
         return is_mlx_function(current)
     if entry.make_hook is layer_hooks.layer_hook:

@@ -219,7 +219,7 @@ def _parse_transform(name: str, arguments: Arguments) -> _Transform:
     if name not in ("grad", "value_and_grad"):
         return _Transform(name)
     argnums = arguments.get("argnums", arguments.get(1))
-    argnames = arguments.get("argnames", arguments.get(2, ()))
+    argnames: Any = arguments.get("argnames", arguments.get(2, ()))
     keywords = (argnames,) if isinstance(argnames, str) else tuple(argnames)
     if argnums is None:
         argnums = () if keywords else 0

@@ -52,7 +52,7 @@ def loss(
 
 
 def token_losses(model: nn.Module, inputs: mx.array, targets: mx.array, **options: Any) -> mx.array:
-    """Return `cross_entropy(model(inputs), targets)`: one loss per token, and 0 for a target of -100.
+    """Return `cross_entropy(model(inputs), targets)`: a loss per token, 0 for a target of -100.
 
     `options` are those of `cross_entropy`, and `max_logit_bytes`, `precompute` and
     `sparse_gradient` of `Logits`.

@@ -208,7 +208,7 @@ def _do_parts_interact(rows: Items, classes: Items) -> bool:
 
 
 def _normalized(item: Any) -> Any:
-    """Return an item that later edits do not reach, or NotImplemented for one that we do not know."""
+    """Return an item that later edits do not reach, or NotImplemented for an unknown kind."""
     if isinstance(item, numbers.Integral) and not isinstance(item, bool):
         return int(item)
     if isinstance(item, slice):

@@ -10,10 +10,11 @@ from ..backends.interface import IGNORED, Rows, Statistics
 from ..compat.autodiff import Arrays, NamedArrays, array_fields
 from ..heads import float16
 from ..loop.row_function import FusedKernel, RowFunction
-from ..rows import differentiable
-from ..rows.formula import Objective, as_terms, row_losses, terms_of
+from ..rows.cross_entropy import differentiable_terms
+from ..rows.objective import Objective
 from ..rows.options import Options
 from ..rows.ranks import Shard
+from ..rows.terms import row_losses, terms_from_dict, terms_from_statistics
 from .map_rows import map_rows
 from .recipe import Recipe
 
@@ -23,9 +24,11 @@ _SHARED = ("mix", "class_weights")  # the arrays of `Rows` that have no row for 
 def loss_of_recipe(
     recipe: Recipe, objective: Objective, shard: Shard, merged: Statistics | None = None
 ) -> mx.array:
-    """Return the reduced loss. `merged` are the statistics of all shards, if the caller has them."""
+    """Return the reduced loss. `merged` has the statistics of all shards, if they are known."""
     if merged is None and not shard.is_whole:
-        merged = shard.merge(shard_statistics(recipe, objective, shard), objective.labels)
+        merged = shard.merge_across_ranks(
+            shard_statistics(recipe, objective, shard), objective.labels
+        )
     kernel_input = _KernelInput(recipe, objective, shard)
     # A row's loss is a sum of terms, each with a coefficient. Both go by the term's name.
     coefficients = objective.coefficients()
@@ -35,7 +38,7 @@ def loss_of_recipe(
 
     def forward(logits: Arrays, arrays: NamedArrays) -> NamedArrays:
         whole = Statistics(**{k: arrays[k] for k in merged_names}) if merged_names else None
-        values = differentiable.terms(kernel_input.rows(logits[0], arrays), terms, whole)
+        values = differentiable_terms(kernel_input.rows(logits[0], arrays), terms, whole)
         return {"value": row_losses(values, {term: arrays[term] for term in terms})}
 
     def run_kernel(
@@ -45,7 +48,7 @@ def loss_of_recipe(
         return statistics_and_gradient(kernel_input.rows(logits[0], arrays), scaled)
 
     def finish(statistics: NamedArrays, arrays: NamedArrays) -> NamedArrays:
-        values = terms_of(Statistics(**statistics), terms)
+        values = terms_from_statistics(Statistics(**statistics), terms)
         return {"value": row_losses(values, {term: arrays[term] for term in terms})}
 
     can_fuse = merged is None and kernel_input.first_cap is None
@@ -60,17 +63,17 @@ def loss_of_recipe(
         recipe = recipe.with_settings(precompute="none")
     total = objective.options.reduction != "none"
     outputs = kernel_input.map_rows(fn, recipe, coefficients | merged_arrays, total)
-    return objective.divided(outputs["value"])
+    return objective.divide_if_mean(outputs["value"])
 
 
 def statistics_and_gradient(
     rows: Rows, coefficients: NamedArrays
 ) -> tuple[NamedArrays, mx.array | None]:
-    """Run the back end's kernel. With coefficients for some `Terms`, it also gives their gradient."""
+    """Run the back end's kernel. Given coefficients for some `Terms`, it adds their gradient."""
     backend = backends.select(rows)
     if not coefficients:
         return array_fields(backend.statistics(rows)), None
-    statistics, dlogits = backend.statistics_and_gradient(rows, as_terms(coefficients))
+    statistics, dlogits = backend.statistics_and_gradient(rows, terms_from_dict(coefficients))
     return array_fields(statistics), dlogits
 
 
@@ -118,7 +121,7 @@ def _loss(
 ) -> mx.array:
     classes = recipe.shape[-1]
     axis = len(recipe.shape) - 1
-    objective = Objective.checked(
+    objective = Objective.from_arguments(
         recipe.shape, recipe.dtype, axis, classes, options, targets, weights
     )
     return loss_of_recipe(recipe, objective, Shard(classes, classes))
@@ -133,7 +136,7 @@ class _KernelInput:
 
     def __init__(self, recipe: Recipe, objective: Objective, shard: Shard) -> None:
         # The labels stand in for the logits here, which each chunk brings.
-        rows = shard.localized(objective.rows(objective.labels))
+        rows = shard.localize(objective.rows(objective.labels))
         self.arrays = {name: x for name, x in array_fields(rows).items() if name != "logits"}
         self.valid_rows = objective.labels != IGNORED
         self.max_rows = objective.options.max_rows

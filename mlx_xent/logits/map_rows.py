@@ -64,7 +64,7 @@ def map_rows(
 
 
 def values_by_chunks(recipe: Recipe, valid_rows: mx.array | None = None) -> mx.array:
-    """Return the array of a recipe that has few values a row, without storing its heads' outputs."""
+    """Return the array of a recipe with few values a row, without storing its heads' outputs."""
     return map_rows(_identity(recipe), [recipe.unfused()], {}, valid_rows=valid_rows)["values"]
 
 
@@ -126,7 +126,9 @@ class _ReadBuilder:
         for recipe in self.recipes:
             for leaf in leaves(recipe.base):
                 first_users.setdefault(leaf, recipe)
-        self.recipe_of = {p: recipe for p, recipe in first_users.items() if isinstance(p, Projection)}
+        self.recipe_of = {
+            p: recipe for p, recipe in first_users.items() if isinstance(p, Projection)
+        }
         operands = {i: leaf for i, leaf in enumerate(first_users) if isinstance(leaf, Operand)}
         with_steps = WithSteps(
             fn, self.recipes, list(self.recipe_of), operands, list(per_row), self.codebooks, total

@@ -1,9 +1,9 @@
 """Takes a `Logits` into or out of one of MLX's transforms, which keep only plain arrays.
 
-`pack` turns each `Logits` of a tree into a pair `(label, arrays)`. The label is a string that spells
-out the recipe, by which `mx.compile` tells one trace from another. It also carries the instructions
-to build the recipe again. The first pair's list has the arrays of all recipes, so that those which
-they share stay shared. On the other side, `unpack` builds new `Logits` from the pairs.
+`pack` turns each `Logits` of a tree into a pair `(label, arrays)`. The label is a string that
+spells out the recipe, by which `mx.compile` tells one trace from another. It also carries the
+instructions to build the recipe again. The first pair's list has the arrays of all recipes, so that
+those which they share stay shared. On the other side, `unpack` builds new `Logits` from the pairs.
 """
 
 from collections.abc import Callable
@@ -185,6 +185,8 @@ def _make_projection(described: _HeadDescription, anchor: Any, *arrays: mx.array
     if described.defer_gradient is None:
         call = HeadCall.create(head, hidden, layer, is_training, observer)
     else:
-        call = HeadCall(head, hidden, layer, is_training, observer, anchor, described.defer_gradient)
+        call = HeadCall(
+            head, hidden, layer, is_training, observer, anchor, described.defer_gradient
+        )
     call.storage.chunk_size = described.stored_chunk_size
     return Projection(call, len(hidden))

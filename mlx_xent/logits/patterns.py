@@ -84,7 +84,7 @@ def _is_logsumexp(node: Any, y: Node, row_shape: Shape) -> bool:
 
 
 def _before_shift(y: Node, row_shape: Shape) -> Node | None:
-    """Return `z`, if `y` is `z - max(z)`, with or without a stop_gradient on either side of `max`."""
+    """Return `z`, if `y` is `z - max(z)`, with any stop_gradient before or after the `max`."""
     args = _args_of(y, _SUBTRACT)
     if not args:
         return None

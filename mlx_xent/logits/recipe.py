@@ -158,7 +158,7 @@ class Recipe:
     # New recipes.
 
     def operand(self, x: mx.array) -> Node:
-        """Return a node for `x`, which broadcasts to this shape, that fits a chunk (n, *row_shape)."""
+        """Return a node for `x`, which broadcasts to this shape, as a chunk will need it."""
         dtype = x.dtype
         if dtype in _FLOATS:
             x = x.astype(accumulator(dtype))
@@ -223,7 +223,7 @@ class Recipe:
         return replace(self, settings=self.settings._replace(**settings))
 
     def as_metric(self) -> "Recipe":
-        """Return it for a read that is seldom differentiated, and so precomputes only if told to."""
+        """Return it for a read that is seldom differentiated, and precomputes only if told to."""
         return self.with_settings(precompute=self.settings.precompute or "none")
 
     def with_leaves(self, change: Callable[[Any], Leaf], shape: Shape, n_rows: int) -> "Recipe":
@@ -241,7 +241,7 @@ class Recipe:
     # Its values.
 
     def whole_array(self, *, calls_the_head: bool = False) -> mx.array:
-        """Return all the logits at once, from each head's stored output or from a new call of it."""
+        """Return all the logits at once, from each head's stored output or a new call of it."""
         values: dict[Node, mx.array] = {}
         for leaf in leaves(self.node):
             if isinstance(leaf, Operand):
@@ -260,7 +260,9 @@ class Recipe:
         group = self.settings.group
         if group is None:
             return projection
-        return projection.select(lambda x: ranks.replicated(x, group), projection.n_rows)
+        return projection.select(
+            lambda x: ranks.sum_gradient_over_ranks(x, group), projection.n_rows
+        )
 
 
 def compute(node: Node, leaf_values: dict[Node, mx.array], *, rounds: bool = True) -> mx.array:
@@ -268,7 +270,7 @@ def compute(node: Node, leaf_values: dict[Node, mx.array], *, rounds: bool = Tru
 
     Without `rounds`, values stay in float32 where the steps would cast them to half precision.
     """
-    values = {}
+    values: dict[Node, mx.array] = {}
     for leaf in in_order(node):
         if isinstance(leaf, Operand):
             dtype = leaf.dtype

@@ -1,4 +1,4 @@
-"""Puts the steps of some recipes in front of a row function, which is how the loop gets to run them.
+"""Puts the steps of some recipes in front of a row function, so that the loop runs them.
 
 A row function expects each recipe's base. The loop knows only heads, and has their outputs.
 """

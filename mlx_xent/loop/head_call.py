@@ -10,6 +10,7 @@ the anchor's vjp after those of all its reads. It then knows which of the head's
 differentiated, and turns everything that is pending into their gradients.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Collection, MutableMapping
 from dataclasses import dataclass, field
@@ -73,11 +74,12 @@ class HeadCall:
         is_training: bool,
         observer: Observer | None = None,
     ) -> "HeadCall":
-        queue = _GradientQueue(head)
+        queue = _GradientQueue()
         arrays = {name: head.arrays[name] for name in float_names(head.arrays)}
         outputs = {"anchor": constant((0,), mx.float32)}
         refuse = raising_rule(FIRST_ORDER_ONLY)
-        anchor = custom_op(lambda _: (outputs, ()), refuse, arrays, queue.vjp, arrays)["anchor"]
+        vjp = functools.partial(queue.resolve, head)
+        anchor = custom_op(lambda _: (outputs, ()), refuse, arrays, vjp, tapped=arrays)["anchor"]
         return HeadCall(head, hidden, layer, is_training, observer, anchor, queue.defer)
 
 
@@ -88,16 +90,16 @@ class _Deferred:
 
 
 class _GradientQueue:
-    """The pending gradients of one call's reads, and the anchor's vjp that resolves them.
+    """The pending gradients of one call's reads.
 
     MLX's graph holds this object, and Python cannot collect a cycle through that graph. So it must
     not hold the `HeadCall`, nor anything that is made from the anchor, as a cotangent is. Each
     pending gradient is kept alive by the cotangent for the anchor instead, which MLX drops even if
-    the backward pass ends in an exception.
+    the backward pass ends in an exception. It does not hold the head either, because the cache of
+    a compiled function may keep it.
     """
 
-    def __init__(self, head: Head) -> None:
-        self._head = head
+    def __init__(self) -> None:
         self._deferred: list[weakref.ref[_Deferred]] = []
 
     def defer(self, pending: PendingGradient, dependencies: Arrays) -> mx.array:
@@ -106,11 +108,14 @@ class _GradientQueue:
         self._deferred.append(reference)
         return cotangent
 
-    def vjp(self, arrays: NamedArrays, _: Any, __: NamedArrays, wanted: set[str]) -> NamedArrays:
+    def resolve(
+        self, head: Head, arrays: NamedArrays, _: Any, __: NamedArrays, wanted: set[str]
+    ) -> NamedArrays:
+        """Serve as the anchor's vjp: return the wanted gradients of the head's `arrays`."""
         deferred = [reference() for reference in self._deferred]
         deferred_alive = [each for each in deferred if each is not None]
         self._deferred = []
-        head = self._head.with_arrays(stop_gradients(arrays))
+        head = head.with_arrays(stop_gradients(arrays))
         names = [name for name in arrays if name in wanted]
         grads = _sum_over_reads(head, [each.pending for each in deferred_alive], names)
         dependencies = [x for each in deferred_alive for x in each.dependencies]

@@ -66,13 +66,14 @@ def joint_gradients(
     # The joint pass is itself a read with no outputs, whose kernel gives the summed gradient.
     first = pending[0]
     head_with_norms = first.read.inputs.heads[first.head_index].with_arrays(head.arrays)
+    head_of_slots = head_with_norms.with_rows(select_slots)
     per_slot: NamedArrays = dict(enumerate(rows_of_reads))
     per_slot["valid_rows"] = mx.stack(rows_of_reads).max(0) != _NO_ROW
     chunk_rows = min(p.read.inputs.chunk_size.rows for p in pending)
     chunk_size = first.read.inputs.chunk_size._replace(rows=chunk_rows).for_float32()
     joint_read = ReadBackward(
         fn=RowFunction(lambda *_: {}, FusedKernel(summed_dlogits)),
-        inputs=PassInputs([head_with_norms.with_rows(select_slots)], per_slot, {}, n_slots, chunk_size),
+        inputs=PassInputs([head_of_slots], per_slot, {}, n_slots, chunk_size),
         outputs={},
         cotangents={"value": mx.array(1.0)},
         precomputed=None,
@@ -87,7 +88,7 @@ def joint_gradients(
 def _dlogits_of_read(
     pending: PendingGradient, widened: mx.array, rows: mx.array, names: Collection[str]
 ) -> mx.array:
-    """Return one read's float32 gradient (n, V) for a chunk of slots, which have its `rows` (n,)."""
+    """Return one read's float32 gradient (n, V) for a chunk of slots with its `rows` (n,)."""
     read = pending.read
     logits = [
         widened if i == pending.head_index else other.with_rows(lambda x: x[rows]).logits()

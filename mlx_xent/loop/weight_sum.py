@@ -43,7 +43,7 @@ class WeightSum:
         self._is_paced = n_chunks > 1 or len(self._blocks) > 1
 
     def add(self, x: mx.array, dz: mx.array, work: Arrays) -> Arrays:
-        """Add the term of x (n, H) and dz (n, V), after `work`. Return what is now the last work."""
+        """Add the term of x (n, H) and dz (n, V) after `work`, and return the new last work."""
         if not self.is_float32:
             self.parts = [mx.addmm(self.parts[0], dz.T, x) if self.parts else dz.T @ x]
             return [*work, *self.parts]

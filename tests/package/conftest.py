@@ -30,7 +30,7 @@ def seed():
 @pytest.fixture(autouse=True)
 def forget_warnings():
     """A model class that stores its logits is named only once."""
-    mlx_xent.lm.calling._warned.clear()
+    mlx_xent.lm.model_logits._warned.clear()
 
 
 @functools.cache
@@ -46,7 +46,7 @@ def use(name, monkeypatch):
     if name == "composed":
         monkeypatch.setenv("MLX_XENT_BACKEND", "composed")
     elif name == "simulator":
-        monkeypatch.setattr(backends, "_tuned", lambda on_gpu: simulated_metal())
+        monkeypatch.setattr(backends, "_load_tuned", lambda on_gpu: simulated_metal())
         expected = "metal"
     elif name == "gpu":
         expected = "metal" if mx.metal.is_available() else "cuda"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
-from mlx_xent.hooks import switch
+from mlx_xent.commands import routes
 
 from .graphs import matmuls
 
@@ -24,7 +24,7 @@ def run(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # to undo what mlx-lm sets
     # The general route would leave so small a head alone.
-    monkeypatch.setattr(switch, "enable", partial(switch.enable, max_logit_bytes=1024))
+    monkeypatch.setattr(routes, "enable", partial(routes.enable, max_logit_bytes=1024))
 
     def run(main, flags, status=0):
         capfd.readouterr()

@@ -11,7 +11,7 @@ from mlx_xent import backends
 from mlx_xent.__main__ import main
 from mlx_xent.backends import cpu, gpu, reference
 from mlx_xent.commands import bench
-from mlx_xent.compat.pacing import Pacer
+from mlx_xent.compat.pacing import Pacer, Wait
 
 
 @pytest.fixture
@@ -26,9 +26,9 @@ def command(monkeypatch, capsys):
 @pytest.fixture
 def choose_afresh(monkeypatch):
     monkeypatch.delenv("MLX_XENT_BACKEND", raising=False)
-    backends._tuned.cache_clear()
+    backends._load_tuned.cache_clear()
     yield
-    backends._tuned.cache_clear()
+    backends._load_tuned.cache_clear()
 
 
 def test_check(lazy_backend, command):
@@ -42,7 +42,9 @@ def test_check_fails_if_nothing_holds_the_host_back(tuned, command, monkeypatch)
     monkeypatch.setattr("mlx_xent.commands.check.CASES", [])
     monkeypatch.setattr("mlx_xent.commands.check.SOFTMAX_CASES", [])
     after = Pacer.after
-    monkeypatch.setattr(Pacer, "after", lambda self, arrays, step, _: after(self, arrays, step, 0))
+    monkeypatch.setattr(
+        Pacer, "after", lambda self, tree, work, *_: after(self, tree, work, Wait.NONE)
+    )
     status, report = command("check")
     assert status == 1 and "TOO MUCH" in report and "MISMATCH" not in report
 

@@ -9,7 +9,7 @@ import mlx.nn as nn
 import pytest
 
 from mlx_xent import Logits, backends, cross_entropy, linear_cross_entropy, map_logits
-from mlx_xent.compat import autodiff
+from mlx_xent.compat import autodiff, custom_op
 
 from .graphs import matmuls
 
@@ -142,12 +142,12 @@ def test_a_tap_that_runs_after_the_rule_raises(monkeypatch):
 
     def on_output(taps, name, y, tokens):
         def tap(_, cotangent, __):
-            taps.outputs.add(name)
+            taps.used.add(name)
             return [*map(mx.zeros_like, tokens), cotangent]
 
         return autodiff.with_vjp(lambda *xs: xs[-1], tap)(*tokens, y)
 
-    monkeypatch.setattr(autodiff._Taps, "on_output", on_output)
+    monkeypatch.setattr(custom_op._Taps, "on_output", on_output)
     with pytest.raises(RuntimeError, match="order of vjps"):
         mx.grad(lambda h: linear_cross_entropy(h, mx.ones((9, 4)), mx.array(0)))(mx.ones(4))
 

@@ -17,8 +17,8 @@ from mlx.nn.losses import cross_entropy  # bound before the hooks are in place
 
 import mlx_xent
 from mlx_xent import Logits
-from mlx_xent.compat.objects import TRANSFORMED
-from mlx_xent.hooks import sightings
+from mlx_xent.compat.functions import TRANSFORMED_TYPE
+from mlx_xent.hooks import stats
 
 from .enabled import CHUNK, CHUNKS, INPUTS, SIZE, TARGETS, VOCAB, Model, assert_same, both, enabled
 from .graphs import matmuls, primitives
@@ -35,7 +35,16 @@ def step(model):
 
 
 def names():
-    owners = [mx, mx.fast, mx.array, nn, nn.losses, nn.layers, TRANSFORMED, sys.modules[__name__]]
+    owners = [
+        mx,
+        mx.fast,
+        mx.array,
+        nn,
+        nn.losses,
+        nn.layers,
+        TRANSFORMED_TYPE,
+        sys.modules[__name__],
+    ]
     owners += [x for x in vars(nn).values() if isinstance(x, type)]
     return {(owner, k): x for owner in owners for k, x in vars(owner).items() if callable(x)}
 
@@ -81,7 +90,7 @@ def test_a_hook_passes_for_the_original():
 
         assert Layer().activation(mx.zeros(1)) == Layer().normalized(mx.zeros(1)) == 0
         compiled = mx.compile(step)
-        assert type(compiled) is TRANSFORMED and compiled.__name__ == "step"
+        assert type(compiled) is TRANSFORMED_TYPE and compiled.__name__ == "step"
         saved = pickle.dumps(nn.losses.cross_entropy)
     assert pickle.loads(saved) is nn.losses.cross_entropy
 
@@ -144,7 +153,7 @@ def test_a_write_through_a_numpy_view_is_kept_inside_a_derivative(read, way):
         np.asarray(logits := model(INPUTS))[..., 0] = 50
         return read(WAYS_ON[way](logits), TARGETS).mean()
 
-    sightings._warned.clear()
+    stats._warned.clear()
     with pytest.warns(RuntimeWarning, match="is storing"):
         got, want = both(lambda: nn.value_and_grad(model := Model(), loss)(model))
     assert_same(got, want)
@@ -372,10 +381,10 @@ def test_one_warning_for_each_place_that_calls_a_model():
 
 
 def test_heads_are_counted():
-    models, (seen, read) = [Model(seed) for seed in range(3)], sightings.count()
+    models, (seen, read) = [Model(seed) for seed in range(3)], stats.count_heads()
     with enabled():
         step(models[0]), step(models[0]), models[1](INPUTS), models[2](INPUTS[:1])
-    assert sightings.count() == (seen + 3, read + 1)
+    assert stats.count_heads() == (seen + 3, read + 1)
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from torch.nn.functional import cross_entropy
 
 from mlx_xent import lm
 from mlx_xent.commands.measure import peak_bytes
-from mlx_xent.lm import calling
+from mlx_xent.lm import model_logits
 
 from .architectures import NAMES, TABLE, VOCAB, build, variants
 from .compare import ROUNDING, assert_loss, to_numpy
@@ -94,7 +94,7 @@ def check_gradients(model, compiled=False, tolerance=1e-4):
 
 
 def plant(monkeypatch, fault):
-    monkeypatch.setattr(lm, "logits", lambda *args: fault(calling.logits(*args)))
+    monkeypatch.setattr(lm.trainer, "logits", lambda *args: fault(model_logits.logits(*args)))
 
 
 def wrong_scale(logits):
@@ -106,7 +106,7 @@ def instances(name):
     if find_spec(f"mlx_lm.models.{name}") is None:
         pytest.skip("not in this mlx-lm")
     for model in variants(name).values():
-        calling._warned.clear()
+        model_logits._warned.clear()
         yield model, name in FALL_BACK
 
 

@@ -40,14 +40,14 @@ def folder(run):
 @pytest.fixture
 def calls(monkeypatch):
     """For each logit-free loss, whether the model was in training mode."""
-    found, original = [], lm.cross_entropy
+    found, original = [], lm.trainer.cross_entropy
 
     def spy(logits, targets, **options):
         assert options["max_rows"] < targets.size  # the padding is skipped
         found.append(logits.head.training)
         return original(logits, targets, **options)
 
-    monkeypatch.setattr(lm, "cross_entropy", spy)
+    monkeypatch.setattr(lm.trainer, "cross_entropy", spy)
     return found
 
 
@@ -90,8 +90,8 @@ def test_it_writes_the_same_adapters(tuned, folder, calls, run, extra, compiled)
 
 
 def test_sparse_gradient(tuned, folder, run, monkeypatch, capfd):
-    shares, times = set(), sparse.times
-    monkeypatch.setattr(sparse, "times", lambda *args: shares.add(args[-1]) or times(*args))
+    shares, times = set(), sparse.matmul
+    monkeypatch.setattr(sparse, "matmul", lambda *args: shares.add(args[-1]) or times(*args))
     run(__main__.main, f"lora {FLAGS} --sparse-gradient 0.25 --train")
     assert shares == {0.25}
     with pytest.raises(SystemExit):
@@ -100,8 +100,8 @@ def test_sparse_gradient(tuned, folder, run, monkeypatch, capfd):
 
 
 def test_max_logit_bytes(tuned, folder, run, monkeypatch, capfd):
-    rows, times = set(), sparse.times
-    monkeypatch.setattr(sparse, "times", lambda dz, *args: rows.add(len(dz)) or times(dz, *args))
+    rows, times = set(), sparse.matmul
+    monkeypatch.setattr(sparse, "matmul", lambda dz, *args: rows.add(len(dz)) or times(dz, *args))
     run(__main__.main, f"lora {FLAGS} --max-logit-bytes 1 --train")
     assert rows == {1}
     with pytest.raises(SystemExit):

@@ -14,7 +14,7 @@ from mlx.utils import tree_flatten
 
 from mlx_xent import __main__
 from mlx_xent.commands.dwq import _quantize_student
-from mlx_xent.logits.recipe import Settings
+from mlx_xent.logits.settings import Settings
 from mlx_xent.loop import backward, chunks, read
 
 from . import tiny_lm
@@ -45,10 +45,10 @@ def sweeps(monkeypatch):
 
     def spy(fn, inputs, wanted, *rest):
         found.append((inputs.n_rows, {(wanted.head, name) for name in wanted.names}))
-        return chunks.sweep(fn, inputs, wanted, *rest)
+        return chunks.chunked_forward_backward(fn, inputs, wanted, *rest)
 
-    monkeypatch.setattr(read, "sweep", spy)
-    monkeypatch.setattr(backward, "sweep", spy)
+    monkeypatch.setattr(read, "chunked_forward_backward", spy)
+    monkeypatch.setattr(backward, "chunked_forward_backward", spy)
     return found
 
 

@@ -73,11 +73,11 @@ def queue(kernels, monkeypatch):
 
     monkeypatch.setattr(mx.fast, name, recording)
     monkeypatch.setenv(LIMIT, "1")
-    pacing._idle_kernel.cache_clear()
+    pacing._no_op_kernel.cache_clear()
     # mx.config keeps the first value that it is asked for.
     with mx.config.scoped_update(**{LIMIT: 1}) if hasattr(mx, "config") else nullcontext():
         yield queue
-    pacing._idle_kernel.cache_clear()
+    pacing._no_op_kernel.cache_clear()
 
 
 def small_head(kind="4-bit"):

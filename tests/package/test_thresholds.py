@@ -27,9 +27,9 @@ CHUNK = ROWS // 3 * CLASSES * 4
 @pytest.fixture(autouse=True)
 def matmuls_round_by_shape(monkeypatch):
     """The BLAS of MLX's Linux wheel is so plain that it rounds every shape alike."""
-    times = Weight.times
+    times = Weight.matmul
     off_by_an_ulp = lambda self, x, transpose: times(self, x, transpose) * (1 - len(x) * 2**-29)  # noqa: E731
-    monkeypatch.setattr(Weight, "times", off_by_an_ulp)
+    monkeypatch.setattr(Weight, "matmul", off_by_an_ulp)
 
 
 def make_head():
