@@ -46,7 +46,7 @@ pip_install "$(echo dist/*.whl)$(extras lm)" datasets --no-compile
 check wheel
 PYTHONPATH=$root python -c '
 from pathlib import Path
-from tests.package import tiny_lm
+from tests.package.support import tiny_lm
 tiny_lm.save(Path("model"), vocab_size=1024, num_hidden_layers=1)
 tiny_lm.save_data(Path("data"))'
 commands wheel

@@ -9,4 +9,5 @@ PYTHON=python3.14
 enter_package_venv newest-python "$(extras)" --no-compile pytest pytest-xdist
 cd "$root"
 python -m pytest -m 'not slow' -n 2 --dist worksteal \
-  tests/package/compat tests/package/test_{run,enable,enabled_transforms,containers,process,thresholds}.py
+  tests/package/{compat,hooks,commands/test_run.py,logits/test_thresholds.py} \
+  --ignore tests/package/compat/test_pacing.py

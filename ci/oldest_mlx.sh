@@ -8,4 +8,4 @@ cd "$root"
 # To save time, the simulator, the cross-compiles and two commands run only on the newest.
 python -m pytest -m 'not slow' -n 2 --dist worksteal tests/package \
   -k 'not simulator and not test_gpu_first_use and not arm64' \
-  --ignore tests/package/test_lm_dwq.py --ignore tests/package/test_lm_perplexity.py
+  --ignore tests/package/commands/test_dwq.py --ignore tests/package/commands/test_perplexity.py

@@ -13,7 +13,7 @@ import pytest
 
 import mlx_xent
 from benchmarks import tables
-from tests.package import tiny_lm
+from tests.package.support import tiny_lm
 from tests.wheels import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

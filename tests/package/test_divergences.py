@@ -10,11 +10,11 @@ import torch
 
 from mlx_xent import Logits, backends, js_div, kl_div
 
-from .compare import WRAPS, assert_gradient, assert_loss, assert_near
-from .graphs import matmuls
-from .memory import CHUNK, CLASSES, SIZE, extra_bytes
-from .reference import to_torch
-from .softmax_reference import torch_divergence, torch_z
+from .support.compare import WRAPS, assert_gradient, assert_loss, assert_near
+from .support.graphs import matmuls
+from .support.memory import CHUNK, CLASSES, SIZE, extra_bytes
+from .support.reference import to_torch
+from .support.softmax_reference import torch_divergence, torch_z
 
 both = pytest.mark.parametrize("beta", [None, 0.3], ids=["kl", "js"])
 STUDENT, TEACHER = {"scale": 0.5}, {"scale": 0.7, "softcap": 8.0}

@@ -7,9 +7,9 @@ import torch
 
 from mlx_xent import linear_cross_entropy
 
-from .array_heads import CLASSES, ROWS, SIZE, arrays, compare, targets
-from .compare import assert_loss, assert_near
-from .reference import every_option, probabilities, to_torch, torch_loss
+from .support.array_heads import CLASSES, ROWS, SIZE, arrays, compare, targets
+from .support.compare import assert_loss, assert_near
+from .support.reference import every_option, probabilities, to_torch, torch_loss
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import mlx_xent
 from mlx_xent import cross_entropy, nll_loss
 
-from .compare import assert_gradient, assert_loss, to_numpy
-from .reference import (
+from .support.compare import assert_gradient, assert_loss, to_numpy
+from .support.reference import (
     check,
     every_option,
     loss_and_gradient,

@@ -9,8 +9,15 @@ import pytest
 
 from mlx_xent import sharded
 
-from .compare import assert_loss, assert_near
-from .reference import every_option, probabilities, problem, to_torch, torch_loss, torch_options
+from .support.compare import assert_loss, assert_near
+from .support.reference import (
+    every_option,
+    probabilities,
+    problem,
+    to_torch,
+    torch_loss,
+    torch_options,
+)
 
 ROWS, SIZE, CLASSES = (2, 5), 8, 90
 SHARDS = list(pairwise([0, 1, 1, 70, 90]))  # one class wide, empty, wide and narrow

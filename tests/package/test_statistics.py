@@ -10,11 +10,11 @@ import torch
 
 from mlx_xent import Logits, cross_entropy, take, token_stats, top_k
 
-from .compare import WRAPS, assert_gradient, assert_loss, assert_near, to_numpy
-from .graphs import matmuls
-from .memory import CHUNK, CLASSES, SIZE, extra_bytes
-from .reference import problem, to_torch
-from .softmax_reference import torch_entropy, torch_z
+from .support.compare import WRAPS, assert_gradient, assert_loss, assert_near, to_numpy
+from .support.graphs import matmuls
+from .support.memory import CHUNK, CLASSES, SIZE, extra_bytes
+from .support.reference import problem, to_torch
+from .support.softmax_reference import torch_entropy, torch_z
 
 INF, NAN = math.inf, math.nan
 OPTIONS = {"scale": 0.7, "softcap": 8.0}

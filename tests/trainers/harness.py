@@ -15,8 +15,8 @@ from mlx_lm.tuner.lora import LoRAEmbedding, LoRALinear
 import mlx_xent
 from benchmarks.support import tiny_models
 from benchmarks.support.tiny_models import VOCAB
-from tests.package.graphs import matmuls
-from tests.package.memory import settled_memory
+from tests.package.support.graphs import matmuls
+from tests.package.support.memory import settled_memory
 
 BATCH, LENGTH, PROMPT = 2, 97, 9
 ROWS = BATCH * (LENGTH - 1)

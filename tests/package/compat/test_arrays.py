@@ -8,7 +8,7 @@ import pytest
 
 from mlx_xent.compat import arrays
 
-from ..graphs import primitives
+from ..support.graphs import primitives
 
 
 class Box:

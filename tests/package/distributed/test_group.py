@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import mlx_xent
-from tests.package.graphs import primitives
 
-from ..compare import assert_loss, assert_near
-from ..reference import to_torch, torch_loss
+from ..support.compare import assert_loss, assert_near
+from ..support.graphs import primitives
+from ..support.reference import to_torch, torch_loss
 from .launch import mlx_launch, results_of, unsupervised
 from .scenarios import SCENARIOS, SHARDED, problem
 

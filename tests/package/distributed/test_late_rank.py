@@ -6,8 +6,8 @@ import pytest
 import torch
 from mlx.utils import tree_flatten
 
-from ..compare import assert_loss, assert_near
-from ..reference import to_torch, torch_loss
+from ..support.compare import assert_loss, assert_near
+from ..support.reference import to_torch, torch_loss
 from .launch import results_of
 from .scenarios import two_layers
 

@@ -1,0 +1,293 @@
+"""`python -m mlx_xent run` against plain `python`, on the same programs."""
+
+import json
+import os
+import py_compile
+import re
+import signal
+import subprocess
+import sys
+import zipapp
+from pathlib import Path
+
+import pytest
+
+from ..distributed.launch import ENVIRONMENT, mlx_launch
+
+RUN = ["-m", "mlx_xent", "run"]
+CLOSING = r"mlx_xent: (\d+) heads? seen, (\d+) read by chunks; peak memory ([\d.]+) MiB\.\n"
+
+WHO_AM_I = """
+import sys
+print(sys.argv, sys.path, sorted(globals()), sys.modules["__main__"].__dict__ is globals())
+print(__name__, __file__, __package__, __doc__, __cached__, type(__loader__), type(__builtins__))
+print(__spec__ and (__spec__.name, __spec__.origin), sys.stdin.read())
+def annotated(x: int): ...
+print(annotated.__annotations__)
+"""
+# Its logits take 4 MiB.
+MODEL = """
+import mlx.core as mx, mlx.nn as nn
+mx.random.seed(0)
+embedding, tokens = nn.Embedding(4096, 8), mx.arange(256)
+def loss():
+    return nn.losses.cross_entropy(embedding.as_linear(embedding(tokens)), tokens).mean().item()
+def is_hooked():
+    return type(embedding.as_linear(embedding(tokens))) is not mx.array
+"""
+CHUNKS = ["--max-logit-bytes", "65536"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def python(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **variables):
+    environment = ENVIRONMENT | {"PYTHONUNBUFFERED": ""} | variables
+    streams = {"input": "typed", "stdout": stdout, "stderr": stderr}
+    return subprocess.run(
+        [sys.executable, *words], env=environment, text=True, timeout=240, **streams
+    )
+
+
+def without_closing_line(text):
+    rest, _, _ = text.rpartition("mlx_xent: ")
+    assert re.fullmatch(CLOSING, text[len(rest) :]), text
+    return rest
+
+
+def same_as_python(*words, flags=(), options=()):
+    """Returns Python's result. Both streams are in one, so that their order counts too."""
+    want = python(*options, *words, stderr=subprocess.STDOUT)
+    got = python(*options, *RUN, *flags, *words, stderr=subprocess.STDOUT)
+    assert without_closing_line(got.stdout) == want.stdout
+    assert got.returncode == want.returncode
+    return want
+
+
+@pytest.fixture
+def programs():
+    for name in "a/script.py", "a/__main__.py", "a/__init__.py", "module.py":
+        write(name, WHO_AM_I)
+    Path("link.py").symlink_to("a/script.py")
+    zipapp.create_archive("a", "a.zip")
+    py_compile.compile("a/script.py", "a/compiled.pyc")
+
+
+@pytest.mark.parametrize(
+    "program", ["./a/script.py", "link.py", "a", "a.zip", "a/compiled.pyc", "-m a", "-mmodule"]
+)
+def test_what_the_program_sees(programs, program):
+    words = ["--help", "-m", "x", "--", "--max", "1", "--max-logit-bytes=x", "-h"]
+    assert "typed" in same_as_python(*program.split(), *words, flags=CHUNKS).stdout
+
+
+@pytest.mark.parametrize("program", ["-- module.py -- --", "-m module -- -m"])
+def test_two_dashes(programs, program):
+    assert same_as_python(*program.split(), flags=["--max-logit-bytes=9"]).returncode == 0
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="-P came with Python 3.11")
+@pytest.mark.parametrize("program", ["a/script.py", "a"])
+def test_a_safe_path(programs, program):
+    assert same_as_python(program, options=["-P"]).returncode == 0
+
+
+def test_a_module_beside_the_script():
+    write("a/statistics.py", "print('mine')")
+    write("a/script.py", "import statistics")
+    assert same_as_python("a/script.py").stdout == "mine\n"
+
+
+@pytest.mark.parametrize(
+    "source", [b"\xef\xbb\xbfprint('\xc3\xa9')\r\n", b"# coding: latin-1\nprint('\xe9')"]
+)
+def test_encodings(source):
+    write("script.py", source)
+    assert same_as_python("script.py").stdout == "é\n"
+
+
+FAILS = "print('before')\ndef f():\n    1 / 0\ntry:\n    f()\nfinally:\n    {}['key']"
+OWN_HOOK = """
+import sys, traceback
+sys.excepthook = hook = lambda *error: print(traceback.format_tb(error[2]), sys.excepthook is hook)
+1 / 0
+"""
+UNDER_HOOKS = """
+logits = embedding.as_linear(embedding(tokens))
+try:
+    nn.Linear(3, 4096)(embedding(tokens))
+except ValueError:
+    try:
+        logits.reshape(7)
+    except ValueError:
+        mx.grad(lambda x: nn.losses.cross_entropy(x * logits, tokens[:5]))(mx.array(1.0))
+"""
+ENDINGS = {
+    "an exception": (FAILS, 1),
+    "an exception under hooks": (MODEL + UNDER_HOOKS, 1),
+    "its own excepthook": (OWN_HOOK, 1),
+    "bad syntax": ("x = (1,\ny = 2", 1),
+    "a status": ("raise SystemExit(7)", 7),
+    "a message": ("import sys; sys.exit('why')", 1),
+    "Ctrl-C": (  # a background job starts out ignoring it
+        "from signal import *; signal(SIGINT, default_int_handler); raise_signal(SIGINT)",
+        -signal.SIGINT,
+    ),
+    "closed streams": ("import sys; sys.stdout.close(); sys.stderr.close()", 0),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_how_it_ends(ending):
+    source, status = ENDINGS[ending]
+    write("script.py", source)
+    assert same_as_python("script.py", flags=CHUNKS).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("program", "status"),
+    [("-m fails", 1), ("-m missing", 1), ("missing.py", 2), (".", 1)],
+)
+def test_a_program_that_fails_or_is_missing(program, status):
+    write("fails.py", FAILS.replace("'before'", "'before', flush=True"))
+    assert same_as_python(*program.split()).returncode == status
+
+
+def test_a_reader_that_has_gone():
+    write("script.py", "print('unread')")
+    reader, writer = os.pipe()
+    os.close(reader)
+    got, want = (python(*start, "script.py", stdout=writer) for start in (RUN, []))
+    os.close(writer)
+    assert re.sub(CLOSING, "", got.stderr) == want.stderr
+    assert got.returncode == want.returncode == 120
+
+
+LATE = """
+import atexit, os, pickle, sys, threading, weakref
+class Mine: ...
+def late(who):
+    print(who, pickle.loads(pickle.dumps(Mine())).__class__ is Mine, sys.argv)
+if os.fork() == 0:
+    sys.exit()
+os.wait()
+atexit.register(late, "atexit")
+weakref.finalize(Mine, late, "finalize")
+threading.Thread(target=lambda: (threading.main_thread().join(), late("thread"))).start()
+"""
+
+
+def test_the_closing_line_comes_once_and_last():
+    write("script.py", LATE)
+    assert same_as_python("script.py", "x", options=["-Wignore"]).stdout.count("True") == 3
+
+
+def closing(result):
+    assert result.returncode == 0, result.stderr
+    return [*map(float, re.fullmatch(CLOSING, result.stderr).groups())]
+
+
+def test_the_closing_line_counts_heads():
+    write("script.py", MODEL + "print(loss())")
+    want, small, large = (python(*x, "script.py") for x in ([], RUN, RUN + CHUNKS))
+    assert small.stdout == want.stdout
+    assert float(large.stdout) == pytest.approx(float(want.stdout), rel=1e-6)
+    assert closing(small)[:2] == [1, 0] and closing(large)[:2] == [1, 1]
+    assert closing(large)[2] < 2 and closing(small)[2] > 4
+
+
+@pytest.mark.parametrize("reset", ["mx.reset_peak_memory", "mx.metal.reset_peak_memory"])
+def test_the_peak_outlasts_a_reset(reset):
+    source = f"import mlx.core as mx\nmx.eval(mx.arange(2**22))\nmx.synchronize()\n{reset}()\n"
+    write("script.py", source + f"print(mx.get_peak_memory(), {reset}.__name__, {reset}.__doc__)")
+    got = python(*RUN, "script.py")
+    assert got.stdout == python("script.py").stdout
+    assert 16 <= float(re.search(CLOSING, got.stderr)[3]) < 17
+
+
+CHILDREN = """
+import multiprocessing, sys
+class Answer: ...
+def work():
+    answer = Answer()
+    answer.hooked = hasattr(nn.losses.cross_entropy, "__wrapped__")
+    return answer
+if __name__ == "__main__":
+    for method in "fork", "spawn", "forkserver":
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            print(method, pool.apply(work).hooked)
+"""
+
+
+@pytest.mark.parametrize("program", ["script.py", "-m script"])
+def test_multiprocessing(program):
+    write("script.py", "import mlx.nn as nn" + CHILDREN)
+    result = python("-Wignore", *RUN, *program.split())
+    assert result.stdout == "fork True\nspawn False\nforkserver False\n"
+    assert without_closing_line(result.stderr) == ""
+
+
+def test_a_console_script_of_this_python():
+    want = python(Path(sys.executable).with_name("mlx.launch"), "--help")
+    got = python(*RUN, "mlx.launch", "--help", PATH=os.defpath)
+    assert got.stdout == want.stdout != ""
+
+
+def test_a_console_script_on_the_path(tmp_path):
+    write("bin/tool", "#!/usr/bin/env python3" + WHO_AM_I)
+    write("bin/other", "#!/bin/sh\necho")
+    for file in Path("bin").iterdir():
+        file.chmod(0o755)
+    path = f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"
+    assert python(*RUN, "tool", PATH=path).stdout == python(tmp_path / "bin/tool").stdout != ""
+    refused = python(*RUN, "other", PATH=path)
+    assert refused.returncode == 2 and "other is not a Python script" in refused.stderr
+
+
+def test_sparse_gradient():
+    write("script.py", MODEL + "print(embedding.as_linear(embedding(tokens)).sparse_gradient)")
+    assert python(*RUN, "--sparse-gradient", "0.125", *CHUNKS, "script.py").stdout == "0.125\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("", "SCRIPT -m is required"),
+        ("-m", "expected one argument"),
+        ("--max-logit-bytes -1 script.py", "max_logit_bytes"),
+        ("--sparse-gradient 8 script.py", "sparse_gradient"),
+        ("--other 1 script.py", "unrecognized arguments: --other"),
+    ],
+)
+def test_bad_flags(words, message):
+    write("script.py", "print('ran')")
+    result = python(*RUN, *words.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr.splitlines()[-1]
+
+
+RANK = """
+import json, pathlib, sys
+group = mx.distributed.init(strict=True)
+tokens += 256 * group.rank()
+found = [mx.distributed.all_sum(loss()).item(), group.size(), is_hooked()]
+pathlib.Path(f"{sys.argv[1]}{group.rank()}").write_text(json.dumps(found))
+"""
+
+
+@pytest.mark.slow
+def test_two_ranks(tmp_path):
+    write("script.py", MODEL + RANK)
+    output = mlx_launch(2, tmp_path / "script.py", tmp_path / "want")
+    output += mlx_launch(2, *RUN, *CHUNKS, tmp_path / "script.py", tmp_path / "got")
+    for rank in range(2):
+        assert Path(f"got{rank}").exists(), output
+        got, want = (json.loads(Path(f"{name}{rank}").read_text()) for name in ("got", "want"))
+        assert got == [pytest.approx(want[0], rel=1e-6), 2, True]

@@ -1,0 +1,1 @@
+"""Models, references and measurements that the tests share."""
