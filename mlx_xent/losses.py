@@ -92,7 +92,7 @@ def cross_entropy(
     )
     is_plain_array = isinstance(recipe.node, Operand)
     if is_plain_array and group is None and max_rows is None:
-        return differentiable_loss(objective, recipe.stored_base)
+        return differentiable_loss(objective, recipe.whole_base())
     return loss_of_recipe(recipe.with_settings(group=group), objective, shard)
 
 
@@ -173,7 +173,12 @@ def nll_loss(
 
     if recipe.projections and axis == len(shape) - 1:
         fn = RowFunction(forward, needs_float32_sum=["value"])
-        outputs = map_rows(fn, [recipe.unfused()], {"labels": labels}, valid_rows=labels != IGNORED)
+        outputs = map_rows(
+            fn,
+            [recipe.with_scale_and_cap_applied()],
+            {"labels": labels},
+            valid_rows=labels != IGNORED,
+        )
         nll = outputs["value"]
     else:
         nll = _negated_scores(plain_array(inputs), labels, axis, dtype)

@@ -35,7 +35,7 @@ def map_logits(fn: Callable[..., Any], logits: mx.array, *rows: mx.array) -> Any
     if not callable(fn):
         arguments.reject("fn", f"is a {type(fn).__name__}", "a function")
     # Each argument of `fn` goes by its position, either among the recipes or among the arrays.
-    recipes = {0: unsharded_recipe_of("logits", logits).unfused()}
+    recipes = {0: unsharded_recipe_of("logits", logits).with_scale_and_cap_applied()}
     per_row = {}
     leading = logits.shape[:-1]
     for position, x in enumerate(rows, 1):
@@ -43,7 +43,7 @@ def map_logits(fn: Callable[..., Any], logits: mx.array, *rows: mx.array) -> Any
         if arguments.array(name, x).shape[: len(leading)] != leading:
             arguments.reject(name, f"has shape {x.shape}", f"one that starts with {leading}")
         if isinstance(x, Logits) and x.ndim == logits.ndim:
-            recipes[position] = unsharded_recipe_of(name, x).unfused()
+            recipes[position] = unsharded_recipe_of(name, x).with_scale_and_cap_applied()
         else:
             per_row[f"row {position}"] = plain_array(x)
     dtypes = {position: recipe.dtype for position, recipe in recipes.items()}

@@ -10,7 +10,6 @@ from . import arguments
 from .backends.composed import scale_and_cap
 from .backends.interface import ABSENT, IGNORED, INVALID, Rows, Statistics, accumulator
 from .compat.arithmetic import nan_where
-from .compat.arrays import plain_array
 from .compat.autodiff import Arrays, NamedArrays
 from .heads import float16
 from .logits.array import unsharded_recipe_of
@@ -142,10 +141,10 @@ def take(logits: mx.array, indices: mx.array) -> mx.array:
     def forward(chunks: Arrays, arrays: NamedArrays) -> NamedArrays:
         values = _gather(recipe, chunks[0], mx.maximum(arrays["labels"], 0))  # (n, K)
         is_invalid = arrays["labels"] == INVALID
-        return {"values": mx.where(is_invalid, nan_where(is_invalid, values.dtype), values)}
+        return {"elements": mx.where(is_invalid, nan_where(is_invalid, values.dtype), values)}
 
     per_row = {"labels": mx.broadcast_to(labels, (*leading, shape[-1]))}
-    return map_rows(_gathering_function(forward, recipe, shape[-1]), [recipe], per_row)["values"]
+    return map_rows(_gathering_function(forward, recipe, shape[-1]), [recipe], per_row)["elements"]
 
 
 def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
@@ -164,10 +163,10 @@ def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
     def forward(chunks: Arrays, _: NamedArrays) -> NamedArrays:
         indices, has_nan = _top_k_indices(mx.stop_gradient(chunks[0]), k)
         values = _gather(recipe, chunks[0], indices)  # (n, k)
-        return {"values": values + nan_where(has_nan, values.dtype), "indices": indices}
+        return {"elements": values + nan_where(has_nan, values.dtype), "indices": indices}
 
     outputs = map_rows(_gathering_function(forward, recipe, k), [recipe], {})
-    return outputs["values"], outputs["indices"]
+    return outputs["elements"], outputs["indices"]
 
 
 def _top_k_indices(z: mx.array, k: int) -> tuple[mx.array, mx.array]:
@@ -236,17 +235,13 @@ def _recipe_for_gathering(logits: mx.array) -> Recipe:
     In half precision a scale or cap is applied after the gather, in float32.
     """
     recipe = unsharded_recipe_of("logits", logits)
-    if recipe.dtype.size <= 2:
-        return recipe
-    if recipe.projections:
-        return recipe.unfused()
-    return Recipe.of_stored(plain_array(logits), recipe.settings)
+    return recipe if recipe.dtype.size <= 2 else recipe.with_scale_and_cap_applied()
 
 
 def _gathering_function(forward: Forward, recipe: Recipe, k: int) -> RowFunction:
     bound = float16.gather_bound(recipe.scale, k)
     return RowFunction(
-        forward, dlogits_bounds=[bound], has_value=False, needs_float32_sum=["values"]
+        forward, dlogits_bounds=[bound], has_value=False, needs_float32_sum=["elements"]
     )
 
 

@@ -88,3 +88,10 @@ def test_the_guide_names_only_files_and_definitions_that_exist():
         assert any(ROOT.glob(path)) or any(package.rglob(path)) or any(ROOT.glob(f"*/{path}")), path
     for name, path in re.findall(r"`(\w+)`, in `([\w/]+\.py)`", text):
         assert re.search(rf"\b{name}\b", (package / path).read_text()), (name, path)
+
+
+def test_the_package_names_only_files_that_exist():
+    package = ROOT / "mlx_xent"
+    for source in package.rglob("*.py"):
+        for path in re.findall(r"\b(?:\w+/)*\w+\.py\b", source.read_text()):
+            assert any(package.rglob(path)) or (ROOT / path).exists(), (source.name, path)

@@ -47,7 +47,7 @@ class Statistics(NamedTuple):
     """What a back end reduces each row to, in the accumulator's dtype.
 
     The maximum and the sums are over all classes but the target, so a tiny loss keeps its digits.
-    A skipped row has the statistics of no classes, but for its score.
+    A skipped row has the statistics of no classes, except for its score.
     Where `log_sum` is NaN, `max`, `pz_sum` and `argmax` may be anything.
     """
 

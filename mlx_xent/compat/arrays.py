@@ -67,8 +67,8 @@ def keep_until_evaluated(
     See `test_an_array_keeps_a_value_until_it_is_evaluated_or_unused`.
     """
 
-    def rule(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:
+    def vjp(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:
         on_gradient(value)
         return cotangent
 
-    return with_vjp(lambda x: x, rule)(x), weakref.ref(value)
+    return with_vjp(lambda x: x, vjp)(x), weakref.ref(value)

@@ -69,10 +69,10 @@ def named_vjp(
     return dict(zip(free, grads[: len(free)], strict=True))
 
 
-def with_vjp(function: Callable[..., Any], rule: Callable[..., Any]) -> Any:
-    """Return `function` with `rule(inputs, cotangents, outputs)` as its vjp."""
+def with_vjp(function: Callable[..., Any], vjp: Callable[..., Any]) -> Any:
+    """Return `function` with a custom `vjp(inputs, cotangents, outputs)`."""
     custom: Any = mx.custom_function(function)
-    custom.vjp(rule)
+    custom.vjp(vjp)
     return custom
 
 
@@ -86,18 +86,18 @@ def opaque_identity(x: mx.array) -> mx.array:
     return with_vjp(lambda x: x, lambda _, cotangent, __: cotangent)(x)
 
 
-def raising_rule(message: str) -> Callable[..., NoReturn]:
-    """Return a rule that raises, where a missing one would give a zero or a wrong derivative."""
+def refusal(message: str) -> Callable[..., NoReturn]:
+    """Return a vjp, jvp or vmap that raises, where none would give a wrong derivative."""
 
-    def rule(*_: Any) -> NoReturn:
+    def refuse(*_: Any) -> NoReturn:
         raise ValueError(message)
 
-    return rule
+    return refuse
 
 
 def not_differentiable(outputs: Any, inputs: Collection[mx.array], message: str) -> Any:
     """Return a tree of arrays that raises under any transform of itself or of `inputs`."""
-    refuse = raising_rule(message)
+    refuse = refusal(message)
     function = with_vjp(lambda tree, _: tree_map(mx.stop_gradient, tree), refuse)
     function.jvp(refuse)
     function.vmap(refuse)

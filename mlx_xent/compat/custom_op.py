@@ -13,24 +13,24 @@ from .autodiff import Arrays, NamedArrays, float_names, named_vjp, stop_gradient
 FastForward = Callable[[NamedArrays], tuple[NamedArrays, Any]]
 # It takes the inputs, what was saved, the cotangents and the names of the wanted gradients.
 # A gradient that it leaves out is zero.
-VjpRule = Callable[[NamedArrays, Any, NamedArrays, set[Any]], NamedArrays]
+FastVjp = Callable[[NamedArrays, Any, NamedArrays, set[Any]], NamedArrays]
 
 
 def custom_op(
     fast: FastForward,
     reference: Callable[[NamedArrays], NamedArrays],
     inputs: NamedArrays,
-    rule: VjpRule | None = None,
+    fast_vjp: FastVjp | None = None,
     tapped: Collection[Any] = (),
 ) -> NamedArrays:
-    """Return the outputs of `fast`, with `rule` as their vjp.
+    """Return the outputs of `fast`, with `fast_vjp` as their vjp.
 
     Args:
         reference: The same outputs in MLX's own ops. It serves `jvp` and `vmap`, and the vjp if
-            there is no `rule`.
+            there is no `fast_vjp`.
         tapped: The inputs whose gradient is wanted only if they are being differentiated. Every
-            other input's always is. With any tapped input, `rule` also gets cotangents only for
-            the outputs that the program uses.
+            other input's always is. With any tapped input, `fast_vjp` also gets cotangents only
+            for the outputs that the program uses.
     """
     taps = _Taps()
 
@@ -44,10 +44,10 @@ def custom_op(
         used = {name: c for name, c in cotangents[0].items() if name in used_outputs}
         if not used:  # A second derivative has come here through what was saved.
             grads = {}
-        elif rule is None:
+        elif fast_vjp is None:
             grads = named_vjp(reference, inputs, wanted, used)
         else:
-            grads = rule(inputs, saved, used, wanted)
+            grads = fast_vjp(inputs, saved, used, wanted)
         return {k: grads[k] if k in grads else mx.zeros_like(x) for k, x in inputs.items()}
 
     def jvp(inputs: NamedArrays, tangents: dict[Any, mx.array | None]) -> tuple[NamedArrays, Any]:
@@ -100,7 +100,7 @@ class _Taps:
         input --+-------> the op -------+--> output
                 +--> tap (side path) ---+
 
-    MLX goes backwards through a node's inputs, so the taps run before the op's own rule. If that
+    MLX goes backwards through a node's inputs, so the taps run before the op's own vjp. If that
     order changes, a tap raises. See `test_a_rule_learns_which_gradients_are_wanted` and
     `test_a_tap_that_runs_after_the_rule_raises`.
     """

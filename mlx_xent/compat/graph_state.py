@@ -23,18 +23,18 @@ def is_evaluated(x: mx.array) -> bool:
 
     We need to know because NumPy may have written to an evaluated array, which makes its recipe
     wrong. Inside a derivative its graph stays, so `keep_until_evaluated` cannot tell. While MLX
-    runs a vjp rule it treats every array as traced, and `async_eval` raises a ValueError for a
-    traced array unless there is nothing left to compute. So we call it from such a rule.
+    runs a custom vjp it treats every array as traced, and `async_eval` raises a ValueError for a
+    traced array unless there is nothing left to compute. So we call it from such a vjp.
     See `test_is_evaluated_does_not_evaluate`.
     """
 
-    def rule(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:
+    def vjp(_: mx.array, cotangent: mx.array, __: mx.array) -> mx.array:
         mx.async_eval(x)
         return cotangent
 
     zero = constant((0,), mx.float32)
     try:
-        _vjp(with_vjp(lambda y: y, rule), [zero], [zero])
+        _vjp(with_vjp(lambda y: y, vjp), [zero], [zero])
     except ValueError:
         return False
     return True

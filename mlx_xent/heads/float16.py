@@ -5,12 +5,14 @@ is 1e-9 and would be flushed to 0. So the gradient of the logits is computed for
 have been multiplied by a large power of two, and the results are divided by it after the matmuls.
 A power of two rounds nothing.
 
-The factor has to leave room for the largest result, so it comes from two bounds:
+The factor has to leave room for the largest result. For each row,
 
     abs(dx) <= sum(abs(dlogits)) * amplification(head)
 
-Each of our row functions declares the first, its *dlogits bound*, for cotangents up to 1. One
-without a bound, such as a user's, is not scaled. bfloat16 has float32's range and needs none of it.
+So a row function declares a *dlogits bound* in `RowFunction.dlogits_bounds`: the most that a row's
+`sum(abs(dlogits))` can be for a cotangent of 1. It is about the gradient of the recipe's base, and
+so includes the recipe's scale if the function applies that. Without a bound, as for a user's
+function, nothing is scaled or precomputed in float16. bfloat16 has float32's range and needs none.
 """
 
 import math

@@ -143,8 +143,10 @@ class Head:
             grads["magnitude"] = sum_over_rows(dgain, ones)[:, 0] * unit / arrays["norms"]
 
         dproduct = dz * self._gain().astype(x.dtype) if "norms" in arrays else dz
-        if "x" in wanted:
-            grads["x"] = sparse.matmul(dproduct, self.weight, sparse_share or 1)  # (n, H)
+        if "x" in wanted and sparse_share is None:
+            grads["x"] = self.weight.matmul(dproduct, transpose=False)  # (n, H)
+        elif "x" in wanted and sparse_share is not None:
+            grads["x"] = sparse.matmul(dproduct, self.weight, sparse_share)
         if "up" in arrays:
             self._add_adapter_gradients(grads, dproduct, wanted)
         if "biases" in wanted:

@@ -30,7 +30,7 @@ _CALLS_UNTIL_GENERATING = 8
 def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None = None) -> None:
     """From now on, a model's head gives a `Logits`, and MLX's functions follow its recipe.
 
-    So a loss that is written with them stores no logits. Results stay MLX's, but for rounding:
+    So a loss that is written with them stores no logits. Results stay MLX's, except for rounding:
     in its losses a target of -100 wraps, and one outside the classes gives some finite loss.
 
     Args:
@@ -132,7 +132,7 @@ class ProcessFinder:
         if not isinstance(layer, nn.Module):  # Nothing says whether a bare weight is frozen.
             head = dataclasses.replace(head, trainable=())
         observer = stats.CallObserver(head_stats)
-        call = HeadCall.create(head, hidden, layer, _is_being_trained(owner), observer)
+        call = HeadCall.create(head, hidden, layer, _expects_gradient(owner), observer)
         recipe = recipe_of_call(call, self.settings, output)
         if (recipe.shape, recipe.dtype) != (output.shape, output.dtype):
             return output
@@ -144,7 +144,7 @@ def _widths_near(vocabulary_size: int) -> range:
     return range(vocabulary_size - slack, vocabulary_size + slack + 1)
 
 
-def _is_being_trained(layer: nn.Module) -> bool:
+def _expects_gradient(layer: nn.Module) -> bool:
     """Guess whether a gradient will come back to this call, so that precomputing it pays."""
     scope = current_scope.get()
     if scope.updated_modules is None or scope.will_repeat:

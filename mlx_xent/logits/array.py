@@ -111,7 +111,7 @@ class Logits(ArraySubclass):
         self._check_remembered("hidden")
         recipe = self._original_recipe
         if not recipe.projections:
-            return plain_array(recipe.stored_base)
+            return plain_array(recipe.whole_base())
         projection = recipe.projections[0]
         hidden = projection.call.hidden
         if projection.selections:
@@ -291,7 +291,7 @@ def recipe_of_call(call: HeadCall, settings: Settings, output: mx.array | None =
     projection = Projection(call, math.prod(leading))
     recipe = Recipe.of_leaf(projection, (*leading, head.classes), head.dtype, settings)
     if output is not None and (output.shape, output.dtype) == (recipe.shape, recipe.dtype):
-        projection.set_stored_output(output)
+        projection.set_whole_output(output)
     return recipe.with_dtypes(head.arrays["x"].dtype)
 
 

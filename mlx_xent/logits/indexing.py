@@ -130,7 +130,7 @@ def rearrange_stored(
     """Follow an index or a reshape of stored logits, by doing it before their scale and cap."""
     if not real.ndim:
         return None
-    leaf = Operand(rearrange(recipe.stored_base), real.shape[-1:])
+    leaf = Operand(rearrange(recipe.whole_base()), real.shape[-1:])
     return recipe.with_leaves(lambda _: leaf, real.shape, math.prod(real.shape[:-1]))
 
 

@@ -18,13 +18,13 @@ from ..rows.terms import row_losses, terms_from_dict, terms_from_statistics
 from .map_rows import map_rows
 from .recipe import Recipe
 
-_SHARED = ("mix", "class_weights")  # the arrays of `Rows` that have no row for each row
+_SHARED = ("mix", "class_weights")  # These arrays of `Rows` are the same for every chunk.
 
 
 def loss_of_recipe(
     recipe: Recipe, objective: Objective, shard: Shard, merged: Statistics | None = None
 ) -> mx.array:
-    """Return the reduced loss. `merged` has the statistics of all shards, if they are known."""
+    """Return the loss that `objective` asks for. `merged` has all shards' statistics, if known."""
     if merged is None and not shard.is_whole:
         merged = shard.merge_across_ranks(
             shard_statistics(recipe, objective, shard), objective.labels

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import mlx.core as mx
 
@@ -36,15 +35,16 @@ def map_rows(
     """Return the outputs of `fn`, each shaped `(*leading, ...)`. If `total`, "value" is summed.
 
     `fn` gets chunks (n, classes) of each recipe's base, which is not yet scaled or capped. Pass
-    `recipe.unfused()` to have that done. If all logits are stored and `fn` is one of ours, it gets
-    them whole instead, shaped `(*leading, classes)`, and so works under any transform.
+    `recipe.with_scale_and_cap_applied()` if `fn` does not do that itself. If all logits are stored
+    and `fn` is one of ours, it gets them whole instead, shaped `(*leading, classes)`, and so works
+    under any transform.
 
     Args:
         recipes: Those of the logits, which have the same leading shape.
         per_row: The arrays of `fn` that are shaped `(*leading, ...)`.
         shared: Those that it gets whole.
         valid_rows: Booleans shaped `leading`. `fn` itself has to give the other rows no gradient,
-            and outputs of 0 unless it `writes_masked_rows`.
+            even if they hold NaN, and outputs of 0 unless it `writes_masked_rows`.
         max_rows: A bound on the valid rows, so that only so many are projected. If there are more,
             floats are NaN and integers -1.
     """
@@ -54,7 +54,7 @@ def map_rows(
     if fn.is_user_function or any(recipe.projections for recipe in recipes):
         outputs = _ReadBuilder(fn, recipes, per_row, shared, valid_rows, max_rows, total).run()
     else:
-        outputs = fn.forward([recipe.stored_base for recipe in recipes], per_row | shared)
+        outputs = fn.forward([recipe.whole_base() for recipe in recipes], per_row | shared)
         if total:
             outputs = outputs | {"value": accurate_sum(outputs["value"].flatten())}
     if max_rows is None:
@@ -65,7 +65,9 @@ def map_rows(
 
 def values_by_chunks(recipe: Recipe, valid_rows: mx.array | None = None) -> mx.array:
     """Return the array of a recipe with few values a row, without storing its heads' outputs."""
-    return map_rows(_identity(recipe), [recipe.unfused()], {}, valid_rows=valid_rows)["values"]
+    return map_rows(
+        _identity(recipe), [recipe.with_scale_and_cap_applied()], {}, valid_rows=valid_rows
+    )["elements"]
 
 
 def with_joint_gradient(recipe: Recipe, array: mx.array) -> mx.array:
@@ -77,19 +79,19 @@ def with_joint_gradient(recipe: Recipe, array: mx.array) -> mx.array:
     is_widened = recipe.has_half_precision and array.itemsize > 2
     if not recipe.projections or not is_widened or not array.size:
         return array
-    read = _ReadBuilder(_identity(recipe), [recipe.unfused()], {}, {}).read
+    read = _ReadBuilder(_identity(recipe), [recipe.with_scale_and_cap_applied()], {}, {}).read
     flat = array.reshape(recipe.n_rows, *recipe.row_shape)
-    return read.attach_to({"values": flat})["values"].reshape(recipe.shape)
+    return read.attach_to({"elements": flat})["elements"].reshape(recipe.shape)
 
 
 def _identity(recipe: Recipe) -> RowFunction:
     dtype = recipe.dtype
 
     def forward(logits: Arrays, _: NamedArrays) -> NamedArrays:
-        return {"values": mx.contiguous(logits[0].astype(dtype))}  # A view would keep its chunk.
+        return {"elements": mx.contiguous(logits[0].astype(dtype))}  # A view would keep its chunk.
 
     return RowFunction(
-        forward, has_value=False, needs_float32_sum=["values"], writes_masked_rows=True
+        forward, has_value=False, needs_float32_sum=["elements"], writes_masked_rows=True
     )
 
 
@@ -173,20 +175,20 @@ class _ReadBuilder:
     def _gradients_to_precompute(self) -> GradientRequest:
         """Choose what the forward pass takes, before it is known whether it will be wanted.
 
-        That is for one head at most: the first that is told to, or else the first in training.
+        That is for one head at most: the first that is told to, or else the first that expects it.
         """
         fn = self.read.fn
         has_one_value_a_row = fn.has_value and (self.total or not self.codebooks)
         if not has_one_value_a_row:
             return GradientRequest()
-        told, in_training = [], []
+        told, expecting = [], []
         for i, (projection, recipe) in enumerate(self.recipe_of.items()):
             if recipe.settings.precompute is not None:
                 told.append((i, recipe.settings.precompute))
-            elif projection.call.is_training:
-                in_training.append((i, "all"))
+            elif projection.call.expects_gradient:
+                expecting.append((i, "all"))
 
-        for i, level in [*told, *in_training]:
+        for i, level in [*told, *expecting]:
             head = self.read.inputs.heads[i]
             if level == "none" or i in self.read.stopped:
                 continue
@@ -229,6 +231,6 @@ def _with_rows_like(first: Recipe, recipe: Recipe) -> Recipe:
     """Store a recipe that groups its codebooks into rows in another way than the first."""
     if recipe.n_rows == first.n_rows:
         return recipe
-    base = replace(recipe, node=recipe.base).whole_array()
+    base = recipe.whole_base()
     leaf = Operand(base, (*first.row_shape[:-1], recipe.shape[-1]))
     return Recipe(leaf, recipe.shape, base.dtype, first.n_rows, recipe.settings, leaf, base.dtype)

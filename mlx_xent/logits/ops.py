@@ -10,6 +10,8 @@ A rule is called as `rule(op, real, *args, **options)`. `op` is MLX's own functi
 docs/architecture.md shows how to add an op.
 """
 
+import functools
+import inspect
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -50,12 +52,6 @@ _DISCONTINUOUS_OPS = """
 """
 _DISCONTINUOUS = frozenset(_DISCONTINUOUS_OPS.split())
 
-# A rule may get these keywords. With any other, such as a stream, the op is left to MLX.
-_KEYWORD_NAMES = """
-    axis keepdims dtype shape start_axis end_axis indices_or_sections indices k precise targets
-    weights label_smoothing reduction
-"""
-_KEYWORDS = frozenset(_KEYWORD_NAMES.split())
 # The element-wise rule takes no keywords, so these become positional, with these defaults.
 _ELEMENTWISE_KEYWORDS: dict[str, dict[str, Any]] = {
     "clip": {"a_min": None, "a_max": None},
@@ -139,9 +135,10 @@ def _has_outside_threshold(step_args: tuple[Any, ...]) -> bool:
 
 
 def _possible_thresholds(node: Node, is_sign_test: bool) -> set[Node]:
-    """Return the floats for each row whose being equal to a logit would show in `node`'s value.
+    """Return the operands of `node` that could be one of the logits, and be compared exactly.
 
-    That is not so of a factor, or after a softmax. A divisor gives a 1, which is no matter of sign.
+    Those have a float for each row, as `kth` has in `z - kth >= 0` or in `z / kth >= 1`. But no
+    exact tie survives a multiplication or a softmax, and a division does not matter to `> 0`.
     """
     scalings = (*_MULTIPLY, *_DIVIDE) if is_sign_test else _MULTIPLY
 
@@ -199,10 +196,12 @@ def _reduce(
     if name == "logsumexp" and not is_float(z):
         return None
     is_sum = name in ("sum", "mean")
-    # A sum of the logits themselves is a metric, and one of their exponentials is a softmax's.
-    is_loss = is_sum and isinstance(z.recipe.base, Step) and z.recipe.base.name != "exp"
+    # People differentiate a sum over the classes of something like `p * log(q)`. A sum of the bare
+    # logits is usually a metric, and one of `exp(z)` merges into a later read as part of a softmax.
+    base = z.recipe.base
+    expects_gradient = is_sum and isinstance(base, Step) and base.name != "exp"
     if is_sum and len(axes) == z.ndim:
-        total = _sum_of_everything(z, is_loss)
+        total = _sum_of_everything(z, expects_gradient)
         total = total / float(z.size) if name == "mean" else total
         return total.astype(real.dtype).reshape(real.shape)
 
@@ -212,13 +211,25 @@ def _reduce(
         per_row = getattr(z.astype(accumulator(z.dtype)), name)(-1, keepdims=True)
         return op(plain_array(per_row), axes, keepdims).astype(real.dtype)
 
-    recipe = z.recipe.unfused()
-    step = Step(op, (recipe.node, -1, True), recipe.row_shape)
+    return _reduce_along_classes(z, axis, real, op, expects_gradient=expects_gradient)
+
+
+def _reduce_along_classes(
+    z: Logits, axis: Any, real: mx.array, fn: Op, expects_gradient: bool = False, **options: Any
+) -> mx.array | None:
+    """Return one value a row, from a read of `fn(chunk, axis=-1, keepdims=True, **options)`.
+
+    `real` may have that last axis or not. `reduced.from_recipe` explains `expects_gradient`.
+    """
+    recipe = z.recipe
+    if not recipe.projections or _axes(z, axis) != [z.ndim - 1]:
+        return None
+    step = Step(fn, (recipe.node,), recipe.row_shape, {"axis": -1, "keepdims": True} | options)
     recipe = replace(recipe, shape=(*z.shape[:-1], 1)).then(step, real.dtype)
-    return reduced.from_recipe(recipe, real, is_loss)
+    return reduced.from_recipe(recipe, real, expects_gradient)
 
 
-def _sum_of_everything(z: Logits, is_loss: bool) -> mx.array:
+def _sum_of_everything(z: Logits, expects_gradient: bool) -> mx.array:
     """As a total, it can precompute the gradient of a trained head too."""
     dtype = z.dtype
     sum_dtype = accumulator(dtype) if is_float(z) else mx.int32
@@ -227,8 +238,10 @@ def _sum_of_everything(z: Logits, is_loss: bool) -> mx.array:
         return {"value": logits[0].astype(dtype).astype(sum_dtype).sum(-1)}
 
     fn = RowFunction(forward, has_value=is_float(z), needs_float32_sum=["value"])
-    recipe = z.recipe.unfused()
-    return map_rows(fn, [recipe if is_loss else recipe.as_metric()], {}, total=True)["value"]
+    recipe = z.recipe.with_scale_and_cap_applied()
+    return map_rows(fn, [recipe if expects_gradient else recipe.as_metric()], {}, total=True)[
+        "value"
+    ]
 
 
 def _softmax(
@@ -260,6 +273,7 @@ def _topk(op: Op, real: mx.array, z: Logits, k: int, axis: int | None = -1) -> m
 def _step_along_classes(z: Logits, axis: Any, real: mx.array, fn: Op, *args: Any) -> Recipe | None:
     """Return the recipe with the step `fn(chunk, *args)`, if `axis` is that of the classes.
 
+    The step has to give the shape of `real`, so it cannot drop the last axis.
     A chunk has other axes than `z`, so `fn` has to work on the last one, whatever `axis` says.
     """
     recipe = z.recipe
@@ -333,7 +347,7 @@ def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[st
     options = {key: x for key, x in options.items() if key != "stream" or x is not None}
     not_yet_given = list(_ELEMENTWISE_KEYWORDS.get(name, {}).items())[len(args) - 1 :]
     args += tuple(options.pop(key, default) for key, default in not_yet_given)
-    if not options.keys() <= _KEYWORDS:
+    if "stream" in options or not all(_takes_keyword(rule, key) for key in options):
         return None
 
     may_be_logits = args if rule is _elementwise else args[:1]
@@ -345,17 +359,27 @@ def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[st
     if not is_of_logits:
         return _follow_reduced(name, op, real, args, options)
     if any(map(has_head, args)):
-        has_known_dtype = is_float(real) or real.dtype == mx.bool_ or rule is _reduce
+        has_known_dtype = is_float(real) or real.dtype == mx.bool_ or is_along_classes(name)
         can_follow = real.size > 0 and has_known_dtype
     else:
         can_follow = is_float(real)
     return rule(op, real, *args, **options) if can_follow else None
 
 
+@functools.cache
+def _takes_keyword(rule: Op, keyword: str) -> bool:
+    parameters = inspect.signature(rule).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return takes_any or keyword in parameters
+
+
 def _follow_reduced(
     name: str, op: Op, real: mx.array, args: tuple[Any, ...], options: dict[str, Any]
 ) -> mx.array | None:
-    """Choose the rule for an op whose arguments have been reduced already."""
+    """Follow the few kinds of op that can bring reads together, on arrays that are `Reduced`.
+
+    Any other op on such an array is simply MLX's own, which costs nothing more.
+    """
     rule = RULES[name]
     if not real.size or not (is_float(real) or name in _DISCONTINUOUS):
         return None

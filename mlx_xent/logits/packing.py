@@ -104,7 +104,7 @@ class _HeadDescription:
     array_names: tuple[str, ...]
     quantization: dict[str, Any] | None
     trainable: list[str]
-    is_training: bool
+    expects_gradient: bool
     stored_chunk_size: ChunkSize | None
     layer: nn.Module | None = field(repr=False)
     observer: Observer | None = field(repr=False)
@@ -137,7 +137,7 @@ class _Packer:
         if isinstance(x, Recipe):
             return Recipe, *(getattr(x, each.name) for each in fields(Recipe))
         if isinstance(x, Step):
-            return _make_step, x.fn, x.row_shape, *x.args
+            return _make_step, x.fn, x.row_shape, dict(x.options), *x.args
         if isinstance(x, Operand):
             return Operand, x.array, x.row_shape, x.dtype
         assert isinstance(x, Projection)
@@ -147,7 +147,7 @@ class _Packer:
             array_names=tuple(head.arrays),
             quantization=head.quantization,
             trainable=sorted(head.trainable),
-            is_training=call.is_training,
+            expects_gradient=call.expects_gradient,
             stored_chunk_size=call.storage.chunk_size,
             layer=call.layer if isinstance(call.layer, nn.Module) else None,
             observer=call.observer,
@@ -172,8 +172,8 @@ def _follow_instructions(instructions: list[Instruction], arrays: list[mx.array]
     return results
 
 
-def _make_step(fn: Callable[..., mx.array], row_shape: Any, *args: Any) -> Step:
-    return Step(fn, args, row_shape)
+def _make_step(fn: Callable[..., mx.array], row_shape: Any, options: Any, *args: Any) -> Step:
+    return Step(fn, args, row_shape, options)
 
 
 def _make_projection(described: _HeadDescription, anchor: Any, *arrays: mx.array) -> Projection:
@@ -181,12 +181,12 @@ def _make_projection(described: _HeadDescription, anchor: Any, *arrays: mx.array
     head = Head(named, described.quantization, described.trainable)
     hidden = named["x"]
     layer = named["weight"] if described.layer is None else described.layer
-    is_training, observer = described.is_training, described.observer
+    expects_gradient, observer = described.expects_gradient, described.observer
     if described.defer_gradient is None:
-        call = HeadCall.create(head, hidden, layer, is_training, observer)
+        call = HeadCall.create(head, hidden, layer, expects_gradient, observer)
     else:
         call = HeadCall(
-            head, hidden, layer, is_training, observer, anchor, described.defer_gradient
+            head, hidden, layer, expects_gradient, observer, anchor, described.defer_gradient
         )
     call.storage.chunk_size = described.stored_chunk_size
     return Projection(call, len(hidden))

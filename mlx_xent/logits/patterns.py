@@ -58,7 +58,9 @@ def match_log_probability(recipe: Recipe) -> LogProbability | None:
         if mask is not None:
             mask = mask.astype(mx.bool_).reshape(leading)
         logits = replace(recipe, node=y, shape=(*leading, row_shape[-1]), dtype=mx.float32)
-        return LogProbability(is_negated, logits.unfused(), indices.array.reshape(leading), mask)
+        return LogProbability(
+            is_negated, logits.with_scale_and_cap_applied(), indices.array.reshape(leading), mask
+        )
     return None
 
 

@@ -59,8 +59,8 @@ class Recipe:
     a row has several vectors of classes. The recipe of stored logits is a single `Operand`.
 
     Attributes:
-        base: An earlier node, from which the fused kernels can start. But for rounding, `node` is
-            `softcap * tanh(scale * base / softcap)`, and the kernels do that part themselves.
+        base: An earlier node, from which the fused kernels can start. Apart from rounding, `node`
+            is `softcap * tanh(scale * base / softcap)`, and the kernels do that part themselves.
         dtypes: The float dtypes of all its steps and operands.
         forgotten: The attributes of `Logits` that it no longer knows, because it is stored.
     """
@@ -93,12 +93,6 @@ class Recipe:
     def projections(self) -> list[Projection]:
         """Its heads' outputs. Stored logits have none."""
         return [leaf for leaf in leaves(self.node) if isinstance(leaf, Projection)]
-
-    @property
-    def stored_base(self) -> mx.array:
-        """Stored logits, before their scale and cap."""
-        assert isinstance(self.base, Operand)
-        return self.base.array
 
     @property
     def has_full_precision(self) -> bool:
@@ -177,10 +171,10 @@ class Recipe:
 
     def then(self, step: Step, dtype: mx.Dtype) -> "Recipe":
         """Return it with one more step, which the kernels cannot take over."""
-        return replace(self, node=step, dtype=dtype).with_dtypes(dtype).unfused()
+        return replace(self, node=step, dtype=dtype).with_dtypes(dtype).with_scale_and_cap_applied()
 
-    def unfused(self) -> "Recipe":
-        """Return it with `node` as its base, for a row function that applies no scale or cap."""
+    def with_scale_and_cap_applied(self) -> "Recipe":
+        """Return it with `node` as its base, so that a row function gets finished logits."""
         return replace(self, base=self.node, base_dtype=self.dtype, scale=1.0, softcap=None)
 
     def cast(self, dtype: mx.Dtype) -> "Recipe":
@@ -193,7 +187,7 @@ class Recipe:
         # The kernels widen the base anyway, so they can skip a cast that rounds nothing.
         is_exact = mx.result_type(self.base_dtype, dtype) == dtype
         can_skip = is_exact and accumulator(dtype) == accumulator(self.base_dtype)
-        return after if can_skip else after.unfused()
+        return after if can_skip else after.with_scale_and_cap_applied()
 
     def scaled(self, step: Step, factor: float) -> "Recipe":
         """Return it with a step that multiplies by a positive number."""
@@ -205,7 +199,7 @@ class Recipe:
 
     def tanh(self, step: Step) -> "Recipe":
         """Return it with a step that takes the tanh, which is a cap of 1. Kernels take one cap."""
-        before = self if self.softcap is None else self.unfused()
+        before = self if self.softcap is None else self.with_scale_and_cap_applied()
         return replace(before, node=step, softcap=1.0)
 
     def with_scale_and_cap(self, scale: float, softcap: float | None) -> "Recipe":
@@ -223,7 +217,7 @@ class Recipe:
         return replace(self, settings=self.settings._replace(**settings))
 
     def as_metric(self) -> "Recipe":
-        """Return it for a read that is seldom differentiated, and precomputes only if told to."""
+        """Return it for a read that expects no gradient, so that none is precomputed by default."""
         return self.with_settings(precompute=self.settings.precompute or "none")
 
     def with_leaves(self, change: Callable[[Any], Leaf], shape: Shape, n_rows: int) -> "Recipe":
@@ -232,7 +226,7 @@ class Recipe:
         copies: dict[Node, Any] = {leaf: change(leaf) for leaf in old_leaves}
 
         def copy_step(step: Step, args: list[Any]) -> Step:
-            return Step(step.fn, tuple(args), step.row_shape)
+            return Step(step.fn, tuple(args), step.row_shape, step.options)
 
         node = replay(self.node, copies, copy_step)
         base = replay(self.base, copies, copy_step)
@@ -241,7 +235,7 @@ class Recipe:
     # Its values.
 
     def whole_array(self, *, calls_the_head: bool = False) -> mx.array:
-        """Return all the logits at once, from each head's stored output or a new call of it."""
+        """Return all the logits at once, from each head's whole output or a new call of it."""
         values: dict[Node, mx.array] = {}
         for leaf in leaves(self.node):
             if isinstance(leaf, Operand):
@@ -251,9 +245,15 @@ class Recipe:
                 values[leaf] = self.replicated(leaf).head().logits()
             else:
                 assert isinstance(leaf, Projection)
-                values[leaf] = leaf.stored_output()
+                values[leaf] = leaf.whole_output()
         logits = compute(self.node, values)
         return logits.reshape(self.shape) if self.projections else logits
+
+    def whole_base(self) -> mx.array:
+        """Return all the logits at once, before their scale and cap."""
+        if isinstance(self.base, Operand):
+            return self.base.array
+        return replace(self, node=self.base).whole_array()
 
     def replicated(self, projection: Projection) -> Projection:
         """With a group, every rank has these hidden states, and their gradient is summed."""

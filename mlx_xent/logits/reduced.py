@@ -43,7 +43,7 @@ class Provenance:
 
 
 class Reduced(ArraySubclass):
-    """An array like any other, but for the cost of what is made from it."""
+    """An array like any other, except for the cost of what is made from it."""
 
     _provenance: Callable[[], Provenance | None]
 
@@ -78,13 +78,20 @@ def provenance_of(x: Any) -> Provenance | None:
 
 
 def from_recipe(
-    recipe: Recipe, real: mx.array, is_loss: bool = False, valid_rows: mx.array | None = None
+    recipe: Recipe,
+    real: mx.array,
+    expects_gradient: bool = False,
+    valid_rows: mx.array | None = None,
 ) -> mx.array | None:
     """Return the values of `real` from a read of their recipe, or None if they must be stored.
 
-    Only what `is_loss`, or is a log-probability, precomputes its gradient without being told to.
+    The recipe is shaped `(*leading, K)`, even if K is 1 and `real` lacks that axis.
+
+    With `expects_gradient`, the forward pass precomputes the gradient. That saves a matmul if the
+    values are differentiated, and wastes one if they are only a metric. A log-probability always
+    expects one.
     """
-    recipe = recipe.unfused()
+    recipe = recipe.with_scale_and_cap_applied()
     if not is_float(real):
         return values_by_chunks(recipe).reshape(real.shape)
     match = patterns.match_log_probability(recipe)
@@ -97,7 +104,7 @@ def from_recipe(
         values = values_by_chunks(recipe, valid_rows)
     else:
         fn = RowFunction(_only_column, needs_float32_sum=["value"], writes_masked_rows=True)
-        logits = recipe if is_loss else recipe.as_metric()
+        logits = recipe if expects_gradient else recipe.as_metric()
         values = map_rows(fn, [logits], {}, valid_rows=valid_rows)["value"]
     return Reduced(values.reshape(real.shape), Provenance(recipe, valid_rows))
 
@@ -123,7 +130,7 @@ def from_loss(losses: mx.array, logits: Recipe, targets: mx.array) -> mx.array:
     score = Step(patterns.gather, (widened.node, indices), row_shape)
     recipe = replace(widened, shape=(*losses.shape, 1))
     recipe = recipe.then(Step(mx.array.__sub__, (lse, score)), widened.dtype)
-    return Reduced(losses, Provenance(recipe.cast(losses.dtype).unfused()))
+    return Reduced(losses, Provenance(recipe.cast(losses.dtype).with_scale_and_cap_applied()))
 
 
 # The rules for ops on `Reduced` arrays follow. As in ops.py, `real` is MLX's own result, and a rule
@@ -163,7 +170,7 @@ def elementwise(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> 
     valid_rows = functools.reduce(mx.logical_or, masks) if len(masks) == len(provenances) else None
     read_ids = {p.read_id for p in provenances}
     if len(read_ids) > 1:
-        return from_recipe(recipe, real, is_loss=True, valid_rows=valid_rows)
+        return from_recipe(recipe, real, expects_gradient=True, valid_rows=valid_rows)
     if not is_float(real):
         return None
     return Reduced(real, Provenance(recipe, valid_rows, read_ids.pop()))
@@ -186,7 +193,7 @@ def reduce(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) 
     if op.__name__ in ("max", "min"):  # A threshold, such as the least of the top k, is no loss.
         return Reduced(real, replace(provenance, recipe=per_row)) if is_of_rows_alone else None
     like = real if is_of_rows_alone else plain_array(x)[..., :1]
-    values = from_recipe(per_row, like, is_loss=True, valid_rows=provenance.valid_rows)
+    values = from_recipe(per_row, like, expects_gradient=True, valid_rows=provenance.valid_rows)
     return values if is_of_rows_alone else op(plain_array(values), axes).reshape(real.shape)
 
 
@@ -194,7 +201,7 @@ def cast_or_reshape(real: mx.array, x: Reduced) -> mx.array | None:
     """Follow an op that gives the same values, in their order, in another dtype or shape."""
     provenance = provenance_of(x)
     assert provenance is not None
-    recipe = provenance.recipe.cast(real.dtype).unfused()
+    recipe = provenance.recipe.cast(real.dtype).with_scale_and_cap_applied()
     if recipe.shape not in (real.shape, (*real.shape, 1)):
         if recipe.shape[-1] > 1 or real.size != x.size:
             return None

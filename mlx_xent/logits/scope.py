@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 
 class Scope(NamedTuple):
-    """hooks/transforms.py sets it for the time that a transformed function runs.
+    """hooks/transform_hooks.py sets it for the time that a transformed function runs.
 
     Attributes:
         is_plain: Whether logits have to be plain arrays. The loop has only a first derivative, so

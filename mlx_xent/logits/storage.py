@@ -53,18 +53,18 @@ def grant_lease(
     overwrite(owner, leased)
     if not recipe.is_narrow:  # A few classes come from a pass, and so store no head's output.
         for projection in recipe.projections:
-            projection.stored.leases.append(reference)
+            projection.output.leases.append(reference)
     return reference
 
 
 def is_stored(projection: Projection) -> bool:
     """Whether the program has taken the head's output for these rows as an array."""
-    stored = projection.stored
-    if not stored.is_taken and stored.array is not None:
-        leases = list(stored.leases)  # Checking them adds new ones.
-        stored.is_taken = is_evaluated(stored.array) or any(map(_is_held_elsewhere, leases))
-        stored.leases = [reference for reference in stored.leases if reference()]
-    return stored.is_taken
+    output = projection.output
+    if not output.is_taken and output.array is not None:
+        leases = list(output.leases)  # Checking them adds new ones.
+        output.is_taken = is_evaluated(output.array) or any(map(_is_held_elsewhere, leases))
+        output.leases = [reference for reference in output.leases if reference()]
+    return output.is_taken
 
 
 def agree_with_chunks(recipe: Recipe, n_logits: int = 1) -> None:
@@ -79,7 +79,7 @@ def agree_with_chunks(recipe: Recipe, n_logits: int = 1) -> None:
         owners = {id(owner): owner for projection in free for owner in _owners(projection)}
         call.storage.chunk_size = recipe.chunk_size(n_logits)
         for projection in free:
-            projection.stored.array = None
+            projection.output.array = None
         for owner in owners.values():
             owner._rebuild()
 
@@ -108,4 +108,4 @@ def _owner(reference: "weakref.ref[Lease]") -> Owner | None:
 
 
 def _owners(projection: Projection) -> list[Owner]:
-    return [owner for owner in map(_owner, projection.stored.leases) if owner is not None]
+    return [owner for owner in map(_owner, projection.output.leases) if owner is not None]

@@ -36,7 +36,7 @@ def chunked_forward_backward(
     Args:
         cotangents: Those of some outputs of `fn`, each (N, ...).
         after: Nothing for a read's first pass. A later pass starts after these results of the
-            last one. It returns no outputs, but for a user's function, which has to be checked.
+            last one. It returns no outputs, except for a user's function, which has to be checked.
     """
     chunks = chunk_slices(inputs.n_rows, inputs.chunk_size.rows)
     chunk_rows = chunks[0].stop

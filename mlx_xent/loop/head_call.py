@@ -25,7 +25,7 @@ from ..compat.autodiff import (
     NamedArrays,
     float_names,
     not_differentiable,
-    raising_rule,
+    refusal,
     stop_gradients,
 )
 from ..compat.custom_op import custom_op
@@ -33,7 +33,7 @@ from ..heads.head import Head
 from ..steps import Node
 from .backward import PendingGradient, SelectRows
 from .joint_backward import joint_gradients, reads_to_join
-from .stored import Storage, StoredOutput, whole_output
+from .whole_output import Storage, WholeOutput, build_whole_output
 
 FIRST_ORDER_ONLY = (
     "Logits and linear_cross_entropy support first derivatives only. For jvp, vmap or second "
@@ -60,7 +60,7 @@ class HeadCall:
     head: Head
     hidden: mx.array  # as the user gave it
     layer: Any  # the module or the weight that the user gave
-    is_training: bool
+    expects_gradient: bool  # a guess, which decides whether its reads precompute one
     observer: Observer | None
     anchor: mx.array
     defer_gradient: DeferGradient
@@ -71,16 +71,16 @@ class HeadCall:
         head: Head,
         hidden: mx.array,
         layer: Any,
-        is_training: bool,
+        expects_gradient: bool,
         observer: Observer | None = None,
     ) -> "HeadCall":
         queue = _GradientQueue()
         arrays = {name: head.arrays[name] for name in float_names(head.arrays)}
         outputs = {"anchor": constant((0,), mx.float32)}
-        refuse = raising_rule(FIRST_ORDER_ONLY)
+        refuse = refusal(FIRST_ORDER_ONLY)
         vjp = functools.partial(queue.resolve, head)
         anchor = custom_op(lambda _: (outputs, ()), refuse, arrays, vjp, tapped=arrays)["anchor"]
-        return HeadCall(head, hidden, layer, is_training, observer, anchor, queue.defer)
+        return HeadCall(head, hidden, layer, expects_gradient, observer, anchor, queue.defer)
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ class Projection(Node):
     n_rows: int
     selections: tuple[SelectRows, ...] = ()
     has_repeats: bool = False  # whether it may have one of the call's rows twice
-    stored: StoredOutput = field(default_factory=StoredOutput)
+    output: WholeOutput = field(default_factory=WholeOutput)
     _by_key: MutableMapping[Any, "Projection"] = field(default_factory=weakref.WeakValueDictionary)
 
     def select(
@@ -188,17 +188,17 @@ class Projection(Node):
 
         return defer
 
-    def stored_output(self) -> mx.array:
+    def whole_output(self) -> mx.array:
         """Return the output (N, V) as one array, which is the same for all who ask."""
-        if self.stored.array is None:
+        if self.output.array is None:
             chunk_size = self.call.storage.chunk_size
             head = self.head(None if chunk_size is None else chunk_size.bytes)
-            self.set_stored_output(whole_output(head, chunk_size))
-        assert self.stored.array is not None
-        return self.stored.array.reshape(self.n_rows, self.call.head.classes)
+            self.set_whole_output(build_whole_output(head, chunk_size))
+        assert self.output.array is not None
+        return self.output.array.reshape(self.n_rows, self.call.head.classes)
 
-    def set_stored_output(self, logits: mx.array) -> None:
-        self.stored.array = logits
+    def set_whole_output(self, logits: mx.array) -> None:
+        self.output.array = logits
         self.call.storage.projections.append(weakref.ref(self))
 
 

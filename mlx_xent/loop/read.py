@@ -12,7 +12,7 @@ from ..compat.autodiff import (
     float_names,
     not_differentiable,
     prefixed,
-    raising_rule,
+    refusal,
     stop_gradients,
     unprefixed,
 )
@@ -87,7 +87,7 @@ class Read:
             return unprefixed("output", arrays), ()
 
         arrays = tapped | prefixed("output", outputs)
-        return custom_op(identity, raising_rule(FIRST_ORDER_ONLY), arrays, vjp, tapped)
+        return custom_op(identity, refusal(FIRST_ORDER_ONLY), arrays, vjp, tapped)
 
 
 @dataclass

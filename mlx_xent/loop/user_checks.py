@@ -110,7 +110,7 @@ def _trial_gradients(fn: RowFunction, inputs: PassInputs, cotangents: NamedArray
 
 
 def _is_close(x: mx.array, reference: mx.array) -> mx.array:
-    """Whether they are equal but for rounding, which `mx.compile` may do differently each time."""
+    """Whether they are equal up to rounding, which `mx.compile` may do differently each time."""
     if not is_float(reference):  # Rounding may turn a rare tie.
         return (x != reference).sum() <= reference.size // 100
     tolerance = max(1e-4, 4 * mx.finfo(reference.dtype).eps)

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..backends.composed import Composed
 from ..backends.interface import Backend
-from ..compat.autodiff import NamedArrays, prefixed, raising_rule, unprefixed
+from ..compat.autodiff import NamedArrays, prefixed, refusal, unprefixed
 from ..compat.custom_op import custom_op
 
 # (back end, inputs) -> (outputs, the arrays to save for the gradient)
@@ -26,7 +26,7 @@ GradientFunction = Callable[
 # `backend is TRANSFORM_BACKEND` tells a function that MLX is about to transform its result.
 TRANSFORM_BACKEND = Composed()
 
-_reject_transform_of_shard = raising_rule(
+_reject_transform_of_shard = refusal(
     "With a group, the loss supports first derivatives only, and no vmap."
 )
 

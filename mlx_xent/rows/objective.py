@@ -56,7 +56,7 @@ class Objective:
         The objective keeps its own handles, so later assignments to the arrays do not reach it.
         """
         targets, weights, class_weights = map(plain_array, (targets, weights, class_weights))
-        row_shape = logits_shape[:axis] + logits_shape[axis + 1 :]
+        leading_shape = logits_shape[:axis] + logits_shape[axis + 1 :]
         loss_dtype = accumulator(logits_dtype)
 
         arguments.array("targets", targets)
@@ -65,21 +65,23 @@ class Objective:
                 targets = targets.astype(logits_dtype)
             arrays = {"probabilities": targets}
         else:
-            arguments.array("targets", targets, row_shape, f"or {logits_shape} for probabilities")
+            arguments.array(
+                "targets", targets, leading_shape, f"or {logits_shape} for probabilities"
+            )
             if not mx.issubdtype(targets.dtype, mx.integer):
                 arguments.reject("targets", f"has dtype {targets.dtype}", "integer class indices")
             options = _without_unreachable_ignore_index(options, targets.dtype)
             arrays = {"targets": mx.stop_gradient(targets)}
 
         if weights is not None:
-            arguments.array("weights", weights, row_shape, "one for each row")
+            arguments.array("weights", weights, leading_shape, "one for each row")
             arrays["weights"] = weights.astype(loss_dtype)
         if class_weights is not None:
             # With a group the number of classes is not known yet, so `find_shard` checks the size.
             length = classes if isinstance(classes, int) else getattr(class_weights, "size", 0)
             arguments.array("class_weights", class_weights, (length,), "one per class")
             arrays["class_weights"] = class_weights.astype(loss_dtype)
-        return Objective(options, arrays, row_shape, axis, classes, loss_dtype)
+        return Objective(options, arrays, leading_shape, axis, classes, loss_dtype)
 
     @property
     def has_spread(self) -> bool:

@@ -46,15 +46,15 @@ def chunked_spread_vjp(
     rows: Rows, whole_statistics: Statistics | None, cotangent: mx.array, wanted: Collection[str]
 ) -> NamedArrays:
     """Return what `spread_vjp` does, in less memory. It cannot be differentiated again."""
-    row_shape = rows.labels.shape
+    leading_shape = rows.labels.shape
     n_chunks = min(rows.logits.nbytes // _MIN_CHUNK_BYTES, _MAX_CHUNKS)
-    is_single_row = not row_shape
+    is_single_row = not leading_shape
     if n_chunks < 2 or is_single_row:
         return spread_vjp(rows, whole_statistics, cotangent, wanted, is_inner=True)
 
     # The chunks are slices of the longest of the axes that number the rows.
-    length = max(row_shape)
-    axis = row_shape.index(length)
+    length = max(leading_shape)
+    axis = leading_shape.index(length)
     logits_axis = axis if axis < rows.axis else axis + 1
     chunk_length = ceildiv(length, n_chunks)
 

@@ -13,8 +13,8 @@ from .chunking import ChunkSize, chunk_slices, cut_into_chunks
 
 
 @dataclass(eq=False)
-class StoredOutput:
-    """The one array from which all `Logits` of the same rows of a head are made."""
+class WholeOutput:
+    """The one lazy array from which all `Logits` of the same rows of a head are made."""
 
     array: mx.array | None = None  # (..., V), and not evaluated unless it is needed
     is_taken: bool = False  # whether an unknown op has it, or it has been evaluated
@@ -30,7 +30,7 @@ class Storage:
     projections: list[Any] = field(default_factory=list)  # weak references
 
 
-def whole_output(head: Head, chunk_size: ChunkSize | None) -> mx.array:
+def build_whole_output(head: Head, chunk_size: ChunkSize | None) -> mx.array:
     """Return the logits (N, V) from one matmul, or bit for bit as a pass by these chunks has them.
 
     Either way their gradient is that of one matmul.
