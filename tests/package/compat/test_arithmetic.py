@@ -1,8 +1,8 @@
-import os
-import subprocess
-import sys
+"""Tests that an error on the way from MLX to NumPy is raised, and does not abort the process."""
 
-from tests.wheels import ROOT
+import os
+
+from ..support.process import run_python
 
 UNBUILDABLE = """
 import mlx.core as mx
@@ -17,8 +17,6 @@ except RuntimeError as error:
 
 
 def test_to_numpy_raises_when_a_kernel_cannot_be_built():
-    no_folder = os.environ | {"TMPDIR": __file__}
-    command = [sys.executable, "-c", UNBUILDABLE]
-    assert "temp_directory_path" in subprocess.check_output(
-        command, cwd=ROOT, env=no_folder, text=True
-    )
+    done = run_python(UNBUILDABLE, env=os.environ | {"TMPDIR": __file__})  # It is not a folder.
+    assert done.returncode == 0, done.stderr
+    assert "temp_directory_path" in done.stdout

@@ -1,4 +1,4 @@
-"""What the package leans on in the Python object around an array. These fail if MLX changes it."""
+"""Tests what the package relies on in the Python object around an array, which MLX may change."""
 
 import copy
 import pickle
@@ -31,7 +31,7 @@ def test_overwriting_an_array_adds_no_op(shape):
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_subclass_is_saved_as_a_plain_array(clone):
+def test_an_array_subclass_is_saved_as_a_plain_array(clone):
     saved = clone(arrays.ArraySubclass(mx.arange(3)))
     assert type(saved) is mx.array and saved.tolist() == [0, 1, 2]
 

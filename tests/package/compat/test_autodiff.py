@@ -1,10 +1,11 @@
-"""What the package leans on in MLX's autodiff. These fail if that changes."""
+"""Tests what the package relies on in MLX's autodiff. These tests fail if MLX changes it."""
 
 import mlx.core as mx
 import pytest
 
-from mlx_xent.compat.autodiff import named_vjp
-from mlx_xent.compat.custom_op import custom_op
+from mlx_xent import linear_cross_entropy
+from mlx_xent.compat.autodiff import named_vjp, with_vjp
+from mlx_xent.compat.custom_op import _Taps, custom_op
 
 
 @pytest.mark.parametrize(("argnums", "wanted"), [(0, {"a"}), (1, {"b"}), ((0, 1), {"a", "b"})])
@@ -39,3 +40,18 @@ def test_an_inner_vjp_leaves_the_outer_derivative_whole(is_inner, gradient):
         return scale + 0
 
     assert mx.grad(outer)(mx.array(1.0)).item() == gradient
+
+
+def test_a_tap_that_runs_after_the_rule_raises(monkeypatch):
+    """MLX goes backwards through an op's inputs. Swapping them imitates another order."""
+
+    def on_output(taps, name, y, side_paths):
+        def tap(_, cotangent, __):
+            taps.used.add(name)
+            return [*map(mx.zeros_like, side_paths), cotangent]
+
+        return with_vjp(lambda *xs: xs[-1], tap)(*side_paths, y)
+
+    monkeypatch.setattr(_Taps, "on_output", on_output)
+    with pytest.raises(RuntimeError, match="order of vjps"):
+        mx.grad(lambda h: linear_cross_entropy(h, mx.ones((9, 4)), mx.array(0)))(mx.ones(4))

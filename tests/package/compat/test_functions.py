@@ -1,4 +1,4 @@
-"""What the package can see inside a function. These fail if MLX or Python changes that."""
+"""Tests what the package can see inside a function, which MLX or Python may change."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""The probes of whether an array is evaluated or traced. These fail if MLX changes."""
+"""Tests the probes of whether an array is evaluated or traced. They fail if MLX changes."""
 
 import mlx.core as mx
 import pytest

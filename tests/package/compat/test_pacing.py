@@ -1,6 +1,7 @@
-"""Pacing on a GPU's queue. test_memory.py measures the bound that it gives on this machine.
+"""Tests pacing by counting the tasks on a GPU's queue.
 
 Without a GPU, MLX is made to look like a Mac's, whose kernels run in the simulator.
+loop/test_memory.py measures the bound that pacing gives on the device at hand.
 """
 
 import math
@@ -100,7 +101,7 @@ def test_the_host_waits_between_the_chunks_of_a_small_head(queue, kind):
 
 
 @pytest.mark.parametrize("n_outputs", [1, 24, 25, 70])
-def test_the_tasks_cannot_finish_before_the_chunk(queue, n_outputs):
+def test_the_empty_tasks_cannot_finish_before_their_chunk(queue, n_outputs):
     """On Metal a kernel waits only for what it binds. The simulator refuses over 31 buffers."""
     logits = Logits(mx.ones((8, 64)), small_head().eval(), max_logit_bytes=SMALL["max_logit_bytes"])
     outputs = map_logits(lambda z: [z[:, :k] for k in range(n_outputs + 1)], logits)
@@ -110,7 +111,7 @@ def test_the_tasks_cannot_finish_before_the_chunk(queue, n_outputs):
     assert not any((4, 0) in bound for bound in queue.tasks(1))  # Metal has no buffer for it
 
 
-def test_a_weight_that_is_read_in_slices_ends_no_task(queue):
+def test_a_weight_that_is_bound_in_slices_is_not_the_ballast(queue):
     """Metal counts a buffer at the size of its first binding."""
     head = nn.Linear(64, 270_000, bias=False).to_quantized()
     head.unfreeze(keys=["scales"])
@@ -123,14 +124,14 @@ def test_a_weight_that_is_read_in_slices_ends_no_task(queue):
 
 @pytest.mark.skipif(not hasattr(mx, "config"), reason="this MLX reads only the environment")
 @pytest.mark.parametrize("how", ["mx.config", "the environment, at the device's start"])
-def test_a_raised_limit(queue, monkeypatch, how):
+def test_pacing_follows_a_raised_commit_limit(queue, monkeypatch, how):
     monkeypatch.setenv(LIMIT, "1" if how == "mx.config" else "5")
     with mx.config.scoped_update(**{LIMIT: 5 if how == "mx.config" else 1}):
         three_chunks(small_head())
     assert len(queue.tasks(5)) > 2 * UNFINISHED
 
 
-def test_a_limit_out_of_reach_is_reported(queue, monkeypatch):
+def test_a_commit_limit_out_of_reach_is_reported(queue, monkeypatch):
     monkeypatch.setenv(LIMIT, "1001")
     with pytest.warns(RuntimeWarning, match=f"{LIMIT} is 1001, so mlx_xent cannot bound"):
         three_chunks(small_head())
@@ -138,7 +139,7 @@ def test_a_limit_out_of_reach_is_reported(queue, monkeypatch):
 
 
 @pytest.mark.parametrize("elements", [17 << 20, 49 << 20, 52 << 20])
-def test_any_head_passes_the_default_limit(queue, monkeypatch, elements):
+def test_a_head_of_any_size_is_paced_at_the_default_commit_limit(queue, monkeypatch, elements):
     """Packed, the heads of Mistral 7B and Llama 3.2 3B are under Metal's."""
     monkeypatch.delenv(LIMIT)
     weight = mx.zeros((4096, elements // 4096), mx.bfloat16)
@@ -193,7 +194,7 @@ def test_the_device_keeps_work_while_the_host_waits(queue):
     assert longest_wait(queue) == UNFINISHED - 1
 
 
-def test_the_device_keeps_work_with_a_trained_head(queue):
+def test_the_device_keeps_work_while_the_host_waits_for_a_trained_head(queue):
     """Its two last matmuls are a task, although the chunk alone is too small for one."""
     hidden, weight, targets = mx.ones((2, 3)), mx.ones((1 << 20, 3)), mx.arange(2)
     options = {"reduction": "sum", "max_logit_bytes": 1, "precompute": "all"}

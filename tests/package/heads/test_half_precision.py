@@ -1,14 +1,16 @@
-"""A head's gradients in half precision, against float64 and beside unfused MLX."""
+"""Tests a head's gradients in half precision, against float64 and beside unfused MLX."""
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
 import torch
+from mlx.utils import tree_flatten
 
 from mlx_xent import Logits, linear_cross_entropy, map_logits
 
 from ..support.compare import assert_near, to_numpy
+from ..support.module_heads import SIZE, make_base, torch_logits, wrap
 from ..support.reference import to_torch, torch_loss
 
 
@@ -114,7 +116,7 @@ def test_a_loss_scale_rescues_small_probabilities_in_float16(tuned, reduction, p
         {"class_weights": mx.full(20, 500.0), "label_smoothing": 0.5},
     ],
 )
-def test_using_the_range_of_float16_does_not_overflow_it(tuned, options):
+def test_large_options_do_not_overflow_a_scaled_float16_gradient(tuned, options):
     hidden, weight = normal(16, 4) / 64, normal(20, 4, std=200, seed=1)
     hidden, weight, targets = hidden.astype(mx.float16), weight.astype(mx.float16), mx.arange(16)
 
@@ -129,7 +131,7 @@ def test_using_the_range_of_float16_does_not_overflow_it(tuned, options):
 
 
 def test_a_users_function_gets_its_true_cotangent_in_float16(tuned):
-    """Its slope is unknown. With a cotangent of 1, this one's gradient would overflow."""
+    """Nothing bounds such a function's gradient. With a cotangent of 1, this one's overflows."""
     hidden, weight = normal(8, 4).astype(mx.float16), normal(20, 4, seed=1).astype(mx.float16)
 
     def loss(hidden):
@@ -138,3 +140,23 @@ def test_a_users_function_gets_its_true_cotangent_in_float16(tuned):
 
     want = torch.ones(8, 20, dtype=torch.float64) @ to_torch(weight)
     assert_near(mx.grad(loss)(hidden), want, 2**-9)
+
+
+@pytest.mark.parametrize("wrapper", ["LoRA", "DoRA"])
+def test_float16_adapter_gradients_do_not_overflow(tuned, wrapper):
+    """Summed over the rows, these gradients pass 65504. Their means do not."""
+    base = make_base("linear", None)
+    base.set_dtype(mx.float16)
+    head = wrap(base, wrapper)
+    head.lora_b /= 64
+    x = mx.broadcast_to(40 * mx.random.normal((SIZE,)), (8192, SIZE)).astype(mx.float16)
+    zeros = mx.zeros(8192, mx.int32)
+    grads = nn.value_and_grad(
+        head, lambda: linear_cross_entropy(x, head, zeros, reduction="mean")
+    )()[1]
+
+    exact = {k: to_torch(v, grad=True) for k, v in tree_flatten(head.trainable_parameters())}
+    torch_loss(torch_logits(head, to_torch(x[:1]), exact), to_torch(zeros[:1])).sum().backward()
+    assert exact["lora_b"].grad.abs().max() * 8192 / head.scale > 65504
+    for name, grad in tree_flatten(grads):
+        assert_near(grad, exact[name].grad, 2**-6)

@@ -1,21 +1,20 @@
-"""Modules as heads, against PyTorch in float64 on their dequantized weights."""
+"""Tests each kind of layer as a head, against PyTorch in float64 on its dequantized weights."""
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from mlx.utils import tree_flatten
 
 from mlx_xent import linear_cross_entropy
 
 from ..support.compare import assert_near
-from ..support.module_heads import CLASSES, ROWS, SIZE, compare, make_base, torch_logits, wrap
+from ..support.module_heads import CLASSES, ROWS, SIZE, compare, make_base, wrap
 from ..support.reference import problem, to_torch, torch_loss
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("mode", [None, "affine", "mxfp4", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize("kind", ["linear", "embedding"])
-def test_layers(tuned, kind, mode, reduction):
+def test_a_dense_or_quantized_layer_as_head_matches_float64(tuned, kind, mode, reduction):
     compare(make_base(kind, mode), reduction)
 
 
@@ -32,18 +31,18 @@ WRAPPED = [
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize(("wrapper", "kind", "mode"), WRAPPED)
-def test_wrappers(tuned, wrapper, kind, mode, reduction):
+def test_a_lora_or_dora_head_matches_float64(tuned, wrapper, kind, mode, reduction):
     compare(wrap(make_base(kind, mode), wrapper), reduction)
 
 
 @pytest.mark.parametrize("wrapper", ["LoRA", "DoRA"])
-def test_a_wrapper_of_a_trainable_layer(tuned, wrapper):
+def test_an_adapter_on_a_trainable_layer_matches_float64(tuned, wrapper):
     compare(wrap(make_base("linear", None), wrapper).unfreeze(), "mean")
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("wrapper", ["LoRA", "DoRA"])
-def test_dropout_is_the_same_in_forward_and_backward(tuned, wrapper, reduction):
+def test_an_adapters_dropout_is_the_same_in_forward_and_backward(tuned, wrapper, reduction):
     head = wrap(make_base("linear", None), wrapper, dropout=0.5)
     mx.random.seed(7)
     mask = head.dropout(mx.ones((ROWS, SIZE)))
@@ -51,7 +50,7 @@ def test_dropout_is_the_same_in_forward_and_backward(tuned, wrapper, reduction):
     compare(head, reduction, mask)
 
 
-def test_a_quantized_head_in_bfloat16(tuned):
+def test_a_quantized_head_in_bfloat16_is_close_to_float64(tuned):
     weight = (mx.random.normal((256, 128), key=mx.random.key(0)) / 8).astype(mx.bfloat16)
     head = nn.QuantizedLinear(128, 256, bias=False)
     head.weight, head.scales, head.biases = mx.quantize(weight)
@@ -71,27 +70,7 @@ def test_a_quantized_head_in_bfloat16(tuned):
     assert_near(grad, exact.grad, 2**-5)
 
 
-@pytest.mark.parametrize("wrapper", ["LoRA", "DoRA"])
-def test_float16_adapter_gradients_do_not_overflow(tuned, wrapper):
-    """Summed over the rows these pass 65504. Their means do not."""
-    base = make_base("linear", None)
-    base.set_dtype(mx.float16)
-    head = wrap(base, wrapper)
-    head.lora_b /= 64
-    x = mx.broadcast_to(40 * mx.random.normal((SIZE,)), (8192, SIZE)).astype(mx.float16)
-    zeros = mx.zeros(8192, mx.int32)
-    grads = nn.value_and_grad(
-        head, lambda: linear_cross_entropy(x, head, zeros, reduction="mean")
-    )()[1]
-
-    exact = {k: to_torch(v, grad=True) for k, v in tree_flatten(head.trainable_parameters())}
-    torch_loss(torch_logits(head, to_torch(x[:1]), exact), to_torch(zeros[:1])).sum().backward()
-    assert exact["lora_b"].grad.abs().max() * 8192 / head.scale > 65504
-    for name, grad in tree_flatten(grads):
-        assert_near(grad, exact[name].grad, 2**-6)
-
-
-def test_trainable_quantization_scales(tuned):
+def test_trainable_quantization_scales_get_their_gradients(tuned):
     head = make_base("linear", "affine")
     head.unfreeze(keys=["scales", "biases"])
     x, targets = mx.random.normal((ROWS, SIZE)), problem((ROWS, CLASSES))[1]

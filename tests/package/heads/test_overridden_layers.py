@@ -1,4 +1,4 @@
-"""A layer is taken apart only if its entries are the arrays that its own call uses."""
+"""Tests that a layer is taken apart only if its entries are the arrays that its own call uses."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,7 +15,7 @@ pytestmark = [
 
 
 def noisy(name, x):
-    """Weight noise, so that one read too many would show in the random stream."""
+    """Adds weight noise, so that one access too many would show in the random stream."""
     is_changed = name in ("weight", "scales") and x is not None and x.dtype == mx.float32
     return x * mx.random.uniform(1, 2, x.shape) if is_changed else x
 
@@ -58,7 +58,7 @@ def adapter(kind, base=None, **members):
     return layer
 
 
-# By the name that a refusal gives.
+# Each key starts with the name that the error message has to give.
 HEADS = {
     "__getitem__": lambda: overriding(nn.Linear, __getitem__=by_item)(SIZE, VOCAB),
     "__getattr__": lambda: overriding(nn.Embedding, __getattr__=by_attribute)(VOCAB, SIZE),
@@ -84,7 +84,7 @@ class Model(nn.Module):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_under_enable_it_gives_stocks_loss_and_gradient(name):
+def test_an_overridden_layer_gives_stocks_loss_and_gradient_under_enable(name):
     def run():
         model = Model(name)
         loss = lambda: nn.losses.cross_entropy(model(INPUTS), TARGETS).mean()  # noqa: E731
@@ -95,7 +95,7 @@ def test_under_enable_it_gives_stocks_loss_and_gradient(name):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_lm_logits_gives_the_models_logits(name):
+def test_lm_logits_gives_the_logits_of_an_overridden_layer(name):
     model = Model(name)
     mx.random.seed(1)
     want = cross_entropy(model(INPUTS), TARGETS)
@@ -104,19 +104,19 @@ def test_lm_logits_gives_the_models_logits(name):
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_logits_refuses_it_and_names_the_cause(name):
+def test_logits_refuses_an_overridden_layer_and_names_the_cause(name):
     model = Model(name)
     with pytest.raises(ValueError, match=f"whose {name.split()[0]} was overridden"):
         Logits(model.embed(INPUTS), model.head)
 
 
-def test_a_subclass_that_overrides_something_else_is_a_head():
+def test_a_layer_that_overrides_only_what_its_call_does_not_use_is_a_head():
     head = overriding(nn.Linear, _extra_repr=lambda self: "", bias=False)(SIZE, VOCAB, bias=False)
     assert Logits(mx.ones((2, SIZE)), head).head is head
 
 
 @pytest.mark.parametrize(("kind", "entry"), [(nn.Embedding, "bias"), (nn.Linear, "scales")])
-def test_an_entry_that_the_layers_call_does_not_read_is_left_out(kind, entry):
+def test_an_entry_that_the_layers_call_does_not_use_is_left_out(kind, entry):
     layer = kind(VOCAB, SIZE) if kind is nn.Embedding else kind(SIZE, VOCAB)
     layer[entry], hidden = mx.random.normal((VOCAB,)), mx.random.normal((*TARGETS.shape, SIZE))
     want = cross_entropy(getattr(layer, "as_linear", layer)(hidden), TARGETS)

@@ -1,4 +1,4 @@
-"""A quantized head is dequantized first where that pays, within a bound on its memory."""
+"""Tests that a quantized head is dequantized first where that pays, accurately and cheaply."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -10,7 +10,7 @@ from mlx_xent.compat.pacing import platform
 from mlx_xent.heads import weight
 
 from ..support.compare import ROUNDING, assert_near, to_numpy
-from ..support.graphs import primitives
+from ..support.graphs import primitives, scalars
 from ..support.memory import extra_bytes
 from ..support.reference import to_torch, torch_loss
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("tuned")
 
 @pytest.fixture
 def least():
-    """The fewest rows that are dequantized for."""
+    """Gives the fewest rows for which a head is dequantized."""
     if platform() == "metal":
         pytest.skip("Metal keeps the quantized matmul")
     return weight.DENSE_ROWS[platform()]
@@ -55,7 +55,9 @@ def step(head, hidden, chunk_rows, **options):
         ("nvfp4", mx.bfloat16, 2**-7),
     ],
 )
-def test_against_float64(least, mode, dtype, tolerance, chunks_in_head, precompute):
+def test_a_dequantized_head_matches_float64(
+    least, mode, dtype, tolerance, chunks_in_head, precompute
+):
     rows = max(least, 32)
     head = make(chunks_in_head * rows, 328, dtype, mode)
     hidden = mx.random.normal((3 * rows, chunks_in_head * rows)).astype(dtype)
@@ -84,14 +86,14 @@ def test_metal_keeps_the_quantized_matmul(monkeypatch):
     assert primitives(found).count("QuantizedMatmul") == 2
 
 
-def test_a_teacher_is_dequantized_too(least):
+def test_a_divergence_dequantizes_both_student_and_teacher(least):
     hidden = mx.random.normal((least, 64)).astype(mx.bfloat16)
     student, teacher = (Logits(hidden, make(64, 128, mx.bfloat16)) for _ in range(2))
     assert "QuantizedMatmul" not in primitives(kl_div(student, teacher))
 
 
 @pytest.mark.parametrize("chunks_in_head", [2, 8])
-def test_it_takes_at_most_two_chunks_more(least, chunks_in_head):
+def test_dequantizing_takes_at_most_two_more_chunks_of_memory(least, chunks_in_head):
     rows, classes = max(least, 32), 4096
     head, chunk = make(chunks_in_head * rows, classes, mx.bfloat16), rows * classes * 2
     hidden = mx.random.normal((3 * rows, chunks_in_head * rows)).astype(mx.bfloat16)
@@ -104,7 +106,7 @@ def test_it_takes_at_most_two_chunks_more(least, chunks_in_head):
     ("mode", "bits"),
     [*(("affine", n) for n in (2, 3, 4, 5, 6, 8)), ("mxfp4", 4), ("mxfp8", 8), ("nvfp4", 4)],
 )
-def test_each_element_of_the_weight_is_rounded_once(least, mode, bits, dtype):
+def test_dequantizing_rounds_each_element_of_the_weight_once(least, mode, bits, dtype):
     layer = nn.Linear(128, 200, bias=False)
     layer.set_dtype(dtype)
     head = layer.to_quantized(mode=mode, bits=bits)
@@ -119,7 +121,7 @@ def test_each_element_of_the_weight_is_rounded_once(least, mode, bits, dtype):
     assert (np.abs(to_numpy(got) - exact) <= bound).all()
 
 
-def test_a_bfloat16_gradient_is_about_as_accurate_as_mlxs(least):
+def test_a_dequantized_heads_bfloat16_gradient_is_about_as_accurate_as_mlxs(least):
     layer = nn.Linear(64, 600, bias=False)
     layer.weight = (5 * layer.weight + 0.3 * mx.random.normal((64,))).astype(mx.bfloat16)
     head = layer.to_quantized(bits=8)
@@ -135,3 +137,16 @@ def test_a_bfloat16_gradient_is_about_as_accurate_as_mlxs(least):
         return np.linalg.norm(to_numpy(mx.grad(loss)(hidden)) - x.grad.numpy())
 
     assert error(lambda h: Logits(h, head)) < 1.3 * error(head)
+
+
+@pytest.mark.parametrize("mode", ["affine", "mxfp4", "mxfp8", "nvfp4"])
+def test_dequantizing_by_blocks_gives_mx_compile_no_numbers_to_merge(mode):
+    """mx.compile merges equal numbers, in time that is quadratic in their uses."""
+    dense = nn.Linear(256, 2048, bias=False).freeze()
+    hidden, targets = mx.ones((48, 256)), mx.zeros(48, mx.int32)
+    counts = []
+    for head in dense, dense.to_quantized(mode=mode):
+        mx.eval(head.parameters(), hidden, targets)
+        logits = Logits(hidden, head, max_logit_bytes=16 * 2048 * 4)
+        counts.append(scalars(cross_entropy(logits, targets)))
+    assert counts[1] == counts[0]

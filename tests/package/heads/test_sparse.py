@@ -1,4 +1,7 @@
-"""`sparse_gradient`: the classes with most of a chunk's gradient, and the mean of the rest."""
+"""Tests the option `sparse_gradient`.
+
+It keeps the classes that have most of a chunk's gradient, and replaces the rest by their mean.
+"""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -56,7 +59,7 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("kind", ["dense", "4-bit"])
 @pytest.mark.parametrize("precompute", ["hidden", "none"])
-def test_against_float64(name, kind, precompute):
+def test_a_sparse_gradient_matches_its_definition_in_float64(name, kind, precompute):
     hidden, head, targets = problem(kind)
     signs = np.where(np.arange(ROWS) % 3, 1.0, -1.0)
 
@@ -72,14 +75,14 @@ def test_against_float64(name, kind, precompute):
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
-def test_half_precision(dtype):
+def test_a_sparse_gradient_in_half_precision_is_close_to_float64(dtype):
     hidden, head, targets = problem(dtype=dtype)
     grad = mx.grad(lambda x: cross_entropy(logits(x, head), targets).sum())(hidden)
     assert_near(grad, reference(hidden, head, targets, np.ones(ROWS))[1], 4 * mx.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("wrapper", [None, "LoRA", "DoRA"])
-def test_a_trained_heads_own_gradient_stays_exact(wrapper):
+def test_sparse_gradient_leaves_a_trained_heads_own_gradient_exact(wrapper):
     hidden, head, targets = problem()
     head = wrap(head, wrapper) if wrapper else head
 
@@ -103,14 +106,14 @@ def test_a_trained_heads_own_gradient_stays_exact(wrapper):
         lambda z, t, other: cross_entropy(z.replace(sparse_gradient=1), t),
     ],
 )
-def test_other_row_functions_stay_exact(read):
+def test_sparse_gradient_leaves_all_but_a_targets_log_probability_exact(read):
     hidden, head, targets = problem()
     other = mx.random.normal((ROWS, CLASSES))
     gradient = mx.grad(lambda x, share: read(logits(x, head, share), targets, other).sum())
     assert mx.array_equal(gradient(hidden, SHARE), gradient(hidden, None))
 
 
-def test_enable_and_lm_loss_pass_it_on():
+def test_enable_and_lm_loss_pass_sparse_gradient_on():
     model, lengths = toy.Model(), mx.array([[0, 9]] * 3)
 
     def gradient(loss):
@@ -133,7 +136,7 @@ def test_enable_and_lm_loss_pass_it_on():
     toy.assert_same([found, inherited], [want, want])
 
 
-def test_a_long_chunk_is_as_accurate_as_short_ones():
+def test_a_long_chunk_gets_the_sparse_gradient_of_shorter_ones():
     hidden, head = mx.random.normal((1024, SIZE)), problem()[1]
     targets = mx.random.randint(0, CLASSES, (1024,))
 
@@ -145,7 +148,7 @@ def test_a_long_chunk_is_as_accurate_as_short_ones():
 
 
 @pytest.mark.parametrize("share", [0, -0.5, 8, float("nan"), True, "1/8"])
-def test_a_bad_share(share):
+def test_a_sparse_gradient_that_is_not_a_share_is_refused(share):
     with pytest.raises(ValueError, match="sparse_gradient"):
         logits(*problem()[:2], share)
     with pytest.raises(ValueError, match="sparse_gradient"):

@@ -1,4 +1,4 @@
-"""Tuples, lists and dicts around a `Logits` fare under `enable()` as they do on stock MLX."""
+"""Tests that containers around a `Logits` behave under `enable()` as they do on stock MLX."""
 
 import collections
 

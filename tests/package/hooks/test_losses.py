@@ -1,4 +1,7 @@
-"""Losses as people write them, under `enable()`: stock MLX's results, cost, memory and kernels."""
+"""Tests losses as people write them, under `enable()`.
+
+They have to give stock MLX's results, take few matmuls, store no logits and use the fused kernels.
+"""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -113,14 +116,14 @@ def skip_compiled(name, request):
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_the_result_is_stock_mlxs(name, request):
+def test_a_loss_under_enable_gives_stock_mlxs_result(name, request):
     skip_compiled(name, request)
     assert_same(*both(lambda: step(Model(), EVERY[name])))
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
 @pytest.mark.parametrize("name", FUSED | OTHERS)
-def test_half_precision_keeps_its_dtypes_and_is_no_worse(name, dtype, request):
+def test_a_half_precision_loss_has_stocks_dtype_and_is_as_accurate(name, dtype, request):
     skip_compiled(name, request)
     model, exact = Model(dtype=dtype), Model(dtype=dtype)
     exact.set_dtype(mx.float32)
@@ -196,18 +199,18 @@ def test_a_mask_of_whole_rows_costs_no_op_for_each_chunk(name):
     assert selects(CHUNK) == selects(CHUNK // 4)
 
 
-def test_a_masked_row_may_hold_anything():
-    class Spoiled(Model):
+def test_nan_in_a_masked_row_does_not_reach_the_loss_or_gradient():
+    class NanInMaskedRows(Model):
         def hidden(self, tokens):
             return super().hidden(tokens) + mx.where(MASK[..., None], 0, mx.nan)
 
-    got, want = both(lambda: step(Spoiled(), ROW_MASKS["0"], mask=MASK[..., None]))
+    got, want = both(lambda: step(NanInMaskedRows(), ROW_MASKS["0"], mask=MASK[..., None]))
     assert mx.isfinite(want[0][0]) and matmuls(got) == 2 * CHUNKS
     assert_same(got, want)
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_it_reaches_the_fused_kernels(name, monkeypatch, request):
+def test_each_spelling_of_cross_entropy_reaches_the_fused_kernels(name, monkeypatch, request):
     skip_compiled(name, request)
     backend, shapes = backends.current(), []
 
@@ -227,7 +230,7 @@ def test_it_reaches_the_fused_kernels(name, monkeypatch, request):
 
 
 @pytest.mark.parametrize("name", EVERY)
-def test_no_logits_are_stored(name, request):
+def test_a_loss_under_enable_stores_no_logits(name, request):
     skip_compiled(name, request)
     if name == "probabilities":
         pytest.skip("its targets are as large")
@@ -282,7 +285,7 @@ def test_distillation_takes_stocks_matmuls(as_targets):
         lambda z: (z > 1).sum(),
     ],
 )
-def test_a_metric_beside_the_loss_takes_one_more(metric):
+def test_a_metric_beside_the_loss_takes_one_more_matmul(metric):
     model = Model()
 
     def loss():
@@ -295,15 +298,15 @@ def test_a_metric_beside_the_loss_takes_one_more(metric):
 
 
 @pytest.mark.parametrize(("name", "count"), [("nn.losses", 4), ("a cast", 3)])
-def test_a_trained_head_takes_one_more_for_a_loss_per_token(name, count):
+def test_a_trained_head_takes_one_more_matmul_for_a_loss_per_token(name, count):
     got, want = both(lambda: step(Model().unfreeze(), FUSED[name]))
     assert (matmuls(got), matmuls(want)) == (count * CHUNKS, 3)
     assert_same(got, want)
 
 
 @pytest.mark.parametrize("name", ["nn.losses", "mx.fast", "log_softmax"])
-def test_a_negative_target_wraps(name):
-    """As on the CPU. MLX's CUDA kernel reads another row there."""
+def test_a_negative_target_wraps_around_under_enable(name):
+    """Stock MLX wraps it on the CPU, while its CUDA kernel takes a logit of another row."""
     want = step(Model(), FUSED[name], targets=mx.where(MASK, TARGETS, VOCAB - 7), mask=1)
     targets = mx.where(MASK, TARGETS, -7).astype(mx.int8)
     with enabled():
@@ -311,7 +314,7 @@ def test_a_negative_target_wraps(name):
 
 
 def test_a_masked_target_outside_the_classes_does_no_harm():
-    """Stock MLX reads some other number there."""
+    """Stock MLX takes some other number for that target's logit."""
     want = step(Model(), FUSED["nn.losses"])
     with enabled():
         got = step(Model(), FUSED["nn.losses"], targets=mx.where(MASK, TARGETS, -100))
@@ -345,11 +348,11 @@ def test_what_only_looks_like_a_log_probability_is_not_taken_for_one(lookalike):
         lambda z, t, m: gather(nn.log_softmax(mx.stop_gradient(z) > 0), t) * z.max(-1),
     ],
 )
-def test_rarer_forms(loss):
+def test_a_loss_with_unusual_indices_or_arguments_gives_stock_mlxs_result(loss):
     assert_same(*both(lambda: step(Model(), loss)))
 
 
-def test_a_sum_that_overflows_in_mlx_still_does():
+def test_a_sum_that_overflows_on_stock_mlx_overflows_under_enable():
     def loss():
         z = 40 * Model()(INPUTS)
         return mx.log(mx.exp(z).sum(-1)) - gather(z, TARGETS)

@@ -1,4 +1,8 @@
-"""MLX's transforms under `enable()`: a `Logits` passes through some, and is plain inside others."""
+"""Tests MLX's transforms under `enable()`.
+
+A `Logits` stays lazy through `compile`, `checkpoint` and a first derivative. Inside the other
+transforms it is a plain array.
+"""
 
 import collections
 from functools import partial
@@ -38,7 +42,7 @@ def loss_of(z):
 
 
 def ending(z, temperature):
-    """Has an operand, picked rows and picked classes."""
+    """Gives the recipe an operand, a choice of rows and a choice of classes."""
     return (z / temperature)[:, :-1, mx.arange(VOCAB)[::-1]]
 
 
@@ -47,7 +51,7 @@ def is_lazy(z):
 
 
 def gradients(model, loss):
-    """Those of the model and of a temperature."""
+    """Returns the loss, and the gradients of the model and of a temperature."""
 
     def function(parameters, temperature):
         return loss(model.update(parameters), temperature)
@@ -59,7 +63,7 @@ def gradients(model, loss):
 @crossing
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("name", WRAPS)
-def test_as_an_argument(name, quantized):
+def test_logits_stay_lazy_as_an_argument_of_compile_or_checkpoint(name, quantized):
     model, seen = Model(size=64), []
     model.head = model.head.to_quantized() if quantized else model.head.unfreeze()
 
@@ -81,7 +85,7 @@ def test_as_an_argument(name, quantized):
 @strict
 @crossing
 @pytest.mark.parametrize("name", WRAPS)
-def test_as_a_result(name):
+def test_logits_stay_lazy_as_a_result_of_compile_or_checkpoint(name):
     model, seen = Model().unfreeze(), []
 
     def inner(parameters, temperature):
@@ -99,7 +103,7 @@ def test_as_a_result(name):
 @strict
 @crossing
 @pytest.mark.parametrize("name", WRAPS)
-def test_several_results_that_share_arrays_and_constants(name):
+def test_returned_logits_that_share_an_operand_get_stock_mlxs_gradients(name):
     def inner(z, temperature):
         return z * mx.stop_gradient(temperature), z / temperature, temperature
 
@@ -112,7 +116,7 @@ def test_several_results_that_share_arrays_and_constants(name):
 
 @strict
 @crossing
-def test_beside_a_derivative():
+def test_logits_stay_lazy_as_an_extra_argument_or_result_of_a_derivative():
     model = Model()
 
     def run():
@@ -129,7 +133,7 @@ def test_beside_a_derivative():
 
 
 @pytest.mark.parametrize("options", [{}, {"argnums": (1, 0)}])
-def test_the_gradient_of_the_logits_themselves(options):
+def test_the_gradient_with_respect_to_logits_is_stock_mlxs(options):
     loss = lambda z, t: loss_of(z / t)  # noqa: E731
     assert_same(*both(lambda: mx.grad(loss, **options)(Model()(INPUTS), mx.array(0.7))))
 
@@ -197,7 +201,7 @@ def test_a_derivative_may_edit_a_container_that_holds_logits():
 
 
 @crossing
-def test_an_edit_inside_does_not_reach_the_caller():
+def test_an_edit_of_logits_inside_compile_does_not_reach_the_caller():
     @mx.compile
     def doubled(z):
         z *= 2
@@ -226,7 +230,7 @@ def test_a_checkpointed_loss_takes_stocks_matmuls():
 @strict
 @crossing
 @pytest.mark.parametrize("name", WRAPS)
-def test_reads_on_both_sides_do_not_round_their_gradients_apart(name):
+def test_reads_inside_and_outside_a_transform_sum_their_gradients_in_float32(name):
     weight = mx.random.normal((VOCAB, 32)).astype(mx.bfloat16)
     hidden, tally = (0.5 * weight[TARGETS]), []
 
@@ -287,17 +291,17 @@ PLAIN = {
 
 
 @pytest.mark.parametrize("name", PLAIN)
-def test_logits_are_plain_inside(name, tmp_path):
+def test_a_head_gives_stock_mlxs_result_inside_a_transform_that_needs_plain_logits(name, tmp_path):
     hidden = Model().hidden(INPUTS)
     assert_same(*both(partial(PLAIN[name], head_loss, hidden, tmp_path)))
 
 
 @crossing
-def test_and_inside_a_vmap_that_is_older_than_the_hooks():
+def test_a_head_gives_stock_mlxs_result_inside_a_vmap_that_is_older_than_the_hooks():
     assert_same(*both(lambda: OLD_VMAP(Model().hidden(INPUTS)[None])))
 
 
-def test_logits_from_outside_are_plain_inside():
+def test_captured_logits_give_stock_mlxs_result_inside_vmap_and_jvp():
     def run():
         z, temperatures = Model()(INPUTS), mx.array([0.5, 2.0])
         loss = lambda t: smoothed(z / t) + (z * t).max(-1).sum()  # noqa: E731
@@ -327,7 +331,7 @@ def test_a_derivative_that_is_older_than_the_hooks_stores_nothing():
         lambda z: mx.compile(lambda z, x: loss_of(z))(z, object()),
     ],
 )
-def test_errors_are_mlxs(bad):
+def test_a_bad_call_of_a_hooked_transform_raises_mlxs_error(bad):
     def run():
         with pytest.raises((TypeError, ValueError)) as error:
             bad(Model()(INPUTS))

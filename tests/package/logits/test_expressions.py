@@ -1,4 +1,4 @@
-"""Seeded random chains of ops give on a `Logits` what they give on stored logits."""
+"""Tests that seeded random chains of ops give on a `Logits` what they give on stored logits."""
 
 import copy
 import operator
@@ -241,7 +241,7 @@ def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
     if isinstance(want, str) or isinstance(got, str):
         assert got == want
         return
-    # Where terms cancel, their rounding is left. Each element that is read adds one of about 1.
+    # Where terms cancel, their rounding is left. Each element of a read adds a term near 1.
     terms = sum(y.size for y in want[:-3]) ** 0.5
     for i, (x, y) in enumerate(zip(got, want, strict=True)):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
@@ -257,7 +257,7 @@ def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
     "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
 )
 @pytest.mark.parametrize("has_hooks", [False, True])
-def test_random_chains(tuned, first, dtype, has_hooks):
+def test_random_chains_of_ops_match_stored_logits(tuned, first, dtype, has_hooks):
     if mx.ones(1000, dtype).sum() != 1000:
         pytest.skip("this MLX sums in half precision, so its stored logits are no reference")
     for seed in range(100 * first, 100 * first + (20 if has_hooks else 100)):
@@ -266,6 +266,6 @@ def test_random_chains(tuned, first, dtype, has_hooks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("wrap", [mx.compile, mx.checkpoint])
-def test_random_chains_under_a_transform(tuned, wrap):
+def test_random_chains_of_ops_match_stored_logits_under_a_transform(tuned, wrap):
     for seed in range(12):
         check(seed, mx.float32, wrap)

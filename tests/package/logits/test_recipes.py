@@ -1,10 +1,9 @@
-"""What a `Logits` costs: which expressions store nothing, and which reach the fused kernels.
+"""Tests which expressions of a `Logits` store nothing, and which reach the fused kernels.
 
-test_expressions.py shows that they are right.
+test_expressions.py tests that their values are right.
 """
 
 import gc
-import pickle
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,7 +12,6 @@ import pytest
 
 from mlx_xent import Logits, backends, cross_entropy, kl_div, map_logits, nll_loss, token_stats
 
-from ..support.compare import assert_near, to_numpy
 from ..support.graphs import matmuls
 from ..support.memory import extra_bytes, settled_memory
 
@@ -71,21 +69,21 @@ FREE = {
 }
 
 
-def peak(read, ballasts=4):  # one a read
-    """That of the value and the gradient, as a share of the stored logits."""
+def peak(expression, ballasts=4):  # Each read has a ballast.
+    """Returns the peak memory of the value and the gradient, as a share of the stored logits."""
     head = nn.Linear(SIZE, CLASSES, bias=False).freeze()
     step = mx.value_and_grad(
-        lambda h: read(Logits(h, head, max_logit_bytes=STORED // CHUNKS)).sum()
+        lambda h: expression(Logits(h, head, max_logit_bytes=STORED // CHUNKS)).sum()
     )
     return extra_bytes(step, mx.random.normal((*ROWS, SIZE)), ballasts=ballasts) / STORED
 
 
 @pytest.mark.parametrize("name", FREE)
-def test_it_stores_nothing(tuned, name):
+def test_an_expression_of_known_ops_stores_no_logits(tuned, name):
     assert peak(FREE[name]) < 0.25
 
 
-def test_an_unknown_op_stores_it(tuned):
+def test_an_unknown_op_stores_the_logits(tuned):
     assert peak(lambda z: mx.cumsum(z, -1)[..., 0], ballasts=0) > 1
 
 
@@ -108,16 +106,18 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize(("function", "count"), [("loss", 2), ("logprob", 2), ("kl", 3)])
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
-def test_the_kernels_take_over(tuned, monkeypatch, dtype, function, count, name):
-    """They read the head's own output, once."""
+def test_casts_scales_and_caps_are_left_to_the_fused_kernels(
+    tuned, monkeypatch, dtype, function, count, name
+):
+    """The kernel gets the head's own output, once, with the scale and the cap as arguments."""
     head, teacher = nn.Linear(SIZE, 96, bias=False).freeze(), mx.ones((96, SIZE), dtype)
     head.set_dtype(dtype)
     kernel = "divergence_and_gradient" if function == "kl" else "statistics_and_gradient"
-    backend, reads = type(backends.current()), []
+    backend, calls = type(backends.current()), []
     original = getattr(backend, kernel)
 
     def spy(self, rows, *rest):
-        reads.append(getattr(rows, "student", rows))
+        calls.append(getattr(rows, "student", rows))
         return original(self, rows, *rest)
 
     def total(hidden):
@@ -129,8 +129,8 @@ def test_the_kernels_take_over(tuned, monkeypatch, dtype, function, count, name)
 
     monkeypatch.setattr(backend, kernel, spy)
     assert matmuls(mx.value_and_grad(total)(mx.ones((2, 2, 3, SIZE), dtype))) == count
-    (read,), (scale, softcap) = reads, FUSED[name][1:]
-    assert (read.logits.dtype, read.scale, read.softcap) == (dtype, scale, softcap)
+    (rows,), (scale, softcap) = calls, FUSED[name][1:]
+    assert (rows.logits.dtype, rows.scale, rows.softcap) == (dtype, scale, softcap)
 
 
 RESULTS = {
@@ -148,7 +148,7 @@ RESULTS = {
 @pytest.mark.parametrize("name", RESULTS)
 @pytest.mark.parametrize("differentiated", [False, True])
 def test_an_evaluated_result_keeps_nothing_alive(tuned, name, differentiated):
-    def read(hidden):
+    def total(hidden):
         result = RESULTS[name](Logits(hidden, nn.Linear(1024, 64), max_logit_bytes=1 << 15))
         return (result[1] if isinstance(result, tuple) else result).sum(), result
 
@@ -156,7 +156,7 @@ def test_an_evaluated_result_keeps_nothing_alive(tuned, name, differentiated):
     gc.disable()
     try:
         hidden = mx.random.normal((2, 256, 1024))
-        kept = mx.value_and_grad(read)(hidden) if differentiated else [read(hidden)]
+        kept = mx.value_and_grad(total)(hidden) if differentiated else [total(hidden)]
         mx.eval(kept), mx.synchronize()
         kept = kept[0]
         del hidden
@@ -164,51 +164,3 @@ def test_an_evaluated_result_keeps_nothing_alive(tuned, name, differentiated):
         assert mx.get_active_memory() - before - own < 1024 * 64 * 4 / 4
     finally:
         gc.enable()
-
-
-def test_once_evaluated_it_is_what_its_memory_holds(tuned):
-    z = Logits(mx.ones((3, SIZE)), mx.ones((5, SIZE)), softcap=2)
-    np.array(z, copy=False)[:, 0] = 100
-    assert z.head is None and z.max(-1).tolist() == [100] * 3
-    with pytest.raises(ValueError, match="forgets its hidden once it is evaluated"):
-        _ = z.hidden
-    with pytest.raises(ValueError, match="forgets its softcap"):
-        (z[1:] / 2).replace(softcap=None)
-    assert z.replace(precompute="none").precompute == "none"
-
-
-def test_the_array_of_a_few_classes_takes_any_transform():
-    hidden, weight = mx.random.normal((6, SIZE)), mx.random.normal((20, SIZE))
-    _, (got,) = mx.jvp(lambda h: Logits(h, weight)[:, :5].array(), [hidden], [hidden])
-    assert_near(got, to_numpy(hidden) @ to_numpy(weight)[:5].T, 1e-6)
-
-
-@pytest.mark.parametrize(
-    "transform",
-    [
-        mx.checkpoint,
-        mx.compile,
-        mx.custom_function,
-        mx.vmap,
-        lambda f: nn.utils.checkpoint(nn.Module(), f),
-    ],
-)
-def test_through_a_transform_it_keeps_its_gradient(tuned, transform):
-    def inner(z):
-        return z.logsumexp(-1)
-
-    hidden, weight = mx.random.normal((6, SIZE)), mx.random.normal((20, SIZE))
-    got = mx.grad(lambda h: transform(inner)(Logits(h, weight) / 2).sum())(hidden)
-    z = to_numpy(hidden) @ to_numpy(weight).T / 2
-    assert_near(got, np.exp(z) / np.exp(z).sum(-1, keepdims=True) @ to_numpy(weight) / 2, 1e-5)
-
-
-def test_other_code_takes_it_for_an_array(tmp_path):
-    hidden, weight = mx.random.normal((6, SIZE)), mx.random.normal((20, SIZE))
-    logits, want = Logits(hidden, weight), to_numpy(hidden) @ to_numpy(weight).T
-    assert isinstance(logits, mx.array)
-    mx.save(tmp_path / "logits.npy", logits)
-    for saved in mx.load(tmp_path / "logits.npy"), pickle.loads(pickle.dumps(logits)):
-        assert type(saved) is mx.array
-        assert_near(saved, want, 1e-6)
-    assert np.allclose(np.array(logits), want, atol=1e-5)

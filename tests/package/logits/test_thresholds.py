@@ -1,6 +1,8 @@
-"""A threshold that is one of the logits gives stock MLX's result, wherever it comes from.
+"""Tests that a threshold which is one of the logits gives stock MLX's result, whatever its source.
 
-Two computations of a head differ in their last bits, since a matmul rounds by its shape.
+Two computations of a head differ in their last bits, since a matmul rounds by its shape. So a
+threshold and the logits that it is compared with have to come from one computation. The last
+tests check that this stores no more logits than it must.
 """
 
 import mlx.core as mx
@@ -91,7 +93,7 @@ USES = {
 }
 
 
-def test_the_two_computations_differ():
+def test_chunked_and_stored_logits_differ_if_matmuls_round_by_shape():
     head, hidden = make_head()
     by_chunks = Logits(hidden, head, max_logit_bytes=CHUNK).max(-1)
     assert (by_chunks != head(hidden).max(-1)).mean() > 0.2
@@ -139,7 +141,7 @@ def test_a_fused_log_probability_equals_the_largest_of_its_row():
 
 
 @pytest.mark.parametrize("threshold", ["sort", "topk", "an evaluated topk"])
-def test_a_threshold_from_another_call_of_the_head(threshold):
+def test_a_threshold_from_another_call_of_the_head_keeps_k_classes(threshold):
     with enabled(CHUNK):
         head, hidden = make_head()
         kth = THRESHOLDS[threshold](head(hidden))
@@ -148,7 +150,7 @@ def test_a_threshold_from_another_call_of_the_head(threshold):
 
 @pytest.mark.parametrize("threshold", ["sort", "topk", "a sorted topk"])
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
-def test_the_gradient_of_a_top_k_loss(wrap, threshold):
+def test_a_top_k_loss_has_stock_mlxs_gradient(wrap, threshold):
     def run():
         head, hidden = make_head()
         targets = evaluated(mx.argsort(head(hidden))[:, -K])
@@ -163,7 +165,7 @@ def test_the_gradient_of_a_top_k_loss(wrap, threshold):
     assert_same(*both(run, CHUNK))
 
 
-def test_an_evaluated_threshold_of_logits_with_two_leading_axes():
+def test_an_evaluated_threshold_keeps_k_classes_with_two_leading_axes():
     with enabled(CHUNK):
         head, hidden = make_head()
         z = head(hidden.reshape(2, -1, SIZE))
@@ -172,7 +174,7 @@ def test_an_evaluated_threshold_of_logits_with_two_leading_axes():
         assert ((z / 0.7 >= kth).sum(-1) == K).all()
 
 
-def test_a_threshold_of_two_heads_whose_chunks_differ():
+def test_a_threshold_of_two_heads_whose_chunks_differ_keeps_k_classes():
     head, hidden = make_head()
     narrow, wide = (
         Logits(hidden, x, max_logit_bytes=CHUNK) for x in (head, nn.Linear(SIZE, 300, bias=False))
@@ -184,7 +186,7 @@ def test_a_threshold_of_two_heads_whose_chunks_differ():
 
 
 @pytest.mark.parametrize("threshold", ["sort", "topk"])
-def test_a_threshold_that_the_model_returns_beside_its_logits(threshold):
+def test_a_threshold_that_the_model_returns_beside_its_logits_keeps_k_classes(threshold):
     head, hidden = make_head()
     model = nn.Sequential(head, lambda z: (z, THRESHOLDS[threshold](z)))
     z, kth = mlx_xent.lm.logits(model, hidden)
@@ -231,6 +233,6 @@ def test_later_reads_use_logits_that_are_stored_anyway():
 
 def test_an_unknown_op_whose_result_is_dropped_stores_nothing():
     head, hidden = make_head()
-    z = Logits(hidden, head, max_logit_bytes=CHUNK)
+    z = Logits(hidden, head.eval(), max_logit_bytes=CHUNK)  # It takes one matmul for each chunk.
     mx.sort(z)
-    assert matmuls(mlx_xent.cross_entropy(z, mx.zeros(ROWS, mx.int32))) > 1
+    assert matmuls(mlx_xent.cross_entropy(z, mx.zeros(ROWS, mx.int32))) == 3

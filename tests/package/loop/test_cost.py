@@ -1,15 +1,10 @@
-"""How many matmuls a head takes, and how much graph is built for it."""
-
-import io
-import re
-from collections import Counter
+"""Tests how many matmuls a head takes, and that no graph is built for an unwanted gradient."""
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
 from mlx_xent import Logits, backends, cross_entropy, linear_cross_entropy, map_logits
-from mlx_xent.compat import autodiff, custom_op
 
 from ..support.graphs import matmuls
 
@@ -39,17 +34,6 @@ def per_chunk(head, loss, wrap, differentiate=True):
     return matmuls(wrap(step)(hidden, parameters)) / CHUNKS
 
 
-def test_no_array_is_sliced_for_every_chunk():
-    """mx.compile compares all the ops on one array with each other."""
-    hidden, targets, head = mx.ones((1024, 4)), mx.zeros(1024, mx.int32), nn.Linear(4, 8, False)
-    loss = lambda x: linear_cross_entropy(x, head.freeze(), targets, max_logit_bytes=1).sum()  # noqa: E731
-    mx.export_to_dot(text := io.StringIO(), *mx.value_and_grad(loss)(hidden))
-    names = dict(re.findall(r'(\d+) \[label ="(\w+)', text.getvalue()))
-    edges = re.findall(r'"(\w+)" -> (\d+)', text.getvalue())
-    users = Counter((x, names[op]) for x, op in edges if names[op] in ("Slice", "Transpose"))
-    assert 32 <= max(users.values()) <= 64
-
-
 def make(kind):
     head = nn.Linear(SIZE, CLASSES, bias=False)
     if kind == "quantized":
@@ -68,7 +52,9 @@ def make(kind):
         ("trained", "none", 4),
     ],
 )
-def test_a_module_needs_no_argument(tuned, wrap, kind, reduction, count):
+def test_a_module_as_head_takes_the_fewest_matmuls_without_an_option(
+    tuned, wrap, kind, reduction, count
+):
     head = make(kind)
     dtype = mx.bfloat16 if kind == "quantized" else mx.float32  # or CUDA dequantizes it by blocks
     head.set_dtype(dtype)
@@ -91,7 +77,7 @@ def test_a_module_needs_no_argument(tuned, wrap, kind, reduction, count):
         ("trained", "all", 3),
     ],
 )
-def test_an_array_is_told(tuned, wrap, kind, precompute, count):
+def test_precompute_saves_an_array_head_a_matmul(tuned, wrap, kind, precompute, count):
     head = make(kind)
 
     def loss(hidden):
@@ -102,7 +88,7 @@ def test_an_array_is_told(tuned, wrap, kind, precompute, count):
 
 
 @pytest.mark.parametrize(("kind", "most"), [("frozen", 4), ("trained", 6)])
-def test_checkpoint(tuned, wrap, kind, most):
+def test_a_checkpoint_at_most_doubles_a_heads_matmuls(tuned, wrap, kind, most):
     head = make(kind)
 
     def loss(hidden):
@@ -112,7 +98,7 @@ def test_checkpoint(tuned, wrap, kind, most):
 
 
 @pytest.mark.parametrize(("used", "count"), [(1, 2), (2, 4)])
-def test_an_output_that_is_only_read_costs_no_pass(tuned, wrap, used, count):
+def test_an_output_that_gets_no_gradient_costs_no_second_pass(tuned, wrap, used, count):
     head = make("frozen")
 
     def loss(hidden):
@@ -124,6 +110,7 @@ def test_an_output_that_is_only_read_costs_no_pass(tuned, wrap, used, count):
 
 @pytest.mark.parametrize("argnums", [0, (0, 1)])
 def test_no_graph_is_built_for_an_options_gradient_unless_it_is_wanted(tuned, monkeypatch, argnums):
+    """MLX drops an unwanted gradient, so only a call of the composed back end shows its cost."""
     calls, statistics = [], backends.reference.statistics
     monkeypatch.setattr(
         backends.reference, "statistics", lambda r: calls.append(r) or statistics(r)
@@ -135,27 +122,3 @@ def test_no_graph_is_built_for_an_options_gradient_unless_it_is_wanted(tuned, mo
 
     mx.grad(loss, argnums)(mx.ones((ROWS, CLASSES)), mx.ones(CLASSES))
     assert bool(calls) == (argnums != 0)
-
-
-def test_a_tap_that_runs_after_the_rule_raises(monkeypatch):
-    """MLX goes backwards through an op's inputs. Swapping them imitates another order."""
-
-    def on_output(taps, name, y, tokens):
-        def tap(_, cotangent, __):
-            taps.used.add(name)
-            return [*map(mx.zeros_like, tokens), cotangent]
-
-        return autodiff.with_vjp(lambda *xs: xs[-1], tap)(*tokens, y)
-
-    monkeypatch.setattr(custom_op._Taps, "on_output", on_output)
-    with pytest.raises(RuntimeError, match="order of vjps"):
-        mx.grad(lambda h: linear_cross_entropy(h, mx.ones((9, 4)), mx.array(0)))(mx.ones(4))
-
-
-def test_nothing_walks_the_graph_behind_hidden(tuned, monkeypatch):
-    monkeypatch.delattr(mx, "export_to_dot")
-    hidden, head = mx.ones((ROWS, SIZE)), make("trained")
-    for _ in range(100_000):  # deep enough to overflow a recursive walk
-        hidden = -hidden
-    loss = linear_cross_entropy(hidden, head, TARGETS, reduction="mean", **SMALL)
-    assert loss.shape == ()

@@ -1,13 +1,12 @@
-"""Several reads of one `Logits`, whose gradients all but cancel, and reads that draw."""
+"""Tests that several reads of one `Logits` stay accurate where their gradients all but cancel."""
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 import pytest
 
-from mlx_xent import Logits, cross_entropy, map_logits, nll_loss, take, token_stats
+from mlx_xent import Logits, map_logits, nll_loss, take, token_stats
 
-from ..support.compare import WRAPS, assert_near, to_numpy
+from ..support.compare import WRAPS, to_numpy
 
 ROWS, SIZE, CLASSES = 24, 32, 200
 TARGETS = mx.arange(ROWS) * 3
@@ -77,7 +76,7 @@ def errors(loss, dtype, wrap=lambda f: f):
     ("name", "wrap"),
     [*((name, "eager") for name in LOSSES), ("statistics", "compiled"), ("methods", "checkpoint")],
 )
-def test_they_are_as_accurate_as_on_stored_logits(tuned, name, wrap, dtype):
+def test_gradients_that_cancel_are_as_accurate_as_on_stored_logits(tuned, name, wrap, dtype):
     def ours(hidden, weight):
         return LOSSES[name](Logits(hidden, weight, max_logit_bytes=8 * CLASSES * 2))
 
@@ -88,7 +87,7 @@ def test_they_are_as_accurate_as_on_stored_logits(tuned, name, wrap, dtype):
 @pytest.mark.parametrize("loss", [read_twice, widened])
 @pytest.mark.parametrize("head", [mx.bfloat16, mx.float32])
 @pytest.mark.parametrize("shape", [(), (2, 1, 1), (CLASSES,), (2, 1, CLASSES)])
-def test_so_is_the_gradient_of_an_operand(tuned, shape, head, loss):
+def test_an_operands_gradient_is_accurate_where_reads_cancel(tuned, shape, head, loss):
     hidden, weight = confident(head)
     z = to_numpy(hidden) @ to_numpy(weight).T
     dz = np.exp(z) / np.exp(z).sum(-1, keepdims=True) - np.eye(CLASSES)[TARGETS.tolist()]
@@ -103,7 +102,7 @@ def test_so_is_the_gradient_of_an_operand(tuned, shape, head, loss):
     assert np.linalg.norm(got - want) < 2**-8 * np.linalg.norm(want)
 
 
-def test_so_are_those_of_a_few_classes(tuned):
+def test_gradients_that_cancel_are_accurate_on_a_slice_of_the_classes(tuned):
     def padded(hidden, weight):
         return widened(Logits(hidden, mx.concatenate([weight] * 3))[:, :CLASSES])
 
@@ -111,55 +110,9 @@ def test_so_are_those_of_a_few_classes(tuned):
     assert (errors(padded, mx.bfloat16) < 1.5 * stored).all()
 
 
-def test_rounding_them_apart_would_fail(tuned):
+def test_gradients_that_cancel_are_inaccurate_on_two_separate_logits(tuned):
     def apart(hidden, weight):
         return token_stats(Logits(hidden, weight)).logsumexp - gathered(Logits(hidden, weight))
 
     stored = errors(lambda hidden, weight: widened(hidden @ weight.T), mx.bfloat16)
     assert (errors(apart, mx.bfloat16) > 10 * stored).all()
-
-
-@pytest.mark.parametrize("precompute", ["none", "hidden"])
-@pytest.mark.parametrize(
-    "draw", [mx.random.categorical, lambda z: mx.array(np.random.randint(CLASSES, size=len(z)))]
-)
-def test_a_row_function_that_draws_never_gets_another_draws_gradient(tuned, draw, precompute):
-    """The on-policy ratio is 1 whatever is drawn, so its value cannot tell."""
-    hidden, weight = mx.random.normal((ROWS, SIZE)), mx.random.normal((CLASSES, SIZE)) / 9
-
-    def sample(z):
-        log_p = -cross_entropy(z, actions := mx.stop_gradient(draw(z)))
-        return mx.exp(log_p - mx.stop_gradient(log_p)), actions
-
-    def loss(hidden):
-        ratios, actions = map_logits(sample, Logits(hidden, weight, precompute=precompute))
-        return ratios.sum(), actions
-
-    if precompute == "none" and draw is mx.random.categorical:
-        with pytest.raises(ValueError, match="draws random numbers.*pass it as a row"):
-            mx.value_and_grad(loss)(hidden)
-        return
-    (_, actions), grad = mx.value_and_grad(loss)(hidden)
-    if precompute == "none":  # Only the second pass shows that NumPy has drawn.
-        assert mx.isnan(grad).all()
-    else:
-        want = mx.grad(lambda h: -nn.losses.cross_entropy(h @ weight.T, actions).sum())(hidden)
-        assert_near(grad, to_numpy(want), 1e-5)
-
-
-@pytest.mark.parametrize("generator", ["a key of its own", "numpy"])
-@pytest.mark.parametrize("wrap", ["eager", "compiled"])
-def test_nor_if_it_keeps_its_draws_to_itself(tuned, generator, wrap):
-    hidden, weight = mx.random.normal((ROWS, SIZE)), mx.random.normal((CLASSES, SIZE)) / 9
-    keys = map(mx.random.key, range(100))
-
-    def ratio(z):
-        if generator == "numpy":
-            actions = mx.array(np.random.randint(CLASSES, size=len(z)))
-        else:
-            actions = mx.stop_gradient(mx.random.categorical(z, key=next(keys)))
-        log_p = -cross_entropy(z, actions)
-        return mx.exp(log_p - mx.stop_gradient(log_p))
-
-    step = WRAPS[wrap](mx.grad(lambda h: map_logits(ratio, Logits(h, weight)).sum()))
-    assert mx.isnan(step(hidden)).all()

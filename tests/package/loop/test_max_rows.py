@@ -1,4 +1,4 @@
-"""Projecting only the rows that count."""
+"""Tests the option `max_rows`, with which only the rows that are not ignored are projected."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -19,22 +19,22 @@ COUNTED = 7
 
 @pytest.mark.parametrize("max_rows", [COUNTED, 12, 99])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_it_equals_the_call_without_it(backend, reduction, max_rows):
+def test_max_rows_changes_no_loss_or_gradient(backend, reduction, max_rows):
     options = every_option(ROWS, CLASSES) | {"reduction": reduction, "precompute": "all"}
     free = arrays() | {name: options.pop(name) for name in ("weights", "class_weights")}
     compare(free, max_logit_bytes=2000, targets=TARGETS, max_rows=max_rows, **options)
 
 
-def test_compiled(tuned):
+def test_max_rows_changes_no_result_under_compile(tuned):
     compare(arrays(), wrap=mx.compile, targets=TARGETS, max_rows=8, reduction="mean")
 
 
 @pytest.mark.parametrize(("wrapper", "mode"), [("LoRA", "mxfp4"), ("DoRA", None)])
-def test_adapters(tuned, wrapper, mode):
+def test_max_rows_changes_no_result_of_an_adapter(tuned, wrapper, mode):
     compare_head(wrap(make_base("linear", mode), wrapper), "mean", max_rows=11)
 
 
-def test_only_that_many_are_projected(tuned):
+def test_only_max_rows_rows_are_projected(tuned):
     def loss(max_rows):
         options = {"max_logit_bytes": THREE_CHUNKS, "max_rows": max_rows}
         return linear_cross_entropy(**arrays(), targets=TARGETS, **options)
@@ -45,7 +45,7 @@ def test_only_that_many_are_projected(tuned):
 @pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
 @pytest.mark.parametrize("soft", [False, True])
-def test_too_many_rows_give_nan(tuned, soft, reduction, stored):
+def test_more_valid_rows_than_max_rows_give_nan(tuned, soft, reduction, stored):
     hidden, head, _ = arrays().values()
     targets = probabilities((*ROWS, CLASSES)) if soft else TARGETS
 
@@ -58,13 +58,13 @@ def test_too_many_rows_give_nan(tuned, soft, reduction, stored):
     assert mx.isnan(losses).all() and mx.isnan(grad).any()
 
 
-def test_an_invalid_target_counts(tuned):
+def test_a_target_outside_the_classes_gives_nan_in_its_row_with_max_rows(tuned):
     targets = mx.where(TARGETS == 19, 999, TARGETS)
     losses = linear_cross_entropy(**arrays(), targets=targets, max_rows=COUNTED)
     assert mx.array_equal(mx.isnan(losses), targets == 999)
 
 
-def test_stored_logits_with_the_classes_on_another_axis(tuned):
+def test_max_rows_holds_for_stored_logits_with_the_classes_on_another_axis(tuned):
     logits, targets = problem((4, 9, 5), axis=1)
     counted = (targets != -100).sum().item()
     assert counted < targets.size
@@ -72,16 +72,19 @@ def test_stored_logits_with_the_classes_on_another_axis(tuned):
     assert mx.isnan(cross_entropy(logits, targets, axis=1, max_rows=counted - 1)).all()
 
 
-def test_no_rows(tuned):
+def test_max_rows_of_0_gives_zeros_if_every_row_is_ignored(tuned):
     free, options = arrays(), {"targets": mx.full(ROWS, -100), "reduction": "mean", "max_rows": 0}
     loss, grads = mx.value_and_grad(lambda a: linear_cross_entropy(**a, **options))(free)
     assert loss.item() == 0 and not any(grad.any() for grad in grads.values())
+
+
+def test_a_negative_max_rows_is_refused():
     with pytest.raises(ValueError, match="max_rows is -1"):
-        linear_cross_entropy(**free, targets=TARGETS, max_rows=-1)
+        linear_cross_entropy(**arrays(), targets=TARGETS, max_rows=-1)
 
 
 @pytest.mark.parametrize("max_rows", [None, 12])
-def test_an_ignored_row_may_hold_anything(tuned, max_rows):
+def test_nan_in_an_ignored_row_does_not_reach_the_heads_gradient(tuned, max_rows):
     head, hidden = wrap(nn.Linear(32, CLASSES), "DoRA").unfreeze(), arrays()["hidden"]
 
     def gradients(hidden):
@@ -91,6 +94,6 @@ def test_an_ignored_row_may_hold_anything(tuned, max_rows):
         )
         return nn.utils.tree_flatten(step()[1])
 
-    spoiled = mx.where((TARGETS == -100)[..., None], mx.nan, hidden)
-    for (_, got), (_, want) in zip(gradients(spoiled), gradients(hidden), strict=True):
+    with_nans = mx.where((TARGETS == -100)[..., None], mx.nan, hidden)
+    for (_, got), (_, want) in zip(gradients(with_nans), gradients(hidden), strict=True):
         assert_near(got, to_torch(want), 1e-6)

@@ -1,4 +1,7 @@
-"""Peak memory. The chunks' bound leans on MLX's scheduler, so this fails if that changes."""
+"""Tests the peak memory of a loss, and that a step which fails frees its memory.
+
+The bound on the chunks relies on MLX's scheduler, so these tests fail if that changes.
+"""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -8,14 +11,15 @@ from mlx_xent import Logits, cross_entropy, linear_cross_entropy, map_logits, nl
 from mlx_xent.compat.pacing import Pacer, Wait
 from mlx_xent.rows import soft_target_gradients
 
-from ..support.memory import CHUNK, CLASSES, SIZE, extra_bytes
+from ..support.enabled import enabled
+from ..support.memory import CHUNK, CLASSES, SIZE, extra_bytes, settled_memory
 from ..support.reference import every_option, probabilities, problem
 
 BYTES_PER_ROW = 256
 
 
 @pytest.mark.parametrize("layout", ["rows", "channels", "view", "probabilities", "nll"])
-def test_a_loss_needs_only_the_gradient(tuned, layout):
+def test_a_loss_on_stored_logits_allocates_only_their_gradient(tuned, layout):
     shape, axis = ((4, 4096, 16, 8), 1) if layout == "channels" else ((4, 128, 4096), 2)
     logits, targets = problem(shape, mx.bfloat16, axis)
     if layout == "view":
@@ -60,7 +64,7 @@ def test_at_most_three_chunks_are_alive(tuned, reduction, argnums, wrap):
 
 
 @pytest.mark.parametrize(("kind", "bound"), [("bias", 5), ("LoRA", 5), ("DoRA", 8)])
-def test_the_chunks_of_heads_that_add_terms(tuned, kind, bound):
+def test_a_head_with_a_bias_or_an_adapter_keeps_few_chunks_alive(tuned, kind, bound):
     head = nn.Linear(SIZE, CLASSES)
     if kind != "bias":
         module = pytest.importorskip(f"mlx_lm.tuner.{kind.lower()}")
@@ -75,7 +79,7 @@ def test_the_chunks_of_heads_that_add_terms(tuned, kind, bound):
     assert extra_bytes(step, head, hidden, ballasts=ballasts) < bound * CHUNK
 
 
-def test_the_bound_is_the_pacings_doing(tuned, monkeypatch):
+def test_the_memory_bound_fails_without_pacing(tuned, monkeypatch):
     after = Pacer.after
     monkeypatch.setattr(
         Pacer, "after", lambda self, tree, work, *_: after(self, tree, work, Wait.NONE)
@@ -119,7 +123,7 @@ def test_a_frozen_head_gets_no_buffer_of_its_size(tuned, kind):
     assert extra_bytes(step, model, mx.ones((24, 256)), ballasts=ballasts) < dense_bytes / 2
 
 
-def test_a_users_row_function_has_the_same_bound(tuned):
+def test_a_users_row_function_keeps_few_chunks_alive(tuned):
     """Its own temporaries are those of one chunk."""
     head = nn.Linear(SIZE, CLASSES, bias=False).freeze()
 
@@ -134,12 +138,12 @@ def test_a_users_row_function_has_the_same_bound(tuned):
     assert peak(10) < 5
 
 
-@pytest.mark.parametrize("how", ["checkpoint", "compilation off"])
-def test_the_bound_holds_under(tuned, how):
-    if how == "checkpoint":
-        # The second pass starts while the first one's last chunk and ballast are alive.
-        assert linear_peak(10, inside=mx.checkpoint, ballasts=2) < 4
-        return
+def test_at_most_four_chunks_are_alive_under_a_checkpoint(tuned):
+    """The second pass starts while the first one's last chunk and ballast are alive."""
+    assert linear_peak(10, inside=mx.checkpoint, ballasts=2) < 4
+
+
+def test_at_most_three_chunks_are_alive_with_compilation_off(tuned):
     mx.disable_compile()
     try:
         assert linear_peak(10, wrap=mx.compile) < 3
@@ -149,7 +153,7 @@ def test_the_bound_holds_under(tuned, how):
 
 @pytest.mark.parametrize("n_chunks", [4, 8])
 def test_a_bfloat16_weights_gradient_takes_twice_the_weight(tuned, n_chunks):
-    """Also when it is summed in float32. The weight is 4 chunks, as on a Mac."""
+    """That holds also when it is summed in float32. The weight is 4 chunks, as on a Mac."""
     rows, classes = 16, 8192
     head = nn.Linear(4 * rows, classes, bias=False)
     head.set_dtype(mx.bfloat16)
@@ -164,7 +168,9 @@ def test_a_bfloat16_weights_gradient_takes_twice_the_weight(tuned, n_chunks):
 
 
 @pytest.mark.parametrize("axis", [1, 2])
-def test_the_gradients_of_probabilities_and_class_weights(tuned, monkeypatch, axis):
+def test_the_gradients_of_probabilities_and_class_weights_take_bounded_memory(
+    tuned, monkeypatch, axis
+):
     """With the logits' own gradient, they take three times the logits."""
     monkeypatch.setattr(soft_target_gradients, "_MIN_CHUNK_BYTES", 1 << 10)
     shape = (2, 512, 512)
@@ -175,3 +181,37 @@ def test_the_gradients_of_probabilities_and_class_weights(tuned, monkeypatch, ax
         return cross_entropy(*free[:2], axis=axis, reduction="mean", **options)
 
     assert extra_bytes(mx.grad(loss), free) < 3 * free[0].nbytes
+
+
+@mx.custom_function
+def interrupted(x):
+    return x
+
+
+@interrupted.vjp
+def _(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: mx.checkpoint(f)], ids=["", "checkpoint"])
+@pytest.mark.parametrize("place", range(3))
+def test_an_exception_in_the_backward_pass_frees_the_model(tuned, place, wrap):
+    def step():
+        model = nn.Sequential(nn.Embedding(4096, 64), nn.Linear(64, 4096))
+        ids = mx.zeros((4, 64), mx.int32)
+        mx.eval(model.parameters())
+
+        def loss():
+            z = model(ids)
+            reads = [z.logsumexp(-1), wrap(lambda z: z.max(-1))(z), cross_entropy(z, ids)]
+            reads[place] = interrupted(reads[place])
+            return sum(reads).mean()
+
+        with pytest.raises(KeyboardInterrupt):
+            nn.value_and_grad(model, loss)()
+
+    with enabled(1 << 20):
+        step()
+        before = settled_memory()
+        step()
+        assert settled_memory() - before < 1 << 16  # The model takes 2 MiB.

@@ -1,6 +1,7 @@
-"""A read takes gradients while the user's derivative is being traced, and must leave that whole.
+"""Tests that a read leaves the user's derivative whole, although it takes gradients inside it.
 
-If it does not, an eval cuts the model out of it, and a later compiled function has no vjp.
+If it does not, an eval cuts the model out of that derivative, and a later compiled function has
+no vjp.
 """
 
 import mlx.core as mx
@@ -10,7 +11,6 @@ import pytest
 from mlx_xent import Logits, cross_entropy, js_div, kl_div, map_logits, nll_loss, take, token_stats
 
 from ..support.enabled import CHUNK, INPUTS, MASK, TARGETS, VOCAB, Model, assert_same, both
-from ..support.graphs import primitives
 
 pytestmark = pytest.mark.usefixtures("tuned")
 
@@ -71,7 +71,7 @@ class Activated(Model):
 
 @pytest.mark.parametrize("use", [logged, twice])
 @pytest.mark.parametrize("name", OURS)
-def test_our_functions(name, use):
+def test_a_read_of_logits_leaves_the_outer_derivative_whole(name, use):
     model = Activated()
 
     def loss(make):
@@ -84,13 +84,13 @@ def test_our_functions(name, use):
 
 @pytest.mark.parametrize("use", [logged, twice])
 @pytest.mark.parametrize("name", UNEDITED)
-def test_unedited_code(name, use):
+def test_a_loss_under_enable_leaves_the_outer_derivative_whole(name, use):
     model = Activated()
     loss = lambda: UNEDITED[name](model(INPUTS)).mean()  # noqa: E731
     assert_same(*both(lambda: nn.value_and_grad(model, use)(loss)))
 
 
-def test_a_compiled_row_function_that_captures_a_parameter():
+def test_a_parameter_that_a_compiled_row_function_captures_gets_its_gradient():
     def step(make):
         model = Model()
         model.gain = mx.array(1.3)
@@ -100,22 +100,6 @@ def test_a_compiled_row_function_that_captures_a_parameter():
 
     got = step(lambda fn, model: map_logits(fn, Logits(model.hidden(INPUTS), model.head)))
     assert_same(got, step(lambda fn, model: fn(model(INPUTS))))
-
-
-def test_a_derivative_in_a_row_function_is_refused_where_an_eval_could_come():
-    model = Model()
-
-    def penalty(z, targets):
-        return mx.grad(lambda z: cross_entropy(z, targets).sum())(z).square().sum(-1)
-
-    def ours(x):
-        return map_logits(penalty, Logits(x, model.head, max_logit_bytes=CHUNK), TARGETS).sum()
-
-    stored, hidden = lambda x: penalty(model.head(x), TARGETS).sum(), model.hidden(INPUTS)
-    with pytest.raises(ValueError, match="a derivative or a checkpoint of its own"):
-        mx.grad(ours)(hidden)
-    assert_same(ours(hidden), stored(hidden))
-    assert_same(mx.compile(mx.grad(ours))(hidden), mx.grad(stored)(hidden))
 
 
 MEAN = {"max_rows": 20, "reduction": "mean"}
@@ -131,7 +115,7 @@ EQUAL = {
 
 @pytest.mark.parametrize("order", [(0, 1), (1, 0, 2), (0, 1, 2, 3)])
 @pytest.mark.parametrize("name", EQUAL)
-def test_equal_reads_under_compile(name, order):
+def test_equal_reads_give_the_same_gradients_under_compile(name, order):
     """mx.compile merges equal ops, and can lose its way among many."""
     model = Model()
 
@@ -142,10 +126,3 @@ def test_equal_reads_under_compile(name, order):
     arguments = [model.hidden(INPUTS) + i for i in range(len(order))], TARGETS, MASK
     step = mx.value_and_grad(loss)
     assert_same(mx.compile(step)(*arguments), step(*arguments))
-
-
-def test_a_captured_constant_costs_no_matmul():
-    model, scale = Model(), mx.array(0.5)
-    read = lambda x: map_logits(lambda z: (z * scale).logsumexp(-1), Logits(x, model.head))  # noqa: E731
-    found = mx.value_and_grad(lambda x: read(x).sum())(model.hidden(INPUTS))
-    assert primitives(found).count("Matmul") == 2

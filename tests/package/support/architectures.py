@@ -1,4 +1,4 @@
-"""Small random instances of mlx-lm's architectures."""
+"""Builds small random instances of mlx-lm's architectures."""
 
 import dataclasses
 import importlib

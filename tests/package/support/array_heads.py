@@ -1,4 +1,4 @@
-"""Arrays as heads, and their loss in PyTorch's float64."""
+"""Makes arrays to use as heads, and compares their loss with PyTorch's in float64."""
 
 import mlx.core as mx
 

@@ -1,4 +1,4 @@
-"""How close a result has to be to its reference. This needs no PyTorch."""
+"""Checks that a result is close enough to its reference. This module needs no PyTorch."""
 
 import mlx.core as mx
 import numpy as np

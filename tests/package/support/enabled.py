@@ -1,4 +1,4 @@
-"""Running the same code on stock MLX and under `enable()`."""
+"""Runs the same code on stock MLX and under `enable()`. This module needs no PyTorch."""
 
 import contextlib
 
@@ -61,3 +61,12 @@ def assert_same(got, want, tolerance=1e-5):
     assert [(k, x.shape, x.dtype) for k, x in got] == [(k, x.shape, x.dtype) for k, x in want]
     for (_, x), (_, y) in zip(got, want, strict=True):
         assert_near(x, to_numpy(y), tolerance)
+
+
+def loss_and_gradients(model):
+    """Takes one training step's loss and gradients, with MLX's own cross-entropy."""
+
+    def loss():
+        return nn.losses.cross_entropy(model(INPUTS), TARGETS).mean()
+
+    return nn.value_and_grad(model, loss)()

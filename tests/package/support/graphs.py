@@ -1,4 +1,4 @@
-"""What a lazy result would run."""
+"""Lists and counts the ops that a lazy result would run."""
 
 import io
 import re

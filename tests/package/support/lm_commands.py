@@ -1,4 +1,4 @@
-"""Fixtures for running our commands beside mlx-lm's, on a tiny model with local data."""
+"""These fixtures run our commands beside mlx-lm's, on a tiny model with local data."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Measuring memory."""
+"""Measures the memory that is in use, and the peak that a function adds to it."""
 
 import gc
 

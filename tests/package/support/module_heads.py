@@ -1,4 +1,4 @@
-"""Modules as heads, and their loss in PyTorch's float64 on the dequantized weights."""
+"""Makes modules to use as heads, and compares their loss with PyTorch's in float64."""
 
 import mlx.core as mx
 import mlx.nn as nn

@@ -1,4 +1,4 @@
-"""The losses in PyTorch, in float64, and problems to try them on."""
+"""Defines the losses in PyTorch, in float64, and makes problems to try them on."""
 
 import mlx.core as mx
 import numpy as np

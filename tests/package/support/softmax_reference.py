@@ -1,4 +1,4 @@
-"""Entropy and divergences in PyTorch, from their definitions, with 0 * log(0) = 0."""
+"""Defines entropy and the divergences in PyTorch, with 0 * log(0) = 0."""
 
 import math
 

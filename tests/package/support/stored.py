@@ -1,4 +1,4 @@
-"""Running an example twice: as it is, and with plain MLX on stored logits in place of ours."""
+"""Runs an example twice: as it is, and with plain MLX on stored logits in place of ours."""
 
 from types import SimpleNamespace
 from unittest.mock import patch

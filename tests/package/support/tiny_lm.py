@@ -1,4 +1,4 @@
-"""A tiny model and tokenizer in a folder that `mlx_lm.load` reads, and data for it."""
+"""Saves a tiny model and tokenizer in a folder that `mlx_lm.load` accepts, and data for it."""
 
 import json
 import string

@@ -1,4 +1,4 @@
-"""A model with two layers, and whatever ending a test gives it."""
+"""Defines a model with two layers, and whatever ending a test gives it."""
 
 import mlx.core as mx
 import mlx.nn as nn
