@@ -38,12 +38,12 @@ def run(command, folder):
 
 
 @pages_with("python")
-def test_examples(page, tmp_path):
+def test_the_python_examples_of_each_page_run(page, tmp_path):
     run([sys.executable, "-c", "\n".join(blocks(page, "python"))], tmp_path)
 
 
 @pages_with("py")
-def test_signatures(page):
+def test_the_signatures_in_the_docs_are_those_of_the_code(page):
     for name, shown in re.findall(r"([\w.]+)\((.*?)\)", "".join(blocks(page, "py")), re.S):
         signature = inspect.signature(operator.attrgetter(name)(mlx_xent))
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
@@ -52,7 +52,7 @@ def test_signatures(page):
 
 
 @pytest.mark.slow
-def test_the_first_job(tmp_path):
+def test_the_fine_tuning_guide_runs_and_prints_what_it_shows(tmp_path):
     """With a tiny model in place of the real one. ci/install.sh tests the installing."""
     page = ROOT / "docs" / "finetune.md"
     tiny_lm.save(tmp_path / "tiny", "llama", num_hidden_layers=4)
@@ -65,7 +65,7 @@ def test_the_first_job(tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
+def test_the_links_of_each_page_lead_to_a_file_and_heading(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
         target = page.parent / (file or page.name)
         assert target.exists(), file
@@ -75,7 +75,7 @@ def test_links(page):
 
 
 @pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
-def test_tables(page):
+def test_the_tables_in_the_docs_match_the_benchmark_data(page):
     text = page.read_text()
     assert "<!-- table" in text
     assert text == tables.filled(text), "run python -m benchmarks.tables"

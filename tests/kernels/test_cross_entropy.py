@@ -22,14 +22,14 @@ def check(kernels, *case, **options):
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 8, 9, 10, 100, 249, 1000, 4095, 50257])
-def test_sizes(jit, dtype, size):
+def test_the_kernels_match_float64_for_short_and_long_rows(jit, dtype, size):
     # Eight rows of an odd size begin at every possible alignment.
     logits, targets, cotangent = random_case((8, size), dtype)
     targets[:4] = [0, size - 1, 0, size - 1]
     check(Kernels(jit), logits, targets, cotangent)
 
 
-def test_each_side_of_every_switch(jit, dtype):
+def test_the_kernels_match_float64_around_each_size_at_which_the_team_changes(jit, dtype):
     """A team doubles from 1 to 32 lanes, takes a threadgroup, and after 4096 classes loops."""
     for size in [16 << n for n in range(9)]:
         for classes in size - 1, size, size + 1:
@@ -39,7 +39,7 @@ def test_each_side_of_every_switch(jit, dtype):
 
 
 @pytest.mark.parametrize("size", [3, 100, 500])
-def test_a_last_threadgroup_that_is_not_full(jit, dtype, size):
+def test_rows_in_a_last_threadgroup_that_is_not_full_match_float64(jit, dtype, size):
     row_bytes = encode(np.zeros(size), dtype).nbytes
     full = 2**20 // dispatches(2**20, row_bytes)[0].groups
     assert full > 1
@@ -48,7 +48,7 @@ def test_a_last_threadgroup_that_is_not_full(jit, dtype, size):
 
 
 @pytest.mark.parametrize("limit", [32, 64, 96, 448])
-def test_thread_limits(jit, dtype, limit):
+def test_the_kernels_match_float64_under_a_low_thread_limit(jit, dtype, limit):
     """Under a low one, a row that the team cannot hold is looped, however short."""
     holds = limit * 64 // encode(0, dtype).itemsize
     for shape in (101, 5), (7, 300), (3, holds), (3, holds + 1), (3, 4096), (3, 9001):
@@ -56,20 +56,20 @@ def test_thread_limits(jit, dtype, limit):
 
 
 @pytest.mark.parametrize("threads", [896, 1024])
-def test_larger_threadgroups_than_the_host_code_takes(jit, dtype, threads):
+def test_the_kernels_work_in_larger_threadgroups_than_the_host_code_takes(jit, dtype, threads):
     for size in 1025, 16 * threads + 8:
         check(Kernels(jit, threads=threads), *random_case((3, size), dtype), donate=True)
 
 
 @every_variant
-def test_every_alignment_of_logits_and_gradient(jit, dtype, size):
+def test_the_kernels_take_logits_and_gradients_at_every_alignment(jit, dtype, size):
     case = random_case((1, size), dtype)
     for offset in range(8):
         check(Kernels(jit), *case, offsets=(offset, 0))
         check(Kernels(jit), *case, offsets=(3, offset))
 
 
-def test_every_target(jit, dtype):
+def test_the_kernels_take_every_positive_and_negative_target(jit, dtype):
     logits, _, cotangent = random_case((74, 37), dtype)
     check(Kernels(jit), logits, np.arange(-37, 37, dtype=np.int32), cotangent)
 
@@ -83,7 +83,7 @@ def test_donation_gives_the_same_bits(jit, dtype, size):
 
 
 @every_variant
-def test_target_out_of_range_spoils_only_its_row(jit, dtype, size):
+def test_a_target_out_of_range_makes_only_its_row_nan(jit, dtype, size):
     logits, _, cotangent = random_case((7, size), dtype)
     targets = np.array([-size - 1, -size, 2**31 - 1, -1, -(2**31), size - 1, size], np.int32)
     loss, gradient = check(Kernels(jit), logits, targets, cotangent, donate=True)
@@ -97,7 +97,9 @@ def test_target_out_of_range_spoils_only_its_row(jit, dtype, size):
     [(5, np.inf), (-1, np.inf), (5, np.nan), (0, np.nan), (-1, np.nan), (slice(None), -np.inf)],
     ids=["inf target", "inf other", "nan target", "nan first", "nan last", "all masked"],
 )
-def test_row_without_a_softmax_spoils_only_itself(jit, dtype, size, columns, value):
+def test_a_row_without_a_softmax_is_nan_and_its_neighbours_are_not(
+    jit, dtype, size, columns, value
+):
     logits, targets, cotangent = random_case((3, size), dtype)
     targets[1] = 5
     logits[1, columns] = encode(value, dtype)
@@ -107,7 +109,7 @@ def test_row_without_a_softmax_spoils_only_itself(jit, dtype, size, columns, val
 
 
 @every_variant
-def test_nan_among_masked_logits(jit, dtype, size):
+def test_a_nan_among_masked_logits_makes_the_loss_nan(jit, dtype, size):
     logits = np.full((1, size), -np.inf)
     logits[0, [0, -1]] = [1, np.nan]
     loss, _ = check(Kernels(jit), encode(logits, dtype), np.int32([0]), np.float32([1]))
@@ -123,7 +125,7 @@ def test_masked_target_has_infinite_loss_and_finite_gradient(jit, dtype, size):
 
 
 @every_variant
-def test_masked_runs_merge_as_empty(jit, dtype, size):
+def test_long_runs_of_masked_classes_add_nothing_to_the_loss(jit, dtype, size):
     logits, _, cotangent = random_case((3, size), dtype)
     logits[0, :-3] = logits[1, 3:] = logits[2, 1:] = encode(-np.inf, dtype)
     loss, gradient = check(Kernels(jit), logits, np.int32([-1, 0, 0]), cotangent)
@@ -131,7 +133,7 @@ def test_masked_runs_merge_as_empty(jit, dtype, size):
 
 
 @every_variant
-def test_losses_from_tiny_to_huge(jit, dtype, size):
+def test_losses_from_tiny_to_huge_match_float64(jit, dtype, size):
     scores = [60, 40, 30, 20, 0, -15, -20, -25, -30, -100, -6e4]
     scores += [] if dtype == "float16" else [-1e10, -1e30, 1e30]
     logits, targets, cotangent = random_case((len(scores), size), dtype)
@@ -165,7 +167,7 @@ def test_a_huge_loss_leaves_its_neighbours_bits_alone(jit, dtype):
 
 
 @pytest.mark.parametrize("size", [511, 4093, 262145], ids=["shared", "block", "looped"])
-def test_rows_past_32_bit_offsets(jit, dtype, size):
+def test_the_kernels_reach_rows_past_32_bit_offsets(jit, dtype, size):
     row, target, cotangent = random_case((1, size), dtype)
     rows = (2**32 // size // 8 + 2) * 8
     targets, last = np.full(rows, target[0]), rows - 1

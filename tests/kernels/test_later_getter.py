@@ -36,14 +36,14 @@ def interface(header):
     }
 
 
-def test_the_header_declares_the_same_templates():
+def test_our_header_declares_the_same_templates_as_a_later_mlx():
     ours = interface(HEADER)
     assert list(ours) == FUNCTIONS
     assert len(ours["cross_entropy"][0]) == 3
     assert ours == interface(their_header())
 
 
-def test_the_library_holds_the_same_names():
+def test_our_library_holds_the_same_kernel_names_as_a_later_mlx():
     metallib = (unpacked("mlx-metal", LATER_VERSION) / "lib/mlx.metallib").read_bytes()
     theirs = {name.decode() for name in re.findall(rb"\0(cross_entropy_\w+)\0", metallib)}
     assert len(theirs) == 6
@@ -66,13 +66,13 @@ class AnyGetter(Kernels):
     "dtype, arguments",
     list(zip(DTYPES, [(), ("float",), ("float", "CROSS_ENTROPY_N_READS")], strict=True)),
 )
-def test_any_number_of_template_arguments(dtype, arguments):
+def test_a_getter_may_give_the_kernels_any_number_of_template_arguments(dtype, arguments):
     for size in 10, 1027, 4099:
         case = random_case((3, size), dtype)
         assert_matches(*AnyGetter(*arguments)(*case, donate=True), *case)
 
 
-def test_an_instantiation_that_spells_out_their_parameters():
+def test_our_kernels_can_be_instantiated_with_a_later_mlxs_parameter_types():
     lines = "".join(
         f"template void {name}<half>({', '.join(type_ for type_, _, _ in parameters)});\n"
         for name, (_, parameters) in interface(their_header()).items()

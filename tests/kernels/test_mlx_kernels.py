@@ -25,14 +25,14 @@ def logsumexp(function, logits, dtype, threads):
     "function, size, threads",
     [("logsumexp", 37, 32), ("logsumexp", 4096, 1024), ("logsumexp_looped", 50257, 1024)],
 )
-def test_logsumexp_is_right_and_has_no_fault(dtype, function, size, threads):
+def test_mlxs_logsumexp_is_right_and_has_no_fault(dtype, function, size, threads):
     logits, _, _ = random_case((3, size), dtype)
     expected = np.log(np.exp(decode(logits)).sum(axis=1))
     result = logsumexp(function, logits, dtype, threads)
     np.testing.assert_allclose(result, expected, rtol=2e-6 + ROUNDING[dtype])
 
 
-def test_logsumexp_looped_needs_32_simd_groups():
+def test_mlxs_looped_logsumexp_faults_with_fewer_than_32_simd_groups():
     logits, _, _ = random_case((1, 5000), "float32")
     with pytest.raises(Fault, match="local_max"):
         logsumexp("logsumexp_looped", logits, "float32", 896)
@@ -51,7 +51,7 @@ def later_mlx(logits, targets, cotangent):
     return loss, gradient
 
 
-def test_where_later_mlx_differs():
+def test_our_kernels_handle_extreme_rows_that_a_later_mlxs_get_wrong():
     logits, _, cotangent = random_case((5, 100), "float32")
     targets = np.int32([-1, 7, 7, 7, 100])
     logits[1:4, 7] = [-np.inf, 40, -1e10]

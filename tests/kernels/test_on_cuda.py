@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(not mx.cuda.is_available(), reason="needs MLX on
 
 @pytest.mark.parametrize("classes", [1, 7, 10, 33, 100, 512, 513, 1024, 1025, 4096, 4097, 50257])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_against_float64(dtype, classes):
+def test_the_series_kernels_match_float64_on_cuda(dtype, classes):
     logits, targets, cotangent = random_case((139, classes), dtype)
     values = decode(logits)
     values[1, targets[1]], values[2], values[3, -1], values[4, 0] = -np.inf, -np.inf, np.inf, np.nan

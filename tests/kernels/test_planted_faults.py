@@ -63,11 +63,11 @@ def planted(old, new):
     return HEADER.replace(old, new)
 
 
-def test_the_case_passes_without_a_fault():
+def test_the_header_passes_the_fault_checks_when_no_fault_is_planted():
     run(HEADER)
 
 
-def test_a_max_that_drops_nan_does_as_well():
+def test_the_kernels_keep_a_nan_even_with_a_max_that_drops_it():
     """The simulator's bare one keeps it, and a GPU's may do either."""
     kernels = Kernels(jit=True, header=re.sub(r"\bmax\(", "precise::max(", HEADER))
     for size in 37, 4099:
@@ -77,14 +77,14 @@ def test_a_max_that_drops_nan_does_as_well():
 
 
 @pytest.mark.parametrize("name", UNDEFINED)
-def test_simulator_catches(name):
+def test_the_simulator_catches_undefined_behaviour_planted_in_the_header(name):
     old, new, message = UNDEFINED[name]
     with pytest.raises(Fault, match=message):
         run(planted(old, new))
 
 
 @pytest.mark.parametrize("name", WRONG)
-def test_reference_catches(name):
+def test_the_float64_reference_catches_wrong_arithmetic_planted_in_the_header(name):
     header = planted(*WRONG[name])
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         run(header)

@@ -32,7 +32,7 @@ def two_heads():
 
 
 @both
-def test_arrays_of_two_dtypes(backend, beta):
+def test_the_divergence_of_arrays_of_two_dtypes_matches_float64(backend, beta):
     student = (3 * mx.random.normal((3, 8, 1003))).astype(mx.bfloat16)[:, 1:]
     teacher, cotangent = 3 * mx.random.normal((3, 7, 1003)), mx.random.normal((3, 7))
     function = functools.partial(divergence(beta), mask=MASK.astype(mx.int32))
@@ -59,7 +59,9 @@ def test_arrays_of_two_dtypes(backend, beta):
         ("student teacher", [0], "none", "sum", None, "checkpoint"),
     ],
 )
-def test_heads(lazy_backend, beta, stored, argnums, precompute, reduction, max_rows, wrap):
+def test_the_divergence_of_heads_or_their_stored_logits_matches_float64(
+    lazy_backend, beta, stored, argnums, precompute, reduction, max_rows, wrap
+):
     arrays, cotangent = two_heads(), mx.random.normal((3, 7) if reduction == "none" else ())
 
     def function(x, w, y, v):
@@ -111,7 +113,7 @@ def test_a_quantized_student_trains_its_scales_and_biases(lazy_backend, beta, dt
 
 
 @both
-def test_a_head_against_itself_gives_exactly_zero(lazy_backend, beta):
+def test_the_divergence_of_a_head_from_itself_is_exactly_zero(lazy_backend, beta):
     x, w, *_ = two_heads()
     teacher = Logits(x, w, **TEACHER, **FIVE_ROWS)
     (value,), (grad,) = mx.vjp(
@@ -121,7 +123,7 @@ def test_a_head_against_itself_gives_exactly_zero(lazy_backend, beta):
 
 
 @both
-def test_masked_rows_may_hold_anything(lazy_backend, beta):
+def test_nan_and_inf_in_masked_rows_change_no_divergence_or_gradient(lazy_backend, beta):
     def results(arrays):
         def loss(x, w, y, v):
             logits = Logits(x, w, **FIVE_ROWS), Logits(y, v)
@@ -147,7 +149,7 @@ def test_no_row_counts_or_too_many(beta):
 
 
 @both
-def test_float64(beta):
+def test_the_divergence_of_a_float64_student_has_float64_precision(beta):
     with mx.stream(mx.cpu):
         student, teacher = mx.random.normal((2, 4, 301))
         value = divergence(beta)(student.astype(mx.float64), teacher)
@@ -156,7 +158,9 @@ def test_float64(beta):
 
 @both
 @pytest.mark.parametrize("equal", [False, True])
-def test_other_transforms_of_stored_logits(lazy_backend, beta, equal):
+def test_the_divergence_of_arrays_supports_vmap_jvp_and_second_derivatives(
+    lazy_backend, beta, equal
+):
     student, teacher, tangent = 2 * mx.random.normal((3, 4, 50))
     teacher = student if equal else teacher
     function = functools.partial(divergence(beta), teacher=teacher)
@@ -183,7 +187,9 @@ def test_only_a_differentiated_side_gets_a_gradient(lazy_backend, argnums, monke
 @pytest.mark.parametrize(
     ("mode", "count"), [("eval", 2), ("frozen", 3), ("reverse", 3), ("trained", 4)]
 )
-def test_matmuls(lazy_backend, beta, mode, count, wrap):
+def test_a_divergence_takes_one_matmul_for_each_head_and_one_for_each_gradient(
+    lazy_backend, beta, mode, count, wrap
+):
     student, teacher = nn.Linear(16, 301, bias=False), nn.Linear(24, 301, bias=False).eval()
     student.train(mode != "eval")
     if mode != "trained":
@@ -207,7 +213,9 @@ def test_matmuls(lazy_backend, beta, mode, count, wrap):
 @both
 @pytest.mark.parametrize("wrap", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("argnums", "precompute"), [(0, "hidden"), ((0, 1, 2, 3), "none")])
-def test_at_most_six_chunks_are_alive(tuned, beta, argnums, precompute, wrap):
+def test_the_divergence_of_two_heads_keeps_at_most_six_chunks_alive(
+    tuned, beta, argnums, precompute, wrap
+):
     rows = 8 * CHUNK // (4 * CLASSES)
 
     def loss(x, w, y, v):
@@ -243,13 +251,13 @@ LOGITS = mx.zeros((2, 5))
         ({"beta": None}, "beta is None"),
     ],
 )
-def test_bad_arguments(options, message):
+def test_js_div_names_a_bad_argument(options, message):
     with pytest.raises(ValueError, match=message):
         js_div(**{"student": LOGITS, "teacher": LOGITS} | options)
 
 
 @pytest.mark.parametrize("beta", [0, 1e-6, 1 - 1e-6, 1])
-def test_gkds_ends(lazy_backend, beta):
+def test_js_div_is_a_kl_at_beta_0_and_1_and_stays_accurate_near_them(lazy_backend, beta):
     """There it is a KL, and the student still takes only its own two matmuls."""
     heads = [nn.Linear(16, 301, bias=False).freeze() for _ in range(2)]
     x, y = 4 * mx.random.normal((2, 6, 16))

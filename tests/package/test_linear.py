@@ -14,7 +14,9 @@ from .support.reference import every_option, probabilities, to_torch, torch_loss
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize("soft", [False, True])
-def test_every_option_and_every_gradient(backend, soft, reduction):
+def test_linear_cross_entropy_matches_float64_with_every_option_and_gradient(
+    backend, soft, reduction
+):
     options = every_option(ROWS, CLASSES) | {"reduction": reduction}
     free = arrays() | {name: options.pop(name) for name in ("weights", "class_weights")}
     if soft:
@@ -25,12 +27,14 @@ def test_every_option_and_every_gradient(backend, soft, reduction):
 
 @pytest.mark.parametrize("max_logit_bytes", [1, 2000, None])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_any_chunk_size_compiled(tuned, reduction, max_logit_bytes):
+def test_compiled_linear_cross_entropy_matches_float64_at_any_chunk_size(
+    tuned, reduction, max_logit_bytes
+):
     compare(arrays(), 1e-5, max_logit_bytes, mx.compile, targets=targets(), reduction=reduction)
 
 
 @pytest.mark.parametrize("name", ["hidden", "head", "bias"])
-def test_one_gradient_at_a_time(tuned, name):
+def test_hidden_states_head_and_bias_can_each_be_differentiated_alone(tuned, name):
     fixed = arrays()
     compare({name: fixed.pop(name)}, **fixed, targets=targets(), reduction="mean")
 
@@ -46,13 +50,15 @@ def test_precompute_changes_no_result(backend, precompute, reduction):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(mx.bfloat16, 2**-6), (mx.float16, 2**-9)])
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_half_precision(tuned, dtype, tolerance, reduction):
+def test_linear_cross_entropy_in_half_precision_matches_float64_to_its_rounding(
+    tuned, dtype, tolerance, reduction
+):
     rows = (700,)
     compare(arrays(dtype, rows), tolerance, 40000, targets=targets(rows), reduction=reduction)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_float16_neither_underflows_nor_overflows(tuned, reduction):
+def test_a_float16_heads_gradient_neither_underflows_nor_overflows(tuned, reduction):
     """softmax / rows is below the smallest float16, and the sum over rows above the largest."""
     rows, classes = 20000, 2000
     hidden, head = mx.full((rows, 1), 8, mx.float16), mx.zeros((classes, 1), mx.float16)
@@ -87,14 +93,14 @@ def test_a_float16_bias_gradient_does_not_overflow(tuned):
     assert_loss(mx.grad(loss)(mx.zeros(10, mx.float16)), [-0.4] * 2 + [0.1] * 8, rtol=2**-8)
 
 
-def test_a_float32_bias_is_not_rounded(tuned):
+def test_a_float32_bias_of_a_bfloat16_head_is_not_rounded(tuned):
     free = arrays(mx.bfloat16)
     free["bias"] = 300 + free["bias"].astype(mx.float32)
     compare(free, 2**-6, targets=targets(), reduction="mean")
 
 
 @pytest.mark.parametrize("name", ["weights", "class_weights"])
-def test_mixed_second_derivatives_raise(tuned, name):
+def test_mixed_second_derivatives_of_linear_cross_entropy_raise(tuned, name):
     free = arrays()
     hidden, factors = free.pop("hidden"), every_option(ROWS, CLASSES)[name]
 
@@ -106,13 +112,13 @@ def test_mixed_second_derivatives_raise(tuned, name):
             mx.grad(lambda x, w, i=inner: mx.grad(loss, i)(x, w).sum(), outer)(hidden, factors)
 
 
-def test_mixed_dtypes(tuned):
+def test_a_bfloat16_head_takes_float32_hidden_states(tuned):
     free = arrays()
     free["head"] = free["head"].astype(mx.bfloat16)
     compare(free, 2**-8, targets=targets(), reduction="sum")
 
 
-def test_evaluating_the_loss_inside_grad(tuned):
+def test_evaluating_linear_cross_entropy_inside_grad_keeps_its_gradients(tuned):
     def printing(function):
         def inner(free):
             loss = function(free | {"weights": 1 * free["weights"]})
@@ -125,7 +131,7 @@ def test_evaluating_the_loss_inside_grad(tuned):
     compare(free, inside=printing, targets=targets(), reduction="mean")
 
 
-def test_checkpoint(tuned):
+def test_linear_cross_entropy_keeps_its_gradients_under_checkpoint(tuned):
     free = arrays()
 
     def loss(hidden, head):
@@ -140,7 +146,7 @@ def test_checkpoint(tuned):
 
 @pytest.mark.parametrize("rows", [(), (0,), (2, 0)])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
-def test_one_row_or_none(tuned, rows, dtype):
+def test_linear_cross_entropy_of_one_ignored_row_or_no_rows_is_zero(tuned, rows, dtype):
     free = arrays(dtype, rows)
     ignored = mx.full(rows, -100)
     loss, grads = mx.value_and_grad(
@@ -151,7 +157,7 @@ def test_one_row_or_none(tuned, rows, dtype):
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_higher_transforms_raise_rather_than_mislead(tuned, reduction):
+def test_second_derivatives_jvp_and_vmap_of_linear_cross_entropy_raise(tuned, reduction):
     free = arrays()
     hidden = free.pop("hidden")
 
@@ -185,6 +191,6 @@ BAD = [
 
 
 @pytest.mark.parametrize(("change", "message"), BAD)
-def test_bad_arguments(change, message):
+def test_linear_cross_entropy_names_a_bad_argument(change, message):
     with pytest.raises(ValueError, match=message):
         linear_cross_entropy(**arrays() | {"targets": targets()} | change)

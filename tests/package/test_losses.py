@@ -28,13 +28,13 @@ INF, NAN = math.inf, math.nan
 
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("classes", [7, 1003, 4099])
-def test_every_option_at_once(backend, classes, soft):
+def test_cross_entropy_matches_float64_with_every_option_at_once(backend, classes, soft):
     logits, targets = problem((5, classes), mx.bfloat16)
     targets = probabilities(logits.shape) if soft else targets
     check(logits, targets, reduction="mean", **every_option(5, classes))
 
 
-def test_the_reference_is_pytorchs_loss():
+def test_the_float64_reference_equals_pytorchs_cross_entropy():
     logits, targets = map(to_torch, problem((9, 6)))
     weights = torch.arange(1.0, 7, dtype=torch.float64)
     for given in targets, to_torch(probabilities((9, 6))):
@@ -54,7 +54,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_views(backend, view):
+def test_cross_entropy_takes_strided_views_and_leaves_them_unchanged(backend, view):
     base = problem((90, 150), mx.float16)[0]
     before = to_numpy(base)
     logits = VIEWS[view](base)
@@ -67,14 +67,14 @@ def test_views(backend, view):
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((6,), 0), ((2, 5, 3, 4), 1), ((2, 5, 3, 4), -1)])
-def test_any_axis(backend, shape, axis):
+def test_cross_entropy_takes_the_classes_on_any_axis(backend, shape, axis):
     check(*problem(shape, axis=axis), axis=axis, label_smoothing=0.2)
 
 
 @pytest.mark.parametrize(
     "dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 )
-def test_targets_of_any_integer_dtype(backend, dtype):
+def test_cross_entropy_takes_targets_of_any_integer_dtype(backend, dtype):
     limits = np.iinfo(dtype)
     # 156 is -100 as a byte.
     targets = np.array([3, 127, min(156, limits.max), limits.max, limits.min], dtype)
@@ -99,7 +99,7 @@ EDGES = {
 }
 
 
-def test_edges(backend):
+def test_cross_entropy_of_infinite_and_extreme_logits_has_the_defined_values(backend):
     logits, want_loss, want_grad = zip(*EDGES.values(), strict=True)
     targets = mx.zeros(len(logits), mx.int32)
     loss, grad = loss_and_gradient(lambda x: cross_entropy(x, targets), mx.array(logits))
@@ -125,7 +125,7 @@ def test_an_ignored_rows_weight_is_not_used(backend):
 
 
 @pytest.mark.parametrize("class_weights", [None, [0.0, 1.0]])
-def test_an_invalid_target_spoils_a_mean_of_nothing(backend, class_weights):
+def test_an_invalid_target_makes_the_mean_nan_though_no_other_row_counts(backend, class_weights):
     options = {"reduction": "mean", "class_weights": class_weights and mx.array(class_weights)}
     targets = mx.array([-100, 7])
     loss, grad = loss_and_gradient(lambda x: cross_entropy(x, targets, **options), mx.ones((2, 2)))
@@ -134,7 +134,7 @@ def test_an_invalid_target_spoils_a_mean_of_nothing(backend, class_weights):
 
 
 @pytest.mark.parametrize("function", [cross_entropy, nll_loss])
-def test_no_classes_and_no_rows(backend, function):
+def test_the_losses_take_arrays_with_no_classes_or_no_rows(backend, function):
     loss, grad = loss_and_gradient(lambda x: function(x, mx.array([0, -100])), mx.zeros((2, 0)))
     assert_loss(loss, [NAN, 0])
     assert grad.shape == (2, 0)
@@ -151,7 +151,7 @@ def test_integer_one_hot_rows_are_probabilities(lazy_backend):
     assert_loss(cross_entropy(logits, mx.eye(3, dtype=mx.int32)), want)
 
 
-def test_float64_stays_float64(lazy_backend):
+def test_cross_entropy_of_float64_logits_has_float64_precision(lazy_backend):
     if lazy_backend == "gpu":
         pytest.skip("MLX has float64 on the CPU only")
     logits, targets = problem((6, 300), mx.float64)
@@ -165,7 +165,7 @@ def test_float64_stays_float64(lazy_backend):
     np.testing.assert_allclose(to_numpy(grad), exact.grad, rtol=1e-10, atol=1e-16)
 
 
-def test_a_mean_over_millions_of_rows(tuned):
+def test_a_mean_over_millions_of_rows_keeps_its_digits(tuned):
     rows = 5_000_000
     logits = mx.broadcast_to(mx.zeros(3), (rows, 3))
     options = {"class_weights": mx.array([0.1, 1, 1]), "reduction": "mean"}
@@ -174,7 +174,7 @@ def test_a_mean_over_millions_of_rows(tuned):
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
-def test_nll_loss(lazy_backend, dtype, reduction):
+def test_nll_loss_matches_pytorch_with_class_weights(lazy_backend, dtype, reduction):
     inputs, targets = problem((3, 7, 4, 2), dtype, axis=1)
     weights = every_option(1, 7)["class_weights"]
     loss, grad = loss_and_gradient(
@@ -188,7 +188,7 @@ def test_nll_loss(lazy_backend, dtype, reduction):
     assert_gradient(grad, exact.grad, 1)
 
 
-def test_nll_loss_of_invalid_and_ignored_rows(lazy_backend):
+def test_nll_loss_is_nan_for_an_invalid_row_and_zero_for_an_ignored_one(lazy_backend):
     inputs, targets = mx.array([[-1, -2], [NAN, INF], [-3, -4.0]]), mx.array([2, -100, 1])
     loss, grad = loss_and_gradient(lambda x: nll_loss(x, targets), inputs)
     assert_loss(loss, [NAN, 0, 4])
@@ -222,7 +222,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(("name", "value", "message"), BAD)
-def test_bad_arguments(name, value, message):
+def test_cross_entropy_names_a_bad_argument(name, value, message):
     arguments = {"logits": mx.zeros((2, 3)), "targets": mx.array([0, 1]), name: value}
     with pytest.raises(ValueError, match=f"^{name} .*{message}"):
         mlx_xent.cross_entropy(**arguments)

@@ -33,7 +33,9 @@ def linear(weight, bias):
 @pytest.mark.parametrize(
     ("kind", "reduction"), [("logits", "none"), ("array", "mean"), ("module", "none")]
 )
-def test_the_steps_give_the_whole_loss(backend, kind, reduction, soft):
+def test_the_sharded_steps_give_the_loss_and_gradients_of_the_whole_vocabulary(
+    backend, kind, reduction, soft
+):
     hidden = problem((*ROWS, SIZE))[0] / 3
     weight, bias = problem((CLASSES, SIZE), seed=1)[0] / 3, problem((CLASSES,))[0]
     logits = hidden @ weight.T + bias
@@ -81,7 +83,7 @@ def halves(logits, targets):
     ]
 
 
-def test_edges_across_shards(backend):
+def test_the_sharded_loss_merges_extreme_and_invalid_rows_across_shards(backend):
     inf, nan = np.inf, np.nan
     logits = mx.array(
         [[1e20] * 4, [21, 0, -inf, -inf], [0, 0, nan, 0], [nan] * 4, [0] * 4, [inf, 0, 0, 0]]
@@ -91,7 +93,7 @@ def test_edges_across_shards(backend):
     assert_loss(loss, [np.log(4), np.log1p(np.exp(-21)), nan, 0, nan, nan], atol=0)
 
 
-def test_mistakes_do_not_pass(tuned):
+def test_the_sharded_loss_is_nan_unless_it_has_each_shard_once_and_their_targets(tuned):
     logits, targets = mx.zeros((3, 4)), mx.arange(3)
     statistics = halves(logits, targets)
     assert mx.isnan(sharded.loss(statistics, targets[::-1], vocab_size=4)).all()

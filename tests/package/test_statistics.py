@@ -43,7 +43,7 @@ def gradients(function, inputs, cotangent, wrap=WRAPS["eager"]):
     return *outputs, grads
 
 
-def test_token_stats_of_an_array(backend):
+def test_token_stats_of_an_array_match_float64(backend):
     logits, targets = problem((3, 7, 1003), mx.bfloat16)
     targets[0, 1], cotangent = logits[0, 1].argmax(), mx.random.normal((3, 3, 7))
 
@@ -64,7 +64,7 @@ def test_token_stats_of_an_array(backend):
 @pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
 @pytest.mark.parametrize("used", [[0], [1], [2], [0, 2]])
 @pytest.mark.parametrize(("precompute", "max_rows"), [("none", None), ("all", 20)])
-def test_token_stats_of_a_head(lazy_backend, wrap, used, precompute, max_rows):
+def test_token_stats_of_a_head_match_float64(lazy_backend, wrap, used, precompute, max_rows):
     hidden, head, targets, options = head_problem()
     cotangent = mx.random.normal((len(used), 3, 7))
 
@@ -82,7 +82,7 @@ def test_token_stats_of_a_head(lazy_backend, wrap, used, precompute, max_rows):
     assert_near(grads[0], x.grad, 1e-5), assert_near(grads[1], w.grad, 1e-5)
 
 
-def test_token_stats_without_targets(lazy_backend):
+def test_token_stats_without_targets_give_all_but_the_logprob(lazy_backend):
     hidden, head, _, options = head_problem()
     stats = token_stats(Logits(hidden, head, **options))
     z = torch_z(to_torch(hidden) @ to_torch(head).T, **OPTIONS)
@@ -110,20 +110,20 @@ EDGES = [
 ]
 
 
-def test_token_stats_edge_cases(backend):
+def test_token_stats_have_the_defined_values_in_edge_cases(backend):
     logits, targets, want = zip(*EDGES, strict=True)
     stats = token_stats(mx.array(logits), mx.array(targets))
     np.testing.assert_allclose(np.stack([to_numpy(x) for x in stats], 1), want, rtol=1e-5)
 
 
-def test_too_many_rows_spoil_token_stats():
+def test_token_stats_are_nan_if_more_rows_count_than_max_rows():
     hidden, head, targets, options = head_problem()
     for logits in Logits(hidden, head, **options), hidden @ head.T:
         *floats, argmax = token_stats(logits, targets, max_rows=3)
         assert mx.isnan(mx.stack(floats)).all() and (argmax == -1).all()
 
 
-def test_other_transforms_of_stored_token_stats(lazy_backend):
+def test_token_stats_of_an_array_support_vmap_jvp_and_second_derivatives(lazy_backend):
     (logits, targets), tangent = problem((4, 50)), mx.random.normal((4, 50))
 
     def entropy(x):
@@ -142,7 +142,7 @@ def test_other_transforms_of_stored_token_stats(lazy_backend):
 
 @pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
 @pytest.mark.parametrize("stored", [False, True])
-def test_take_and_top_k(stored, wrap):
+def test_take_and_top_k_match_float64_in_values_and_gradients(stored, wrap):
     hidden, head, _, options = head_problem()
     indices, cotangent = mx.random.randint(0, 9, (3, 1, 5)), mx.random.normal((2, 3, 7, 5))
 
@@ -162,7 +162,7 @@ def test_take_and_top_k(stored, wrap):
     assert_near(grads[0], x.grad, 1e-5), assert_near(grads[1], w.grad, 1e-5)
 
 
-def test_other_transforms_of_stored_top_k_and_take():
+def test_take_and_top_k_of_an_array_support_vmap_and_jvp():
     logits, tangent = mx.random.normal((2, 4, 50))
     want = to_torch(logits).topk(3)
     values, indices = mx.vmap(lambda x: top_k(x, 3))(logits)
@@ -191,7 +191,7 @@ def test_top_k_does_not_hide_a_nan(at):
     assert mx.isnan(top_k(logits, 2)[0]).tolist() == [[True, True], [False, False]]
 
 
-def test_take_outside_the_classes():
+def test_take_outside_the_classes_gives_nan_and_no_gradient():
     logits, indices = mx.array([1, 2, -INF], mx.float16), mx.array([2, 1, -1, 3, 2**32 + 1])
     (values,), (grad,) = mx.vjp(lambda x: take(x, indices), [logits], [mx.ones(5)])
     assert values.dtype == mx.float32
@@ -199,7 +199,7 @@ def test_take_outside_the_classes():
     assert grad.tolist() == [0, 1, 1]
 
 
-def test_no_rows():
+def test_token_stats_take_and_top_k_of_no_rows_are_empty():
     for logits in mx.zeros((0, 9)), Logits(mx.zeros((0, 4)), mx.zeros((9, 4))):
         stats = token_stats(logits, mx.zeros(0, mx.int32))
         results = [*stats, *top_k(logits, 2), take(logits, mx.zeros((0, 3), mx.int32))]
@@ -227,14 +227,16 @@ LOGITS, INTEGERS = mx.zeros((2, 5)), mx.zeros((2, 5), mx.int32)
         (lambda: top_k(LOGITS, 2.0), "k is 2.0"),
     ],
 )
-def test_bad_arguments(call, message):
+def test_token_stats_take_and_top_k_name_a_bad_argument(call, message):
     with pytest.raises(ValueError, match=message):
         call()
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
 @pytest.mark.parametrize(("bonus", "count"), [(0, 2), (0.01, 4)])
-def test_matmuls_of_a_frozen_head(lazy_backend, bonus, count, dtype):
+def test_token_stats_of_a_frozen_head_take_two_matmuls_or_four_with_an_entropy_bonus(
+    lazy_backend, bonus, count, dtype
+):
     head = nn.Linear(16, 301, bias=False).freeze()
     head.set_dtype(dtype)
     hidden, targets = mx.random.normal((8, 16), dtype), mx.arange(8)
@@ -261,7 +263,7 @@ USES = {
 
 @pytest.mark.parametrize("wrap", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_at_most_six_chunks_are_alive(tuned, use, wrap):
+def test_token_stats_take_and_top_k_keep_at_most_six_chunks_alive(tuned, use, wrap):
     rows = 8 * CHUNK // (4 * CLASSES)
 
     def total(hidden, head, targets):

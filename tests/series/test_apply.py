@@ -20,7 +20,7 @@ def test_each_patch_becomes_a_commit(applied):
         assert git(applied.mlx, "log", "-1", "--format=%B", f"HEAD~{back}") == message.strip()
 
 
-def test_second_run_and_undo(project, applied):
+def test_a_second_apply_changes_nothing_and_undo_restores_the_base(project, applied):
     repo = project.clone()
     (repo / "notes.txt").write_text("mine")
     files, index, _, branches = snapshot(repo)
@@ -45,7 +45,7 @@ def test_changed_patches_replace_the_applied_ones(project):
     assert git(project.mlx, "rev-parse", f"HEAD~{len(PATCHES)}") == project.base
 
 
-def test_a_users_commits_are_kept(project):
+def test_apply_never_drops_a_users_commits(project):
     project.run(APPLY)
     commit_file(project.mlx, NEW_FILE, "tuned\n")
     assert "already applied" in project.run(APPLY)
@@ -54,7 +54,7 @@ def test_a_users_commits_are_kept(project):
     assert "not the series'" in project.refusal(project.mlx)
 
 
-def test_a_bisect_is_left_alone(project):
+def test_apply_refuses_a_checkout_in_the_middle_of_a_bisect(project):
     project.run(APPLY)
     git(project.mlx, "bisect", "start", "HEAD", project.base)
     assert "in the middle of" in project.refusal(project.mlx)
@@ -67,7 +67,7 @@ def test_the_empty_submodule_may_be_named_and_hold_a_finder_file(project):
     assert (project.mlx / NEW_FILE).exists()
 
 
-def test_wrong_base(project):
+def test_apply_refuses_a_checkout_that_is_not_at_the_base(project):
     repo = project.clone()
     git(repo, "checkout", "--quiet", "origin/HEAD")
     assert f"git checkout --detach {project.base}" in project.refusal(repo)
@@ -76,13 +76,13 @@ def test_wrong_base(project):
     assert "not at the series' base" in project.refusal(repo)
 
 
-def test_wrong_blob(project):
+def test_apply_refuses_a_file_that_is_not_the_pinned_blob(project):
     blob = git(project.remote, "rev-parse", "HEAD:mlx/fast.cpp")
     edit(project.root / "patches/base", blob, "0" * 40)
     assert "mlx/fast.cpp is not the file" in project.refusal(project.clone())
 
 
-def test_local_edits(project):
+def test_apply_and_undo_refuse_a_checkout_with_local_edits(project):
     repo = project.clone()
     (repo / "mlx/export.cpp").write_text("mine\n")
     assert "local edits" in project.refusal(repo)
@@ -92,7 +92,7 @@ def test_local_edits(project):
 
 
 @pytest.mark.parametrize("ignored", ["", NEW_FILE])
-def test_untracked_file_in_the_way(project, ignored):
+def test_apply_refuses_to_overwrite_an_untracked_file(project, ignored):
     repo = project.clone()
     (repo / NEW_FILE).write_text("mine\n")
     (repo / ".git/info").mkdir(exist_ok=True)
@@ -108,20 +108,20 @@ def test_untracked_file_in_the_way(project, ignored):
         ("python/src/fast.cpp 192", "missing.cpp 192"),
     ],
 )
-def test_failing_patch(project, old, new):
+def test_a_patch_that_does_not_apply_is_named_and_leaves_nothing_behind(project, old, new):
     edit(project.root / "patches/0007-nn-losses.patch", old, new)
     assert "0007-nn-losses.patch does not apply" in project.refusal(project.clone())
     project.run(APPLY, status=1)
     assert list(project.mlx.iterdir()) == []
 
 
-def test_failing_fetch(project):
+def test_a_failed_fetch_is_reported_and_leaves_nothing_behind(project):
     project.set_url((project.root / "gone").as_uri())
     assert "Could not fetch" in project.run(APPLY, status=1)
     assert list(project.mlx.iterdir()) == list((project.root / "build").iterdir()) == []
 
 
-def test_not_a_checkout(project):
+def test_apply_refuses_a_folder_that_is_not_a_git_checkout(project):
     (project.mlx / "notes.txt").write_text("mine")
     for args in [[], ["--undo"], ["missing"]]:
         assert "not a git checkout" in project.run(APPLY, *args, status=1)
@@ -149,7 +149,7 @@ def test_each_exported_fix_applies_alone_with_its_test(project, applied):
         assert len(list(repo.glob("python/tests/test_*.py"))) == 1
 
 
-def test_export_refusals(project):
+def test_export_refuses_an_unapplied_series_a_full_folder_and_local_edits(project):
     assert "not applied" in project.run(EXPORT, "out", status=1)
     assert "not applied" in project.run(EXPORT, "out", project.clone(), status=1)
     project.run(APPLY)

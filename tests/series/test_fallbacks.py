@@ -73,17 +73,17 @@ def library(tmp_path_factory):
     return build(tmp_path_factory.mktemp("fallbacks"))
 
 
-def test_as_the_cpu_runs_them(library):
+def test_the_fallbacks_pass_the_series_tests_as_the_cpu_runs_them(library):
     assert failures(library, *ALL_TESTS, AS_KERNELS="1") == NEED_KERNELS
 
 
-def test_as_the_primitives_run_them(library):
+def test_the_fallbacks_pass_the_series_tests_as_the_primitives_run_them(library):
     failed = failures(library, *ALL_TESTS, AS_KERNELS="1", AS_PRIMITIVE="1")
     assert failed - NEED_REAL_PRIMITIVES == NEED_KERNELS
 
 
 @pytest.mark.slow
-def test_on_a_later_release(tmp_path):
+def test_the_fallbacks_pass_the_series_tests_on_a_later_release(tmp_path):
     library = build(tmp_path, version=LATER_VERSION)
     settings = {"version": LATER_VERSION, "AS_KERNELS": "1"}
     assert failures(library, *ALL_TESTS, **settings) == NEED_KERNELS
@@ -111,7 +111,7 @@ def test_a_fixs_test_needs_that_fix_and_no_other(library, fix, proof):
     assert failures(library, module, *chosen, FIXES=others, AS_PRIMITIVE="1") == names
 
 
-def test_the_other_tests_need_no_fix_on_the_cpu():
+def test_the_kernel_and_export_tests_need_no_fix_on_the_cpu():
     assert failures(None, KERNEL_TESTS, FIX_TESTS[3]) == set()
 
 
@@ -130,17 +130,17 @@ def test_the_other_tests_need_no_fix_on_the_cpu():
         ("probs = softmax(x,", "probs = softmax(stop_gradient(x, s),", "test_second_order"),
     ],
 )
-def test_planted_faults_are_caught(tmp_path, old, new, caught_by):
+def test_the_series_tests_catch_a_fault_planted_in_the_fallbacks(tmp_path, old, new, caught_by):
     faulty = build(tmp_path, lambda text: text.replace(old, new))
     assert caught_by in failures(faulty, *ALL_TESTS, AS_PRIMITIVE="1")
 
 
-def test_the_state_rebuilds_each_exported_primitive(applied, tmp_path):
+def test_each_exported_primitive_can_be_rebuilt_from_its_state(applied, tmp_path):
     (tmp_path / "primitives.inc").write_text(added_lines("mlx/export.cpp"))
     compile_cpp("-fsyntax-only", "-I", tmp_path, "-I", applied.mlx, HERE / "export.cpp")
 
 
-def test_the_benchmark_runs(library):
+def test_the_series_benchmark_runs_and_reports_peak_memory(library):
     args = ["--rows", "64", "--classes", "1000", "--repeats", "1"]
     result = run(library, ROOT / "src/benchmarks/python/fast_cross_entropy_bench.py", *args)
     assert result.returncode == 0, result.stderr

@@ -44,7 +44,7 @@ def as_view(array, name):
     return View(base[name], name)
 
 
-def test_only_the_cpu_falls_back(driver):
+def test_the_primitives_fall_back_only_on_the_cpu(driver):
     run = check(driver, *random_case((2, 5), "float32"))
     assert run.uses_fallback == {"cpu": True, "gpu": False}
 
@@ -52,7 +52,7 @@ def test_only_the_cpu_falls_back(driver):
 @both_modes
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [1, 33, 512, 513, 1024, 1025, 4096, 16385])
-def test_kernels_and_grids(driver, jit, dtype, size):
+def test_the_host_code_dispatches_the_expected_kernels_and_grids(driver, jit, dtype, size):
     case = random_case((131 if size < 100 else 9, size), dtype)
     run = check(driver, *case, jit=jit)
     functions = ["cross_entropy", "cross_entropy_vjp"]
@@ -70,7 +70,7 @@ def test_kernels_and_grids(driver, jit, dtype, size):
 @pytest.mark.slow
 @pytest.mark.usefixtures("driver")
 @both_modes
-def test_on_a_release_with_its_own_kernel(jit):
+def test_the_host_code_works_on_a_release_with_its_own_kernel(jit):
     later = build_driver(version=LATER_VERSION)
     for dtype in DTYPES:
         logits, targets, cotangent = random_case((3, 4099), dtype)
@@ -80,7 +80,7 @@ def test_on_a_release_with_its_own_kernel(jit):
 
 
 @pytest.mark.parametrize("limit, expected", [(32, 32), (100, 96), (448, 448), (896, 512)])
-def test_thread_limits(driver, limit, expected):
+def test_the_host_code_keeps_within_a_pipelines_thread_limit(driver, limit, expected):
     run = check(driver, *random_case((2, 50257), "bfloat16"), limit=limit)
     assert [threads for _, _, threads in run.dispatches] == [(expected, 1, 1)] * 2
 
@@ -98,7 +98,7 @@ def test_short_rows_share_threadgroups(driver, limit, expected, loss_first):
 
 
 @pytest.mark.parametrize("rows, groups", [((), 1), ((3, 1, 5, 2), 30)])
-def test_leading_axes(driver, rows, groups):
+def test_the_host_code_treats_all_leading_axes_as_rows(driver, rows, groups):
     run = check(driver, *random_case((*rows, 600), "float32"))
     assert [dispatch[1] for dispatch in run.dispatches] == [(groups, 1, 1)] * 2
 
@@ -106,7 +106,7 @@ def test_leading_axes(driver, rows, groups):
 @pytest.mark.slow
 @pytest.mark.usefixtures("driver")
 @pytest.mark.parametrize("loss_first", [False, True])
-def test_more_rows_than_one_dispatch_takes(loss_first):
+def test_more_rows_than_one_dispatch_takes_are_split_over_several(loss_first):
     driver = build_driver(planted("1 << 22", "4"))
     run = check(driver, *random_case((9, 1027), "float16"), loss_first=loss_first)
     assert [groups[0] for _, groups, _ in run.dispatches] == [4, 4, 1] * 2
@@ -129,13 +129,13 @@ def test_non_contiguous_input_is_copied(driver, size, name, index, copies):
 
 @short_and_long
 @pytest.mark.parametrize("loss_first", [False, True])
-def test_inputs_that_begin_inside_their_buffers(driver, size, loss_first):
+def test_inputs_that_begin_inside_their_buffers_are_not_copied(driver, size, loss_first):
     inputs = [as_view(x, "offset") for x in random_case((3, size), "bfloat16")]
     run = check(driver, *inputs, loss_first=loss_first)
     assert run.copies == [] and run.donated == loss_first
 
 
-def test_broadcast_logits_and_targets(driver):
+def test_broadcast_logits_and_targets_are_accepted_and_not_donated(driver):
     logits, targets, cotangent = random_case((3, 37), "float32")
     inputs = View(logits[0], shape=(3, 37)), View(targets[:1], shape=(3,)), cotangent
     assert not check(driver, *inputs, loss_first=True).donated
@@ -149,7 +149,7 @@ def test_broadcast_cotangent_is_copied(driver, shape):
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (2, 0, 5), (0, 0), (3, 0)])
-def test_empty_arrays(driver, shape):
+def test_empty_arrays_dispatch_no_kernel(driver, shape):
     targets, cotangent = np.zeros(shape[:-1], np.int32), np.ones(shape[:-1], np.float32)
     run = evaluate(driver, encode(np.zeros(shape), "float16"), targets, cotangent)
     np.testing.assert_array_equal(run.loss, np.full(shape[:-1], np.nan))
@@ -163,7 +163,9 @@ def test_empty_arrays(driver, shape):
     [({}, 2), ({"loss_first": True}, 1), ({"loss_first": True, "keep_logits": True}, 2)],
     ids=["together", "loss first", "loss first with the logits kept"],
 )
-def test_donation_and_peak_memory(driver, jit, size, options, copies_alive):
+def test_the_gradient_takes_the_logits_buffer_only_once_nothing_needs_it(
+    driver, jit, size, options, copies_alive
+):
     case = random_case((8, size), "bfloat16")
     run = check(driver, *case, jit=jit, **options)
     assert run.donated == (copies_alive == 1)
@@ -198,7 +200,7 @@ def planted(old, new):
 @pytest.mark.slow
 @pytest.mark.usefixtures("driver")
 @pytest.mark.parametrize("name", FAULTS)
-def test_planted_fault_is_caught(name):
+def test_the_fake_device_catches_a_fault_planted_in_the_host_code(name):
     old, new, message = FAULTS[name]
     logits, targets, cotangent = random_case((3, 37), "float32")
     with pytest.raises(Fault, match=message):
@@ -208,7 +210,7 @@ def test_planted_fault_is_caught(name):
 @pytest.mark.parametrize(
     "version", [BASE_VERSION, pytest.param(LATER_VERSION, marks=pytest.mark.slow)]
 )
-def test_compiles_for_a_mac(version):
+def test_the_host_code_compiles_for_a_mac(version):
     assert b"15CrossEntropyVJP8eval_gpu" in build_for_mac(version=version).read_bytes()
 
 

@@ -31,25 +31,29 @@ def fused_calls(monkeypatch):
     return calls
 
 
-def test_metal_takes_the_fused_path(cross_entropy, fused_calls):
+def test_nn_cross_entropy_takes_the_fused_op_on_metal(cross_entropy, fused_calls):
     assert cross_entropy(LOGITS, TARGETS).dtype == mx.bfloat16
     assert fused_calls == [mx.bfloat16]
 
 
-def test_the_cpu_does_not(cross_entropy, fused_calls, monkeypatch):
+def test_nn_cross_entropy_avoids_the_fused_op_on_the_cpu(cross_entropy, fused_calls, monkeypatch):
     monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.cpu))
     cross_entropy(LOGITS, TARGETS)
     assert fused_calls == []
 
 
-def test_nor_do_options_that_the_kernel_lacks(cross_entropy, fused_calls):
+def test_nn_cross_entropy_avoids_the_fused_op_for_options_that_the_kernel_lacks(
+    cross_entropy, fused_calls
+):
     cross_entropy(LOGITS, TARGETS, label_smoothing=0.1)
     cross_entropy(LOGITS, TARGETS, axis=0)
     cross_entropy(LOGITS, mx.eye(2))
     assert fused_calls == []
 
 
-def test_the_half_precision_example(cross_entropy, fused_calls):
+def test_the_half_precision_example_of_nn_cross_entropy_prints_what_it_shows(
+    cross_entropy, fused_calls
+):
     examples = doctest.DocTestParser().get_examples(cross_entropy.__doc__)
     start = next(i for i, example in enumerate(examples) if "bfloat16" in example.source)
     *setup, call = examples[start : start + 3]

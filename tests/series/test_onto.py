@@ -31,7 +31,7 @@ def changed(repo, revision):
     return set(git(repo, "diff", "--name-only", revision).split())
 
 
-def test_with_the_stubs_the_whole_series_follows_shifted_lines(project, applied):
+def test_the_whole_series_follows_shifted_lines_on_a_release_with_stubs(project, applied):
     revision = publish(project, "v1")
     assert "Left out" not in project.run(APPLY, "--onto", "v1")
     assert git(project.mlx, "rev-parse", f"HEAD~{len(PATCHES)}") == revision
@@ -43,7 +43,7 @@ def test_with_the_stubs_the_whole_series_follows_shifted_lines(project, applied)
     assert git(project.mlx, *messages) == git(applied.mlx, *messages)
 
 
-def test_their_kernel_is_replaced_and_their_wiring_left_alone(project):
+def test_a_releases_own_kernel_is_replaced_and_its_wiring_left_alone(project):
     revision = publish(project, "v2", own_kernel)
     assert "Left out" not in project.run(APPLY, "--onto", "v2")
     new_files = {str(path.relative_to(ROOT / "src")) for path in ROOT.glob("src/**/*.py")}
@@ -82,7 +82,7 @@ def test_a_fix_that_is_there_or_conflicts_is_left_out_with_its_test(project):
     assert tests == {f"test_fast_cross_entropy{end}" for end in ["", "_targets", "_export"]}
 
 
-def test_a_second_run_needs_no_network_and_undo_goes_to_the_revision(project):
+def test_a_second_apply_onto_needs_no_network_and_undo_goes_to_the_revision(project):
     revision = publish(project, "v2", own_kernel, conflict)
     repo = project.clone()  # whose origin, like a fork, lacks the tag
     branches = git(repo, "for-each-ref")
@@ -104,7 +104,7 @@ def test_a_second_run_needs_no_network_and_undo_goes_to_the_revision(project):
 
 
 @pytest.mark.slow
-def test_moving_between_a_branch_a_commit_and_the_base(project, applied):
+def test_apply_onto_moves_the_series_between_a_branch_a_commit_and_the_base(project, applied):
     first, second = publish(project, "v1"), publish(project, "v2", own_kernel)
     project.run(APPLY)
     project.run(APPLY, "--onto", "up-to-v1")
@@ -116,7 +116,7 @@ def test_moving_between_a_branch_a_commit_and_the_base(project, applied):
     assert head(project.mlx) == head(applied.mlx)
 
 
-def test_a_users_commits_are_kept(project):
+def test_apply_onto_never_drops_a_users_commits(project):
     publish(project, "v1")
     repo = project.clone()
     git(repo, "checkout", "--quiet", "--detach")
@@ -148,19 +148,19 @@ REFUSED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reason", REFUSED)
-def test_a_revision_that_cannot_be_served(project, reason):
+def test_apply_onto_says_why_a_revision_cannot_take_the_series(project, reason):
     publish(project, "v3", *REFUSED[reason])
     assert reason in project.refusal(project.clone(), "--onto", "v3")
 
 
-def test_a_refusal_leaves_the_submodule_empty(project):
+def test_a_refused_apply_onto_leaves_the_submodule_empty(project):
     publish(project, "v0", no_fused_op)
     assert "no fused cross entropy" in project.run(APPLY, "--onto", "v0", status=1)
     assert "Could not fetch v9" in project.run(APPLY, "--onto", "v9", status=1)
     assert list(project.mlx.iterdir()) == list((project.root / "build").iterdir()) == []
 
 
-def test_bad_names(project):
+def test_apply_onto_refuses_a_missing_or_malformed_revision(project):
     assert "takes a tag, branch or commit" in project.refusal(project.clone(), "--onto", "v1:mine")
     for args in [["--onto"], ["--onto", ""], ["--onto", "--undo"]]:
         assert project.run(APPLY, *args, status=2).startswith("Usage")

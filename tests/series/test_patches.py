@@ -55,14 +55,14 @@ def test_the_submodule_is_at_the_base():
     assert entry.split()[:2] == ["160000", BASE["commit"]]
 
 
-def test_hunks_have_no_context():
+def test_the_patches_hunks_have_no_context_lines():
     for patch in PATCHES:
         diff = patch.read_text().split("\n---\n", 1)[1]
         assert not re.findall(r"^(?: .*|@@.*@@.+)", diff, flags=re.M), patch.name
 
 
 @pytest.mark.parametrize("path", [p for p, file in BASE["files"].items() if not file["in_wheel"]])
-def test_edits_land_on_the_right_lines(applied, path):
+def test_the_patches_edits_land_on_the_right_lines(applied, path):
     removed, added = changes(applied.mlx, path)
     expected_removed, starts = EDITS[path]
     assert removed == expected_removed
@@ -70,7 +70,7 @@ def test_edits_land_on_the_right_lines(applied, path):
     assert all(added[line].startswith(start) for line, start in starts.items())
 
 
-def test_new_files_are_those_of_src(applied):
+def test_the_files_that_the_patches_add_are_those_of_src(applied):
     paths = git(applied.mlx, "diff", "--name-only", "--diff-filter=A", applied.base).split()
     assert HEADER in paths
     for path in paths:
@@ -95,7 +95,7 @@ def test_each_fix_applies_alone(project, number, path, removed, after):
     assert changes(project.mlx, path) == (list(removed), {after: text})
 
 
-def test_refresh(project):
+def test_refresh_finds_and_rewrites_a_patch_that_differs_from_src(project):
     source = project.root / "src" / HEADER
     patch = project.root / "patches/0005-metal-kernels.patch"
     original, original_patch = source.read_text(), patch.read_text()

@@ -45,7 +45,7 @@ def calls(project, word):
     return [tuple(line.split(" | ")) for line in text.splitlines() if word in line]
 
 
-def test_build_keeps_the_modes_apart(project):
+def test_build_keeps_the_jit_modes_in_separate_folders(project):
     project.run("scripts/build.sh", "--jit", "both")
     installs, tests = calls(project, "pip install"), calls(project, "unittest")
     assert len(installs) == 2
@@ -93,7 +93,7 @@ def test_build_on_linux_is_for_the_cpu_and_says_so(project):
 
 
 @pytest.mark.slow
-def test_building_on_a_release(project):
+def test_building_on_a_release_starts_afresh_and_skips_the_tests_left_out(project):
     revision = releases.publish(project, "v2", releases.own_kernel, releases.conflict)
     project.run("scripts/build.sh")
     left_over = project.root / "build/jit-off/source/built-of-the-base"
@@ -141,19 +141,21 @@ def test_a_clone_with_autocrlf_starts_its_scripts(project):
         ("demo.sh", "*mlx_xent check --require-tuned", "failed in"),
     ],
 )
-def test_failures(project, script, failing, message):
+def test_a_script_fails_with_a_message_when_one_of_its_steps_fails(
+    project, script, failing, message
+):
     project.env["FAIL"] = failing
     assert message in project.run(f"scripts/{script}", status=1)
 
 
 @pytest.mark.parametrize("script", ["apply.sh", "build.sh", "demo.sh", "export.sh", "report.sh"])
-def test_usage(project, script):
+def test_a_script_prints_its_usage_for_help_or_an_unknown_flag(project, script):
     usage = project.run(f"scripts/{script}", "--help")
     assert usage.startswith(f"Usage: scripts/{script} ")
     assert project.run(f"scripts/{script}", "--unknown", status=2) == usage
 
 
-def test_report(project):
+def test_report_covers_the_machine_both_jit_modes_and_unpatched_mlx(project):
     project.run("scripts/report.sh")
     head, *modes = (project.root / "build/report.md").read_text().split("\n## JIT ")
     assert "16 GB" in head and project.base in head
@@ -188,7 +190,7 @@ def test_report_builds_the_cpu_back_end_with_each_mlx(project):
     assert report.count("### mlx_xent bench") == 3
 
 
-def test_macos_job(project):
+def test_the_macos_job_exports_the_patches_and_builds_one_jit_mode(project):
     project.run("ci/macos.sh", "on")
     assert len(list((project.root / "build/exported").iterdir())) == len(PATCHES)
     assert [call[2] for call in calls(project, "pip install")] == ["-DMLX_METAL_JIT=ON"]
@@ -204,7 +206,7 @@ def test_macos_job(project):
         ("Linux", "demo.sh --simulator", ".[cpu,lm]"),
     ],
 )
-def test_the_package_is_installed_once(project, system, command, package):
+def test_a_script_installs_the_package_only_on_its_first_run(project, system, command, package):
     project.env["SYSTEM"] = system
     for _ in range(2):
         project.run(*f"scripts/{command}".split())

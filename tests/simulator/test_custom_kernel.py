@@ -54,7 +54,7 @@ def test_views_keep_their_strides_and_alignment(name, ensure_row_contiguous, dty
     assert offset.item() == (0 if copied else start * dtype.size % 16)
 
 
-def test_inside_a_custom_vjp():
+def test_a_simulated_kernel_runs_inside_a_custom_vjp():
     @mx.custom_function
     def square(x):
         return elementwise("y[i] = x[i] * x[i];", x)

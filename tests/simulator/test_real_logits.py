@@ -26,7 +26,7 @@ def test_kernels_match_float64_on_a_real_model(real_logits, capsys):
     assert all(0 < float(row[3]) < 4 for row in rows)
 
 
-def test_a_mismatch_fails(real_logits, monkeypatch, capsys):
+def test_the_run_on_real_logits_fails_on_a_wrong_kernel(real_logits, monkeypatch, capsys):
     header = HEADER.replace("precise::log(n.sum)", "precise::log(1.001f * n.sum)")
     monkeypatch.setattr(real_logits, "Kernels", lambda *_, **__: Kernels(jit=True, header=header))
     monkeypatch.setattr(real_logits, "model_logits", lambda: (mx.eye(2, 9), np.int32([0, 5])))

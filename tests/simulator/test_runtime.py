@@ -78,17 +78,17 @@ def run(name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault(name):
+def test_the_runtime_reports_each_kind_of_undefined_behaviour(name):
     with pytest.raises(Fault, match=FAULTS[name][1]):
         run(name)
 
 
 @pytest.mark.parametrize("name", VALID)
-def test_result(name):
+def test_the_runtime_gives_metals_result_for_each_valid_kernel(name):
     np.testing.assert_array_equal(run(name), VALID[name][1].ravel())
 
 
-def test_bad_launches():
+def test_a_launch_with_wrong_buffers_or_too_many_threads_is_refused():
     kernel = library(FAULTS | VALID)["sum"]
     with pytest.raises(Fault, match=r"takes buffers \[0, 1\] but got \[0, 2\]"):
         kernel({0: X, 2: X.copy()}, (128, 1, 1), (64, 1, 1))
@@ -96,12 +96,12 @@ def test_bad_launches():
         kernel([X, X.copy()], (2048, 1, 1), (2048, 1, 1))
 
 
-def test_function_that_is_not_modelled():
+def test_a_metal_function_that_is_not_modelled_fails_to_compile():
     with pytest.raises(CompileError, match="does not model.*simd_shuffle"):
         library({"shuffle": ("y[i] = simd_shuffle(x[i], 0);", None)})
 
 
-def test_on_a_mac_it_links_without_the_sdk(monkeypatch, tmp_path):
+def test_the_runtime_links_for_a_mac_without_the_sdk(monkeypatch, tmp_path):
     """Only with a target named does zig take its own stubs, and so also off a Mac."""
     with monkeypatch.context() as mac:
         mac.setattr(sys, "platform", "darwin")
@@ -111,7 +111,7 @@ def test_on_a_mac_it_links_without_the_sdk(monkeypatch, tmp_path):
     assert (tmp_path / "runtime.so").read_bytes()[:8] == bytes.fromhex("cffaedfe 0c000001")
 
 
-def test_bindings_and_positions_in_a_ragged_grid():
+def test_a_kernel_gets_its_buffers_and_positions_in_a_ragged_grid():
     source = """
         #include <metal_stdlib>
         [[kernel]] void positions(

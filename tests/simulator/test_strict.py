@@ -50,13 +50,13 @@ INVALID = {
 
 
 @pytest.mark.parametrize("name", INVALID)
-def test_rejects(name):
+def test_the_strict_check_rejects_invalid_metal(name):
     source, message = INVALID[name]
     with pytest.raises(CompileError, match=message):
         check(source)
 
 
-def test_accepts_the_valid_forms():
+def test_the_strict_check_accepts_valid_address_spaces_and_conversions():
     header = """
         constant constexpr int N = 4;
         template <class T> struct Row { const device T* p; };
@@ -72,11 +72,11 @@ def test_accepts_the_valid_forms():
     check(program(body, header))
 
 
-def test_accepts_mlx_logsumexp():
+def test_the_strict_check_accepts_mlxs_logsumexp():
     instance = 'instantiate_kernel("a", logsumexp, bfloat16_t)'
     instance += 'instantiate_kernel("b", logsumexp_looped, half)'
     check(UTILS + jit_source("logsumexp.h") + instance)
 
 
-def test_accepts_the_series():
+def test_the_strict_check_accepts_the_series_kernels():
     check((ROOT / "src" / KERNELS / "cross_entropy.metal").read_text())

@@ -29,24 +29,24 @@ SPANS = mx.stack([mx.full(BATCH, PROMPT), lengths()], axis=1)
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("head", [False, True], ids=["frozen head", "LoRA on the head"])
-def test_sft(head, tied):
+def test_mlx_lms_sft_loss_is_unchanged_and_logit_free(head, tied):
     model = policy(head, tie_word_embeddings=tied)
     check(model, lambda: trainer.default_loss(model, tokens(), SPANS))
 
 
-def test_sft_takes_no_more_matmuls():
+def test_mlx_lms_sft_loss_takes_no_more_matmuls():
     model = policy()
     assert head_matmuls(model, lambda: trainer.default_loss(model, tokens(), SPANS)) == (2, 2)
 
 
 @pytest.mark.parametrize("module", [perplexity, dynamic_quant], ids=lambda m: m.__name__)
-def test_perplexity(module):
+def test_mlx_lms_perplexity_is_unchanged_and_logit_free(module):
     model = reference()
     check(model, lambda: mx.array(module.eval_ppl(model, tokens())), differentiate=False)
 
 
 @pytest.mark.parametrize("divergence", [losses.kl_div_loss, losses.js_div_loss])
-def test_a_divergence(divergence):
+def test_mlx_lms_divergences_are_unchanged_and_logit_free_except_on_metal(divergence):
     model, teacher, ids = policy(), reference(), tokens(batch=2 * BATCH)[:, 1:]
 
     def loss():
@@ -56,7 +56,7 @@ def test_a_divergence(divergence):
     check(model, loss, teacher, stores=losses.can_run_metal(), rows=ids.size)
 
 
-def test_dwq_on_its_teachers_top_classes():
+def test_mlx_lms_dwq_loss_on_top_classes_is_unchanged_and_logit_free():
     model, ids = policy(), tokens()[:, 1:]
     targets = mx.random.normal((*ids.shape, 64)), mx.random.randint(0, 9999, (*ids.shape, 64))
     loss = inner(dwq.dwq_quantize, "loss_fn", model=model, dtype=mx.float32, scale=0.5)
@@ -74,12 +74,12 @@ def scorer(monkeypatch):
     return evaluate.MLXLM("", use_chat_template=False)
 
 
-def test_scoring(scorer):
+def test_mlx_lms_evaluation_scores_are_unchanged_and_logit_free(scorer):
     ids = partly_greedy(tokens(), scorer._model)
     *_, is_greedy = check(scorer._model, lambda: scorer._score_fn(ids), differentiate=False)
     assert is_greedy.any()
 
 
-def test_the_prompt_of_a_score(scorer):
+def test_mlx_lms_evaluation_of_a_prompt_is_unchanged_and_logit_free(scorer):
     prompt = tokens().flatten()[: BATCH * (LENGTH - 1)].tolist()
     check(scorer._model, lambda: scorer._process_prompt(prompt)[0], differentiate=False)

@@ -123,18 +123,18 @@ def several_pieces(monkeypatch):
 
 @pytest.mark.parametrize("head", [False, True], ids=["frozen head", "LoRA on the head"])
 @pytest.mark.parametrize("name", MAIN)
-def test_main_loss(name, head):
+def test_mlx_lm_loras_main_losses_are_unchanged_and_logit_free(name, head):
     model, ref_model = policy(head), reference()
     check(model, partial(MAIN[name], model, ref_model), ref_model)
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_other_loss(name):
+def test_mlx_lm_loras_dsla_and_online_losses_are_unchanged_and_logit_free(name):
     model, ref_model = policy(), reference()
     check(model, partial(OTHERS[name], model, ref_model), ref_model)
 
 
-def test_ftpo():
+def test_mlx_lm_loras_ftpo_loss_is_unchanged_and_stores_its_logits():
     model, ref_model = policy(), reference()
     check(model, partial(ftpo_loss, model, ref_model), ref_model, stores=True)
 
@@ -143,7 +143,9 @@ def test_ftpo():
 @pytest.mark.parametrize(
     ("estimator", "stores"), [("binary", False), ("topk", False), ("mc", True), ("full", True)]
 )
-def test_klpo(estimator, route, stores):
+def test_mlx_lm_loras_klpo_loss_is_unchanged_and_two_estimators_are_logit_free(
+    estimator, route, stores
+):
     def record(completion):
         n = completion.size
         found = {"action_logps": mx.full(n, -9.0)}
@@ -162,13 +164,13 @@ def test_klpo(estimator, route, stores):
 @pytest.mark.parametrize(
     ("loss", "count"), [(sft_loss, 2), (dpo_loss, 6), (partial(grpo_loss, prompt=1), 3)]
 )
-def test_a_frozen_head_takes_no_more_matmuls(loss, count):
+def test_mlx_lm_loras_losses_take_no_more_matmuls_with_a_frozen_head(loss, count):
     model, ref_model = policy(), reference()
     assert head_matmuls(model, partial(loss, model, ref_model), ref_model) == (count, count)
 
 
 @pytest.mark.parametrize("imported", ["before enable", "after enable"])
-def test_a_helper_that_is_compiled_at_import(imported):
+def test_grpo_is_logit_free_through_a_helper_that_is_compiled_at_import(imported):
     mx.enable_compile()
     model, ref_model = policy(), reference()
     mx.eval(model, ref_model)
@@ -183,7 +185,7 @@ def test_a_helper_that_is_compiled_at_import(imported):
 
 
 @pytest.mark.parametrize("wrapped", ["before enable", "after enable"])
-def test_qat_wraps_every_linear_layer(wrapped, monkeypatch):
+def test_mlx_lm_loras_qat_is_logit_free_though_it_wraps_every_linear_layer(wrapped, monkeypatch):
     """Its temporaries are as large as the head, so there are more rows here than elsewhere."""
     model, batch, stock_call = policy(), tokens(batch=4 * BATCH), nn.Linear.__call__
     mx.eval(model)

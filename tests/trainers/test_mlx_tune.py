@@ -62,23 +62,23 @@ OTHERS = {
 
 @pytest.mark.parametrize("head", [False, True], ids=["frozen head", "LoRA on the head"])
 @pytest.mark.parametrize("name", MAIN)
-def test_main_loss(name, head):
+def test_mlx_tunes_main_losses_are_unchanged_and_logit_free(name, head):
     model = policy(head)
     check(model, partial(MAIN[name], model))
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_other_loss(name):
+def test_mlx_tunes_less_common_losses_are_unchanged_and_logit_free(name):
     model = policy()
     check(model, partial(OTHERS[name], model))
 
 
-def test_scoring():
+def test_mlx_tunes_log_probabilities_are_unchanged_and_logit_free():
     model = policy().eval()
     check(model, lambda: losses.compute_log_probs(model, CHOSEN, answers()), differentiate=False)
 
 
 @pytest.mark.parametrize(("name", "count"), [("SFT", 2), ("DPO", 4), ("GRPO", 2)])
-def test_a_frozen_head_takes_no_more_matmuls(name, count):
+def test_mlx_tunes_losses_take_no_more_matmuls_with_a_frozen_head(name, count):
     model = policy()
     assert head_matmuls(model, partial(MAIN[name], model)) == (count, count)

@@ -132,18 +132,18 @@ OTHERS = {
 
 @pytest.mark.parametrize("head", [False, True], ids=["frozen head", "LoRA on the head"])
 @pytest.mark.parametrize("name", MAIN)
-def test_main_loss(name, head):
+def test_mlx_vlms_main_losses_are_unchanged_and_logit_free(name, head):
     model, reference = models(head)
     check(model, partial(MAIN[name], model, reference), reference)
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_other_loss(name):
+def test_mlx_vlms_older_losses_and_mlx_tunes_are_unchanged_and_logit_free(name):
     model, reference = models()
     check(model, partial(OTHERS[name], model, reference), reference)
 
 
-def test_accuracy():
+def test_mlx_vlms_token_accuracy_is_unchanged_and_logit_free():
     model, inputs = models()[0], batch()
     partly_greedy(inputs["input_ids"], lambda ids: model(ids, **IMAGES).logits)
     _, metrics = check(model, lambda: vlm_sft_loss(model, inputs))
@@ -151,41 +151,41 @@ def test_accuracy():
 
 
 @pytest.mark.parametrize(("loss", "count"), [(dpo_loss, 6), (partial(rollout_loss, start=0), 3)])
-def test_a_frozen_head_takes_no_more_matmuls(loss, count):
+def test_mlx_vlms_dpo_and_grpo_take_no_more_matmuls_with_a_frozen_head(loss, count):
     model, reference = models()
     assert head_matmuls(model, partial(loss, model, reference), reference) == (count, count)
 
 
-def test_the_accuracy_beside_sft_takes_one_more_matmul():
+def test_the_accuracy_beside_mlx_vlms_sft_takes_one_more_matmul():
     model, _ = models()
     assert head_matmuls(model, partial(sft_loss, model, None)) == (2, 3)
 
 
-def test_ppo():
+def test_mlx_vlms_ppo_loss_is_unchanged_and_stores_its_logits():
     model, reference = models()
     check(model, partial(ppo_loss, model, reference, top_p=1, top_k=0), reference, stores=True)
 
 
-def test_grpo_that_calls_the_head_itself():
+def test_mlx_vlms_grpo_is_logit_free_when_it_calls_the_head_itself():
     model, reference = adapted(qwen3_5_model()), qwen3_5_model()
     args = GRPOTrainConfig(beta=0.1, logit_chunk_size=32)
     check(model, partial(rollout_loss, model, reference, args=args, batch=text()), reference)
 
 
-def test_mtp():
+def test_mlx_vlms_multi_token_prediction_loss_is_unchanged_and_logit_free():
     model = adapted(qwen3_5_model())
     head = Qwen3_5MTPDraftModel(Qwen3_5MTPConfig(text_config=model.language_model.args))
     mtp.attach_mtp_head(model, head)
     check(model, lambda: vlm_sft_loss(model, text(), mtp_loss_weight=0.5))
 
 
-def test_the_legacy_adapter_on_the_head():
+def test_mlx_vlms_sft_is_logit_free_with_the_legacy_adapter_on_the_head():
     model, _ = models()
     model.language_model.lm_head = LoRaLayer(model.language_model.lm_head, rank=2, alpha=4)
     check(model, partial(sft_loss, model, None))
 
 
-def test_qat():
+def test_mlx_vlms_qat_is_unchanged_and_logit_free():
     """It trains the whole model, and its temporaries are as large as the head."""
     model, inputs = apply_qat(vision_model(), group_size=32), text(8 * BATCH)
     check(model, lambda: vlm_sft_loss(model, inputs), rows=8 * ROWS)

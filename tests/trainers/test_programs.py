@@ -31,13 +31,15 @@ def both_ways(folder, program, mode, **options):
         ("mlx_vlm.train", "dpo", ""),
     ],
 )
-def test_training(tmp_path, program, mode, flags):
+def test_a_training_program_gives_the_same_results_through_run_in_half_the_memory(
+    tmp_path, program, mode, flags
+):
     stock, ours = both_ways(tmp_path, program, mode, steps=2, sequences=3, flags=flags)
     assert ours.peak_bytes < stock.peak_bytes / 2
     assert re.search(r"([12]) heads? seen, \1 read by chunks", ours.stderr)
 
 
 @pytest.mark.parametrize("program", ["mlx_lm generate", "mlx_vlm.generate"])
-def test_generation(tmp_path, program):
+def test_a_generating_program_gives_the_same_text_through_run(tmp_path, program):
     stock, _ = both_ways(tmp_path, program, "generate", steps=16)
     assert len(set(re.findall(r"<\d+>", stock.text()))) > 4  # so that the text is what is compared

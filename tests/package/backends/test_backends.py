@@ -135,13 +135,13 @@ def check_statistics(rows, names=None, together=False):
 
 @pytest.mark.parametrize("label", [ABSENT, IGNORED, 0, 5])
 @pytest.mark.parametrize("classes", WIDTHS)
-def test_statistics(backend, classes, label):
+def test_entropy_argmax_and_gradient_of_extreme_rows_match_float64(backend, classes, label):
     rows = Rows(batch(ROWS, classes), mx.full(len(ROWS), label), axis=1)
     check_statistics(rows, list(ROWS), together=label == 5)
 
 
 @pytest.mark.parametrize("classes", WIDTHS)
-def test_statistics_without_a_softmax(backend, classes):
+def test_a_row_without_a_softmax_has_nan_statistics_unless_it_is_ignored(backend, classes):
     logits = batch(NO_SOFTMAX | {"invalid": ROWS["random"], "ignored": NO_SOFTMAX["NaN"]}, classes)
     labels = mx.array([ABSENT] * len(NO_SOFTMAX) + [INVALID, IGNORED])
     rows, ones = Rows(logits, labels, 1, with_entropy=True, with_argmax=True), mx.ones(len(labels))
@@ -153,7 +153,7 @@ def test_statistics_without_a_softmax(backend, classes):
     assert (log_sum + mean)[-1] == 0 and not grad[-1].any()
 
 
-def test_statistics_of_parts_merge(backend):
+def test_the_statistics_of_a_rows_parts_merge_into_those_of_the_row(backend):
     logits, labels = batch(ROWS, 3 * 1003), mx.full(len(ROWS), ABSENT)
     rows = Rows(logits, labels, 1, with_entropy=True, with_argmax=True)
     parts = []
@@ -179,7 +179,7 @@ def random_shape(rng):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_statistics(backend, seed):
+def test_statistics_of_random_shapes_and_strides_match_float64(backend, seed):
     rng = np.random.default_rng(seed)
     shape = random_shape(rng)
     logits, scale, softcap = random_side(shape, rng)
@@ -231,7 +231,7 @@ def check_divergence(pair, names=None, wanted=(True, True), together=True):
 
 @pytest.mark.parametrize("beta", [None, pytest.param(0.5, marks=pytest.mark.slow), 0.01])
 @pytest.mark.parametrize("classes", WIDTHS)
-def test_divergence(backend, classes, beta):
+def test_the_divergence_of_extreme_rows_matches_float64(backend, classes, beta):
     rng = np.random.default_rng(classes)
     rows = np.array([f(*3 * rng.standard_normal((2, classes))) for f in PAIRS.values()], np.float32)
     pair = Pair(Side(mx.array(rows[:, 0])), Side(mx.array(rows[:, 1])), beta=beta)
@@ -240,7 +240,7 @@ def test_divergence(backend, classes, beta):
 
 @pytest.mark.parametrize("beta", [None, 0.3])
 @pytest.mark.parametrize("classes", WIDTHS)
-def test_divergence_without_a_softmax(backend, classes, beta):
+def test_a_row_without_a_softmax_has_a_nan_divergence_and_nan_gradients(backend, classes, beta):
     bad = batch(NO_SOFTMAX, classes)
     good = mx.random.normal(bad.shape)
     good[:, 3] = -INF  # NaN comes before inf
@@ -250,7 +250,7 @@ def test_divergence_without_a_softmax(backend, classes, beta):
 
 
 @pytest.mark.parametrize("beta", [None, 0.3])
-def test_masked_rows_give_zero_whatever_they_hold(backend, beta):
+def test_masked_rows_have_zero_divergence_whatever_they_hold(backend, beta):
     bad = batch(NO_SOFTMAX, 1003)
     pair = Pair(Side(bad), Side(bad[::-1]), mx.zeros(len(bad), mx.bool_), beta)
     value, grads = run(pair, mx.full(len(bad), NAN))
@@ -259,7 +259,7 @@ def test_masked_rows_give_zero_whatever_they_hold(backend, beta):
 
 @pytest.mark.parametrize("beta", [None, 0.3])
 @pytest.mark.parametrize("classes", WIDTHS)
-def test_equal_sides_give_exactly_zero(backend, classes, beta):
+def test_a_student_equal_to_its_teacher_has_exactly_zero_divergence(backend, classes, beta):
     logits = batch(ROWS, classes)
     pairs = [Pair(Side(logits), Side(logits), beta=beta)]
     if classes == WIDTHS[-1]:  # in another dtype and at another alignment
@@ -293,7 +293,7 @@ def test_a_small_divergence_keeps_its_digits(backend, beta):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_random_divergence(backend, seed):
+def test_divergences_of_random_shapes_and_strides_match_float64(backend, seed):
     rng = np.random.default_rng(seed)
     shape = random_shape(rng)
     mask = mx.array(np.array(rng.random(shape[:-1]) < 0.7)) if rng.random() < 0.5 else None

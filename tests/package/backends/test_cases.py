@@ -31,7 +31,7 @@ def array(spec, dtype):
     return mx.array(values(spec), wide).astype(getattr(mx, dtype))
 
 
-def test_cases(case, backend):
+def test_every_back_end_gives_the_loss_and_gradient_of_the_listed_cases(case, backend):
     if case["dtype"] == "float64" and backend in ("gpu", "simulator"):
         pytest.skip("MLX has float64 on the CPU only")
     logits = array(case["logits"], case["dtype"])

@@ -184,13 +184,13 @@ def assert_identical(got, want):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(backend, layout, options):
+def test_statistics_and_gradient_match_float64_in_every_layout(backend, layout, options):
     check(backend, *problem(*LAYOUTS[layout], **OPTIONS[options]))
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_dtypes(backend, layout, dtype):
+def test_half_and_double_logits_match_float64_in_every_layout(backend, layout, dtype):
     for options in "all", "entropy":
         check(backend, *problem(*LAYOUTS[layout], dtype, **OPTIONS[options]))
 
@@ -221,7 +221,7 @@ def divergence_reference(pair):
 @pytest.mark.parametrize("beta", [None, 0.9])
 @pytest.mark.parametrize("dtypes", [(mx.float32, mx.bfloat16), (mx.float16, mx.float64)], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_divergence_layouts(backend, layout, dtypes, beta):
+def test_divergences_of_mixed_dtypes_match_float64_in_every_layout(backend, layout, dtypes, beta):
     pair = pair_of(*LAYOUTS[layout], dtypes, beta)
     wide = accumulator(*dtypes)
     tolerance = 1e-13 if wide == mx.float64 else 2e-6
@@ -234,7 +234,7 @@ def test_divergence_layouts(backend, layout, dtypes, beta):
 
 
 @pytest.mark.parametrize("classes", [20, 128256])
-def test_a_kl_that_would_cancel_or_overflow_in_one_read(backend, classes):
+def test_a_kl_that_would_cancel_or_overflow_in_one_scan_is_still_right(backend, classes):
     random = np.random.default_rng(0)
     student, teacher = np.zeros((2, 4, classes))
     student[0, 7] = math.log(1 + classes / 1000)  # the maxima differ, though little else does
@@ -247,7 +247,7 @@ def test_a_kl_that_would_cancel_or_overflow_in_one_read(backend, classes):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_sizes_around_a_vector_a_tile_and_a_band(backend, axis):
+def test_sizes_around_a_vector_a_tile_and_a_band_match_float64(backend, axis):
     for size in [
         1,
         2,
@@ -266,7 +266,7 @@ def test_probabilities_have_their_own_dtype_and_strides(backend, logits, probabi
 
 
 @pytest.mark.parametrize("classes", [7, 70])
-def test_per_row_inputs_are_strided_broadcast_or_missing(backend, classes):
+def test_labels_and_coefficients_may_be_strided_broadcast_or_missing(backend, classes):
     rows, (nll, spread, *_) = problem((30, 20, classes), **OPTIONS["smoothing"])
     rows = rows._replace(labels=mx.contiguous(rows.labels.T).T[::-1])
     check(backend, rows, Terms(mx.broadcast_to(nll[:, :1], nll.shape), spread[::-1, ::-1], None))
@@ -298,7 +298,9 @@ def test_the_scaled_maximum_cancels_exactly(backend, classes):
 
 @pytest.mark.parametrize("shape, axis", [((6, 40), 1), ((6, 70001), 1), ((9000, 8), 0)])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_values_that_are_not_finite(backend, shape, axis, dtype):
+def test_infinite_and_nan_logits_give_the_statistics_that_the_interface_defines(
+    backend, shape, axis, dtype
+):
     classes, count = shape[axis], shape[1 - axis]
     x, weights = np.zeros((count, classes)), np.ones(classes)
     x[0, 2:], weights[2:] = -np.inf, 0  # whole lanes, tiles and chunks are empty
@@ -322,7 +324,7 @@ def test_values_that_are_not_finite(backend, shape, axis, dtype):
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # signalling NaNs
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_every_half_is_read_exactly_and_written_rounded_to_even(backend, dtype):
+def test_every_half_is_loaded_exactly_and_stored_rounded_to_even(backend, dtype):
     bits = np.arange(1 << 16, dtype=np.uint16)
     values = torch.from_numpy(bits.view(np.int16)).view(getattr(torch, dtype)).double().numpy()
     logits = mx.array(bits).view(getattr(mx, dtype))[:, None]
@@ -352,7 +354,7 @@ def test_a_shard_gets_its_part_of_the_gradient(backend, classes):
 
 
 @pytest.mark.parametrize("shape, axis", [((600, 10), 1), ((5, 3000), 1), ((40, 600), 0)])
-def test_rows_none_of_which_counts(backend, shape, axis):
+def test_a_batch_of_only_ignored_and_invalid_rows_matches_the_reference(backend, shape, axis):
     rows, coefficients = problem(shape, axis=axis, **OPTIONS["all"])
     labels = mx.where(rows.labels == INVALID, INVALID, IGNORED)
     check(backend, rows._replace(labels=labels), coefficients)
@@ -381,7 +383,9 @@ def test_results_do_not_depend_on_the_thread_count(backend, shape, axis):
 @pytest.mark.parametrize(
     "layout", ["one row", "short rows", "many long rows", "split rows", "images", "split band"]
 )
-def test_the_formula_runs_in_the_kernels(layout, dtype, reduction, monkeypatch):
+def test_the_whole_loss_runs_in_the_kernels_and_matches_float64(
+    layout, dtype, reduction, monkeypatch
+):
     monkeypatch.delenv("MLX_XENT_BACKEND", raising=False)
     logits, labels, axis = problem(*LAYOUTS[layout], dtype)[0][:3]
     targets = mx.where(labels < 0, 255, labels % 255).astype(mx.uint8)
@@ -406,7 +410,7 @@ def test_the_formula_runs_in_the_kernels(layout, dtype, reduction, monkeypatch):
     )
 
 
-def test_streams_run_at_once(backend):
+def test_streams_that_run_the_kernels_at_once_get_identical_results(backend):
     case = problem((64, 8192), **OPTIONS["smoothing"])
     threaded, outputs = dataclasses.replace(backend, threads=3), []
     for _ in range(3):
@@ -453,7 +457,7 @@ def test_nothing_as_large_as_the_logits_is_copied(backend):
 
 
 @pytest.mark.slow
-def test_offsets_beyond_32_bits(backend):
+def test_offsets_beyond_32_bits_reach_the_last_row(backend):
     count, classes = 8200, 1 << 18
     logits = mx.broadcast_to(mx.zeros(classes, mx.bfloat16), (count, classes))
     rows = Rows(logits, mx.arange(count), 1)
@@ -479,7 +483,7 @@ def test_compile_does_not_merge_calls_that_differ(backend):
 
 
 @pytest.mark.parametrize("mapped, axis", [("logits", 1), ("labels", 0)])
-def test_vmap_traces_but_gives_no_values(backend, mapped, axis):
+def test_vmap_of_a_kernel_traces_but_raises_when_it_is_evaluated(backend, mapped, axis):
     rows, coefficients = problem((4, 6))
     batch = mx.stack([getattr(rows, mapped)] * 3, axis)
     outputs = mx.vmap(lambda x: results(backend, rows._replace(**{mapped: x}), coefficients), axis)(
@@ -501,12 +505,12 @@ def test_vmap_traces_but_gives_no_values(backend, mapped, axis):
         {"mix": mx.ones(2), "class_weights": mx.ones(5)},
     ],
 )
-def test_arguments_that_would_be_read_out_of_bounds_are_refused(backend, change):
+def test_arguments_that_would_be_indexed_out_of_bounds_are_refused(backend, change):
     with pytest.raises(ValueError):
         backend.statistics(problem((4, 6))[0]._replace(**change))
 
 
-def test_thread_setting(monkeypatch):
+def test_the_thread_count_follows_the_environment_or_else_the_affinity(monkeypatch):
     monkeypatch.setenv("MLX_XENT_THREADS", "5")
     assert cpu.load().threads == 5
     for setting in ("0", "-1", "many"):

@@ -82,7 +82,9 @@ def log_of(message):
     return Path(message.split("; see ")[1]).read_text()
 
 
-def test_compiles_once_and_says_so(project, tmp_path, monkeypatch, capfd):
+def test_the_extension_is_compiled_once_and_a_message_says_where(
+    project, tmp_path, monkeypatch, capfd
+):
     path = cache.ensure_binary()
     assert path.read_bytes() and path.parents[1] == tmp_path / "the cache"
     assert capfd.readouterr() == ("", f"mlx_xent: compiling the CPU kernels into {path.parent}\n")
@@ -131,7 +133,7 @@ def test_a_failed_build_repeats_only_the_step_that_failed(project):
     assert project.steps() == ["compile", "link", "link", "link"]
 
 
-def test_another_compiler_starts_afresh(project, monkeypatch):
+def test_a_build_with_another_compiler_starts_afresh(project, monkeypatch):
     project.links_with("exit 1")
     failure("did not compile")
     monkeypatch.setenv("CXX", shutil.which("true"))
@@ -202,7 +204,7 @@ def test_a_sound_binary_that_no_longer_imports_names_the_folder_to_delete(projec
     "version, remedy",
     [("0.32.2.dev20260101+abc", "nanobind==2.15"), ("0.32.5", "nanobind==3"), ("0.40.0", "-U")],
 )
-def test_the_nanobind_to_install_is_named(project, monkeypatch, version, remedy):
+def test_a_nanobind_mismatch_names_the_version_to_install(project, monkeypatch, version, remedy):
     script = project.folder / "probe.py"
     script.write_text(f"raise SystemExit({probe.WRONG_NANOBIND})")
     monkeypatch.setattr(probe, "__file__", str(script))
@@ -211,7 +213,7 @@ def test_the_nanobind_to_install_is_named(project, monkeypatch, version, remedy)
 
 
 @pytest.mark.parametrize("variable, match", [("PATH", "or set CXX"), ("CXX", "correct or unset")])
-def test_no_compiler(project, monkeypatch, variable, match):
+def test_a_missing_compiler_is_reported_with_its_remedy(project, monkeypatch, variable, match):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv(variable, str(project.folder / "nothing"))
     failure(f"no C\\+\\+ compiler.*{match}")
@@ -230,19 +232,19 @@ def test_a_macs_shim_is_not_a_compiler(project, monkeypatch, setting):
 
 
 @pytest.mark.parametrize("package", ["cmake", "ninja", "nanobind"])
-def test_a_missing_package_is_named(project, monkeypatch, package):
+def test_a_missing_build_package_is_named(project, monkeypatch, package):
     monkeypatch.setenv("CXX", shutil.which("true"))
     monkeypatch.setenv("PATH", str(project.folder))
     monkeypatch.setitem(sys.modules, package, None)
     failure(f"pip install {package}")
 
 
-def test_a_cache_that_cannot_be_written(project, monkeypatch):
+def test_a_cache_that_cannot_be_written_names_the_variable_to_set(project, monkeypatch):
     monkeypatch.setenv("MLX_XENT_CACHE", str(project.folder / "steps" / "under a file"))
     failure("set MLX_XENT_CACHE")
 
 
-def test_the_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
+def test_the_cache_key_follows_all_that_a_binary_depends_on(project, monkeypatch):
     library = project.folder / "lib" / "libmlx.so"
     library.parent.mkdir()
     library.touch()
@@ -290,7 +292,7 @@ def test_a_nanobind_that_does_not_know_mlx_is_recognised(project):
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 instruction sets")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
-def test_narrower_vectors(flag, tmp_path):
+def test_the_kernels_pass_their_tests_with_narrower_vectors(flag, tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow"]
     command += [
         Path(__file__).with_name(name) for name in ("test_cpu_backend.py", "test_backends.py")
@@ -300,7 +302,7 @@ def test_narrower_vectors(flag, tmp_path):
     subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
-def test_threads_that_start_together_load_it_once():
+def test_threads_that_start_together_load_the_back_end_once():
     script = """
 import sys, sysconfig, threading, mlx_xent
 from mlx_xent.backends import cpu

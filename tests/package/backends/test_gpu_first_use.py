@@ -35,7 +35,7 @@ def zeros(output_shapes, output_dtypes, **_):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("language", ["metal", "cuda"])
-def test_a_broken_file_is_found_at_first_use(language, name, monkeypatch):
+def test_a_kernel_file_that_does_not_compile_is_found_at_first_use(language, name, monkeypatch):
     def compile_only(header, source, **_):
         if "#error" in header + source:
             raise RuntimeError(f"{name} is broken")
@@ -85,7 +85,7 @@ def load_on_metal(monkeypatch):
         return gpu.load()
 
 
-def test_sound_kernels_pass_on_metal(monkeypatch):
+def test_sound_metal_kernels_pass_the_trials_at_first_use(monkeypatch):
     assert load_on_metal(monkeypatch).name == "metal"
 
 

@@ -39,7 +39,9 @@ VARIANTS = [
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
 @pytest.mark.parametrize(("shape", "axis", "lanes", "split"), VARIANTS)
-def test_variants(kernels, shape, axis, lanes, split, dtype):
+def test_each_way_of_dealing_rows_to_threads_matches_float64(
+    kernels, shape, axis, lanes, split, dtype
+):
     rows, classes = shape[1 - axis], shape[axis]
     plan = planning.plan(rows, classes, axis == 0)
     assert (plan.lanes, plan.parts > 1) == (lanes, split)
@@ -48,7 +50,7 @@ def test_variants(kernels, shape, axis, lanes, split, dtype):
 
 
 @pytest.mark.parametrize("classes", [10, 1001, 4099, 50257])
-def test_statistics_and_gradient_in_one_call(kernels, classes):
+def test_statistics_and_gradient_from_one_call_match_float64(kernels, classes):
     logits, targets = problem((7, classes), mx.bfloat16)
     objective = Objective.from_arguments(logits.shape, logits.dtype, 1, classes, Options(), targets)
     coefficients = Terms(mx.ones(7), None, None)
@@ -62,7 +64,7 @@ def test_statistics_and_gradient_in_one_call(kernels, classes):
     assert_gradient(grad, exact.grad)
 
 
-def test_a_grid_of_several_lines(kernels, monkeypatch):
+def test_a_grid_that_wraps_into_several_lines_reaches_every_row(kernels, monkeypatch):
     monkeypatch.setattr(planning, "MAX_GRID_WIDTH", 4)
     planning.plan.cache_clear()
     try:
@@ -74,7 +76,7 @@ def test_a_grid_of_several_lines(kernels, monkeypatch):
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("axis", [1, 0])
-def test_more_than_2_to_the_31_elements(kernels, axis):
+def test_offsets_do_not_wrap_in_logits_of_more_than_2_to_the_31_elements(kernels, axis):
     rows, classes = 16400, 131072
     if mx.device_info().get("memory_size", math.inf) < 20 << 30:
         pytest.skip("needs 20 GiB")
@@ -96,7 +98,7 @@ def test_more_than_2_to_the_31_elements(kernels, axis):
 
 
 @pytest.mark.parametrize("every", [1, 2])
-def test_long_rows_that_are_not_split(kernels, every):
+def test_long_rows_that_are_not_split_match_float64(kernels, every):
     assert planning.plan(257, 16411, False).parts == 1
     logits, targets = problem((257, 16411 * every), mx.bfloat16)
     check(
@@ -105,6 +107,6 @@ def test_long_rows_that_are_not_split(kernels, every):
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
-def test_more_rows_than_one_threadgroup_sums(kernels, reduction, monkeypatch):
+def test_a_loss_reduced_by_several_threadgroups_matches_float64(kernels, reduction, monkeypatch):
     monkeypatch.setattr("mlx_xent.backends.gpu.backend._MAX_LOSS_GROUPS", 3)
     check(*problem((1100, 9), mx.bfloat16), reduction=reduction, **every_option(1100, 9))

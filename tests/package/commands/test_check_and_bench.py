@@ -31,14 +31,14 @@ def choose_afresh(monkeypatch):
     backends._load_tuned.cache_clear()
 
 
-def test_check(lazy_backend, command):
+def test_check_passes_every_case_and_can_require_a_tuned_back_end(lazy_backend, command):
     status, report = command("check", "--require-tuned")
     assert f"back end: {mlx_xent.backend()}" in report
     assert report.count("  ok\n") == 13 + 3 * (lazy_backend != "composed")
     assert status == (lazy_backend == "composed")
 
 
-def test_check_fails_if_nothing_holds_the_host_back(tuned, command, monkeypatch):
+def test_check_fails_on_memory_if_the_chunks_are_not_paced(tuned, command, monkeypatch):
     monkeypatch.setattr("mlx_xent.commands.check.CASES", [])
     monkeypatch.setattr("mlx_xent.commands.check.SOFTMAX_CASES", [])
     after = Pacer.after
@@ -49,7 +49,7 @@ def test_check_fails_if_nothing_holds_the_host_back(tuned, command, monkeypatch)
     assert status == 1 and "TOO MUCH" in report and "MISMATCH" not in report
 
 
-def test_check_of_the_cpu_beside_a_gpu(command, monkeypatch):
+def test_check_takes_the_cpu_beside_a_gpu_only_when_asked(command, monkeypatch):
     def describe():
         raise LookupError(mx.default_device())
 
@@ -91,7 +91,7 @@ def test_check_fails_on_a_wrong_statistic(command, monkeypatch, field):
     assert status == 1 and "MISMATCH" in report
 
 
-def test_bench(tuned, command, monkeypatch):
+def test_bench_reports_our_loss_beside_mlxs_as_json_or_text(tuned, command, monkeypatch):
     monkeypatch.setattr("mlx_xent.commands.bench.SECONDS", 0)
     size = ["--rows", "32", "--classes", "1000", "--dtype", "float32"]
     data = json.loads(command("bench", "--json", *size)[1])
@@ -103,7 +103,9 @@ def test_bench(tuned, command, monkeypatch):
         command("bench", "--rows", "0")
 
 
-def test_bench_of_heads_and_steps(tuned, command, monkeypatch, request):
+def test_bench_reports_the_peak_memory_of_heads_and_training_steps(
+    tuned, command, monkeypatch, request
+):
     pytest.importorskip("mlx_lm")
     monkeypatch.setattr(bench, "SECONDS", 0)
     monkeypatch.setattr(
@@ -124,7 +126,7 @@ def test_an_unknown_back_end_is_an_error(monkeypatch):
         mlx_xent.backend()
 
 
-def test_the_fallback_says_why_once(choose_afresh, monkeypatch):
+def test_a_back_end_that_does_not_load_gives_plain_ops_and_one_warning(choose_afresh, monkeypatch):
     def fail():
         raise RuntimeError("no compiler")
 

@@ -99,7 +99,9 @@ def layout(arrays):
         pytest.param("granite", "--target-dir {}-targets", marks=pytest.mark.slow),
     ],
 )
-def test_it_trains_as_mlx_lm_does(run, stored, sweeps, steps, monkeypatch, name, extra):
+def test_dwq_trains_the_same_student_as_mlx_lm(
+    run, stored, sweeps, steps, monkeypatch, name, extra
+):
     save_model(name)
     block = mlx_lm.models.gemma2.TransformerBlock
     monkeypatch.setattr(block, "__call__", block.__call__)  # to undo --grad-checkpoint
@@ -135,7 +137,7 @@ def test_it_trains_as_mlx_lm_does(run, stored, sweeps, steps, monkeypatch, name,
     assert got == want != ""
 
 
-def test_each_reads_the_targets_of_the_other(run, stored):
+def test_our_dwq_and_mlx_lms_can_use_each_others_saved_targets(run, stored):
     save_model("granite")
     run(__main__.main, f"dwq {FLAGS} --target-dir ours --targets-only")
     assert set(stored()) == {False}
@@ -163,7 +165,7 @@ def test_each_reads_the_targets_of_the_other(run, stored):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("extra", ["", "--target-dir targets"])
-def test_its_peak_is_below_the_logits(run, monkeypatch, extra):
+def test_the_peak_memory_of_dwq_is_below_the_size_of_the_logits(run, monkeypatch, extra):
     save_model("gemma2", vocab_size=16384, hidden_size=32)
     Path("data/train.jsonl").write_text("\n".join([json.dumps({"text": "x" * 70})] * 16))
     monkeypatch.setattr(Settings, "max_logit_bytes", 1 << 20)
@@ -185,7 +187,7 @@ def mixed(path, _):
         ({"quant_predicate": mixed}, "--bits 2 and 6"),
     ],
 )
-def test_a_model_that_is_already_quantized(run, options, flag):
+def test_dwq_refuses_a_model_that_is_already_quantized_in_another_way(run, options, flag):
     save_model("granite")
     mlx_lm.convert("model", "teacher", quantize=True, **{"q_bits": 2, "q_group_size": 32} | options)
     printed = run(__main__.main, f"dwq {FLAGS} --model teacher --mlx-path student", status=2)

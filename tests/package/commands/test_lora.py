@@ -63,7 +63,7 @@ def printed_loss(printed):
         pytest.param("--fine-tune-type full", True, marks=pytest.mark.slow),
     ],
 )
-def test_it_writes_the_same_adapters(tuned, folder, calls, run, extra, compiled):
+def test_lora_writes_the_same_adapters_as_mlx_lm(tuned, folder, calls, run, extra, compiled):
     if compiled:
         mx.enable_compile()
     flags = f"{FLAGS} {extra} --train --test --adapter-path"
@@ -89,7 +89,9 @@ def test_it_writes_the_same_adapters(tuned, folder, calls, run, extra, compiled)
     assert (got["iters"], got["optimizer"]) == (4, "sgd")
 
 
-def test_sparse_gradient(tuned, folder, run, monkeypatch, capfd):
+def test_lora_checks_the_sparse_gradient_flag_and_passes_it_to_the_loss(
+    tuned, folder, run, monkeypatch, capfd
+):
     shares, times = set(), sparse.matmul
     monkeypatch.setattr(sparse, "matmul", lambda *args: shares.add(args[-1]) or times(*args))
     run(__main__.main, f"lora {FLAGS} --sparse-gradient 0.25 --train")
@@ -99,7 +101,9 @@ def test_sparse_gradient(tuned, folder, run, monkeypatch, capfd):
     assert "sparse_gradient is 2.0" in capfd.readouterr().err
 
 
-def test_max_logit_bytes(tuned, folder, run, monkeypatch, capfd):
+def test_lora_checks_the_max_logit_bytes_flag_and_passes_it_to_the_loss(
+    tuned, folder, run, monkeypatch, capfd
+):
     rows, times = set(), sparse.matmul
     monkeypatch.setattr(sparse, "matmul", lambda dz, *args: rows.add(len(dz)) or times(dz, *args))
     run(__main__.main, f"lora {FLAGS} --max-logit-bytes 1 --train")
@@ -109,7 +113,7 @@ def test_max_logit_bytes(tuned, folder, run, monkeypatch, capfd):
     assert "max_logit_bytes is 0" in capfd.readouterr().err
 
 
-def test_testing_alone(tuned, folder, calls, run):
+def test_lora_without_training_prints_mlx_lms_test_loss(tuned, folder, calls, run):
     flags = f"{FLAGS} --test --adapter-path="
     ours, theirs = run(__main__.main, f"lora {flags}"), run(lora.main, flags)
     assert printed_loss(ours) == pytest.approx(printed_loss(theirs), abs=1.5e-3)

@@ -18,7 +18,7 @@ FLAGS = "--model model --data-path data --num-samples 5 --batch-size 2 --sequenc
 
 
 @pytest.mark.parametrize("name", ["granite", "gemma2"])
-def test_it_prints_the_same(tuned, run, texts, stored, name):
+def test_perplexity_prints_mlx_lms_report_without_storing_logits(tuned, run, texts, stored, name):
     tiny_lm.save(Path("model"), name, tied=name == "gemma2")
     ours = run(__main__.main, f"perplexity {FLAGS}")
     assert set(stored()) == {False}

@@ -73,7 +73,9 @@ OWN_TEACHER = f"import functools\n    target_fn = {NO_CLOSURE}\n    opt = "
     ],
     ids=lambda value: value[:20],
 )
-def test_a_changed_mlx_lm(command, run, edit, stored, name, module, old, new, cause):
+def test_a_changed_mlx_lm_takes_the_general_route_and_gives_the_same_losses(
+    command, run, edit, stored, name, module, old, new, cause
+):
     edit(module, old, new)
     if module == "tuner.trainer":
         edit("lora", "", "")  # so that it imports the edited trainer
@@ -104,13 +106,13 @@ ARGUMENTS = "q_model", "target_fn", "opt", "train_data", "valid_data"
     ],
     ids=["comment", "default", "keywords", "teacher"],
 )
-def test_a_change_that_does_not_matter(command, edit, stored, old, new):
+def test_a_harmless_change_to_mlx_lm_keeps_the_special_route(command, edit, stored, old, new):
     edit("quant.dwq", old, new)
     assert "general route" not in command("dwq").err
     assert set(stored()) == {False}
 
 
-def test_another_command_passes_through(command, run, monkeypatch):
+def test_any_other_mlx_lm_command_runs_under_enable_with_the_same_result(command, run, monkeypatch):
     fuse, original, during = importlib.import_module("mlx_lm.fuse"), nn.losses.cross_entropy, []
     save = fuse.save
 
@@ -128,17 +130,17 @@ def test_another_command_passes_through(command, run, monkeypatch):
 
 
 @pytest.mark.parametrize("word", ["fsue", "utils"])
-def test_an_unknown_word(run, word):
+def test_an_unknown_command_is_refused_with_a_list_of_commands(run, word):
     message = run(__main__.main, word, status=2).err
     assert f"'{word}' is not a command" in message and "fuse, generate" in message
 
 
 @pytest.mark.parametrize("name", FLAGS)
-def test_without_mlx_lm(run, monkeypatch, name):
+def test_a_command_that_needs_mlx_lm_says_so_if_it_is_missing(run, monkeypatch, name):
     monkeypatch.setitem(sys.modules, "mlx_lm", None)
     assert f"{name} needs mlx-lm" in run(__main__.main, name, status=2).err
 
 
-def test_without_datasets(command, monkeypatch):
+def test_a_command_that_needs_datasets_says_how_to_install_it(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     assert "pip install datasets" in command("perplexity", status=2).err

@@ -83,23 +83,23 @@ def programs():
 @pytest.mark.parametrize(
     "program", ["./a/script.py", "link.py", "a", "a.zip", "a/compiled.pyc", "-m a", "-mmodule"]
 )
-def test_what_the_program_sees(programs, program):
+def test_run_gives_a_program_pythons_argv_path_globals_and_stdin(programs, program):
     words = ["--help", "-m", "x", "--", "--max", "1", "--max-logit-bytes=x", "-h"]
     assert "typed" in same_as_python(*program.split(), *words, flags=CHUNKS).stdout
 
 
 @pytest.mark.parametrize("program", ["-- module.py -- --", "-m module -- -m"])
-def test_two_dashes(programs, program):
+def test_run_treats_two_dashes_as_python_does(programs, program):
     assert same_as_python(*program.split(), flags=["--max-logit-bytes=9"]).returncode == 0
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="-P came with Python 3.11")
 @pytest.mark.parametrize("program", ["a/script.py", "a"])
-def test_a_safe_path(programs, program):
+def test_run_honours_pythons_safe_path_option(programs, program):
     assert same_as_python(program, options=["-P"]).returncode == 0
 
 
-def test_a_module_beside_the_script():
+def test_run_lets_a_module_beside_the_script_shadow_the_standard_library():
     write("a/statistics.py", "print('mine')")
     write("a/script.py", "import statistics")
     assert same_as_python("a/script.py").stdout == "mine\n"
@@ -108,7 +108,7 @@ def test_a_module_beside_the_script():
 @pytest.mark.parametrize(
     "source", [b"\xef\xbb\xbfprint('\xc3\xa9')\r\n", b"# coding: latin-1\nprint('\xe9')"]
 )
-def test_encodings(source):
+def test_run_honours_a_scripts_byte_order_mark_or_coding_line(source):
     write("script.py", source)
     assert same_as_python("script.py").stdout == "é\n"
 
@@ -145,7 +145,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_how_it_ends(ending):
+def test_run_ends_with_pythons_output_and_exit_status(ending):
     source, status = ENDINGS[ending]
     write("script.py", source)
     assert same_as_python("script.py", flags=CHUNKS).returncode == status
@@ -155,12 +155,12 @@ def test_how_it_ends(ending):
     ("program", "status"),
     [("-m fails", 1), ("-m missing", 1), ("missing.py", 2), (".", 1)],
 )
-def test_a_program_that_fails_or_is_missing(program, status):
+def test_run_reports_a_failing_or_missing_program_as_python_does(program, status):
     write("fails.py", FAILS.replace("'before'", "'before', flush=True"))
     assert same_as_python(*program.split()).returncode == status
 
 
-def test_a_reader_that_has_gone():
+def test_run_reports_a_broken_pipe_as_python_does():
     write("script.py", "print('unread')")
     reader, writer = os.pipe()
     os.close(reader)
@@ -184,7 +184,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), late("thread"))
 """
 
 
-def test_the_closing_line_comes_once_and_last():
+def test_the_closing_line_of_run_comes_once_and_last():
     write("script.py", LATE)
     assert same_as_python("script.py", "x", options=["-Wignore"]).stdout.count("True") == 3
 
@@ -194,7 +194,7 @@ def closing(result):
     return [*map(float, re.fullmatch(CLOSING, result.stderr).groups())]
 
 
-def test_the_closing_line_counts_heads():
+def test_the_closing_line_of_run_counts_heads_and_gives_the_peak_memory():
     write("script.py", MODEL + "print(loss())")
     want, small, large = (python(*x, "script.py") for x in ([], RUN, RUN + CHUNKS))
     assert small.stdout == want.stdout
@@ -204,7 +204,7 @@ def test_the_closing_line_counts_heads():
 
 
 @pytest.mark.parametrize("reset", ["mx.reset_peak_memory", "mx.metal.reset_peak_memory"])
-def test_the_peak_outlasts_a_reset(reset):
+def test_the_peak_in_the_closing_line_outlasts_a_reset_by_the_program(reset):
     source = f"import mlx.core as mx\nmx.eval(mx.arange(2**22))\nmx.synchronize()\n{reset}()\n"
     write("script.py", source + f"print(mx.get_peak_memory(), {reset}.__name__, {reset}.__doc__)")
     got = python(*RUN, "script.py")
@@ -227,20 +227,20 @@ if __name__ == "__main__":
 
 
 @pytest.mark.parametrize("program", ["script.py", "-m script"])
-def test_multiprocessing(program):
+def test_multiprocessing_works_under_run_and_only_forked_children_are_hooked(program):
     write("script.py", "import mlx.nn as nn" + CHILDREN)
     result = python("-Wignore", *RUN, *program.split())
     assert result.stdout == "fork True\nspawn False\nforkserver False\n"
     assert without_closing_line(result.stderr) == ""
 
 
-def test_a_console_script_of_this_python():
+def test_run_finds_a_console_script_beside_the_interpreter():
     want = python(Path(sys.executable).with_name("mlx.launch"), "--help")
     got = python(*RUN, "mlx.launch", "--help", PATH=os.defpath)
     assert got.stdout == want.stdout != ""
 
 
-def test_a_console_script_on_the_path(tmp_path):
+def test_run_finds_a_console_script_on_the_path_unless_it_is_not_python(tmp_path):
     write("bin/tool", "#!/usr/bin/env python3" + WHO_AM_I)
     write("bin/other", "#!/bin/sh\necho")
     for file in Path("bin").iterdir():
@@ -251,7 +251,7 @@ def test_a_console_script_on_the_path(tmp_path):
     assert refused.returncode == 2 and "other is not a Python script" in refused.stderr
 
 
-def test_sparse_gradient():
+def test_run_passes_the_sparse_gradient_flag_to_the_logits():
     write("script.py", MODEL + "print(embedding.as_linear(embedding(tokens)).sparse_gradient)")
     assert python(*RUN, "--sparse-gradient", "0.125", *CHUNKS, "script.py").stdout == "0.125\n"
 
@@ -266,7 +266,7 @@ def test_sparse_gradient():
         ("--other 1 script.py", "unrecognized arguments: --other"),
     ],
 )
-def test_bad_flags(words, message):
+def test_run_refuses_bad_flags_before_the_program_starts(words, message):
     write("script.py", "print('ran')")
     result = python(*RUN, *words.split())
     assert (result.returncode, result.stdout) == (2, "")
@@ -283,7 +283,7 @@ pathlib.Path(f"{sys.argv[1]}{group.rank()}").write_text(json.dumps(found))
 
 
 @pytest.mark.slow
-def test_two_ranks(tmp_path):
+def test_run_hooks_each_rank_under_mlx_launch_and_keeps_the_loss(tmp_path):
     write("script.py", MODEL + RANK)
     output = mlx_launch(2, tmp_path / "script.py", tmp_path / "want")
     output += mlx_launch(2, *RUN, *CHUNKS, tmp_path / "script.py", tmp_path / "got")

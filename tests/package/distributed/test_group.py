@@ -41,7 +41,7 @@ def reference(scenario):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_loss_and_gradients(ranks, name):
+def test_the_ranks_agree_on_a_loss_and_gradients_that_match_float64(ranks, name):
     want, want_grads = reference(SCENARIOS[name])
     results = [rank[name] for rank in ranks]
     assert len({result["loss"].tobytes() for result in results}) == 1
@@ -52,13 +52,13 @@ def test_loss_and_gradients(ranks, name):
             assert_near(mx.array(got), want_grad, 1e-5)
 
 
-def test_max_rows_changes_nothing(ranks):
+def test_max_rows_changes_no_result_of_a_group(ranks):
     for rank in ranks:
         for key, want in rank["array, every option"].items():
             assert_near(mx.array(rank["array, max_rows"][key]), want, 1e-6)
 
 
-def test_more_rows_than_max_rows_give_nan(ranks):
+def test_more_rows_than_max_rows_give_nan_on_every_rank(ranks):
     assert np.isnan([rank["too many rows"] for rank in ranks]).all()
 
 
@@ -93,7 +93,7 @@ def test_traffic_is_a_few_floats_a_row_however_many_chunks(ranks):
         assert rank["traffic"] == [(3, [3, 6 * rows, rows * size])] * 2
 
 
-def test_other_targets_or_too_few_class_weights_give_nan(ranks):
+def test_targets_that_differ_between_ranks_or_too_few_class_weights_give_nan(ranks):
     assert np.isnan([rank["disagreements"] for rank in ranks]).all()
 
 
@@ -110,7 +110,7 @@ def test_a_faulty_rank_gives_nobody_a_plausible_loss(size, fault, tmp_path):
     assert endings or fault == "dies", outputs  # whose peers may all be left waiting
 
 
-def test_a_group_of_one_costs_nothing(tuned):
+def test_a_group_of_one_rank_adds_no_ops(tuned):
     group = mx.distributed.init()
     assert group.size() == 1
     x, targets = mx.ones((4, 8)), mx.arange(4)
@@ -124,7 +124,7 @@ def test_a_group_of_one_costs_nothing(tuned):
 @pytest.mark.parametrize(
     "example", ["sharded_head", pytest.param("sharded_steps", marks=pytest.mark.slow)]
 )
-def test_the_example_learns(example):
+def test_the_sharded_examples_learn_on_two_ranks(example):
     output = mlx_launch(2, f"examples/{example}.py")
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
     assert len(losses) > 1 and losses[-1] < losses[0] / 4, output

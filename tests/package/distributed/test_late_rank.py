@@ -17,16 +17,18 @@ def ranks(tmp_path_factory):
     return results_of("late_worker", 2, tmp_path_factory.mktemp("ranks"))
 
 
-def test_the_compute_stream_waits_in_neither_pass(ranks):
+def test_the_compute_stream_waits_for_a_late_rank_in_neither_pass(ranks):
     assert ranks[1]["steps"]["stuck"] == [False, False, False]
 
 
 @pytest.mark.parametrize("name, evaluation", [("lazy gather", 0), ("lazy sum", 1), ("group", 0)])
-def test_it_does_wait_for_a_collective_that_is_left_lazy(ranks, name, evaluation):
+def test_the_compute_stream_waits_for_a_late_rank_if_a_collective_is_left_lazy(
+    ranks, name, evaluation
+):
     assert ranks[1][name]["stuck"][evaluation]
 
 
-def test_loss_and_gradients(ranks):
+def test_the_sharded_steps_match_float64_when_a_rank_is_late(ranks):
     model, tokens, targets = two_layers()
     exact = {name: to_torch(x, grad=True) for name, x in tree_flatten(model.parameters())}
     hidden = torch.tanh(exact["body.layers.0.weight"][to_torch(tokens)])

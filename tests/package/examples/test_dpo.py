@@ -39,7 +39,7 @@ def preferences(model, tokenizer):
     )
 
 
-def test_the_margin_of_the_preferred_answers_grows(tuned, folder):
+def test_dpo_widens_the_margin_of_the_preferred_answers(tuned, folder):
     model, tokenizer = mlx_lm.load(folder)
     reference = preferences(model, tokenizer)
     last = np.zeros(len(dpo.PAIRS))
@@ -52,7 +52,7 @@ def test_the_margin_of_the_preferred_answers_grows(tuned, folder):
     assert last.all()
 
 
-def test_it_equals_the_loop_on_stored_logits_and_takes_no_more_matmuls(tuned, folder):
+def test_dpo_equals_its_loop_on_stored_logits_and_takes_no_more_matmuls(tuned, folder):
     def run():
         model, tokenizer = mlx_lm.load(folder)
         return list(dpo.train(model, tokenizer, 2)), model.trainable_parameters()
@@ -63,7 +63,7 @@ def test_it_equals_the_loop_on_stored_logits_and_takes_no_more_matmuls(tuned, fo
     assert ours.matmuls == stored.matmuls  # so two for the head in a step
 
 
-def test_it_runs_as_a_program(tuned, folder, monkeypatch, capsys):
+def test_dpo_runs_as_a_program(tuned, folder, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["dpo.py", "--model", folder, "--steps", "2"])
     dpo.main()
     first, second = map(float, re.findall(r"loss (\S+),", capsys.readouterr().out))

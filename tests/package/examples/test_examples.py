@@ -37,7 +37,7 @@ def printed(example, name, monkeypatch, capsys, *arguments):
     return [float(x) for x in re.findall(rf"{name} (-?[\d.]+)", capsys.readouterr().out)]
 
 
-def test_grpo(folder):
+def test_grpo_equals_its_loop_on_stored_logits_and_takes_no_more_matmuls(folder):
     def run():
         model, tokenizer = mlx_lm.load(folder)
         figures = list(grpo.train(model, tokenizer, 2))
@@ -68,7 +68,7 @@ def test_grpo_projects_and_counts_only_the_completion(monkeypatch):
     assert logits.head is model.lm_head and logits.hidden.shape[:2] == completions.shape
 
 
-def test_distillation(folder):
+def test_distillation_equals_its_loop_on_stored_logits_and_takes_no_more_matmuls(folder):
     tokenizer = mlx_lm.load(folder)[1]
 
     def models():
@@ -95,7 +95,7 @@ def test_distillation(folder):
     assert losses[0] == pytest.approx(distill.TEMPERATURE**2 * np.mean(rows), rel=1e-5)
 
 
-def test_distillation_from_stored_targets():
+def test_distillation_from_top_k_targets_matches_float64_in_two_matmuls():
     student, teacher = build("llama", tied=True).freeze(), build("gemma2").eval()
     student.model.norm.unfreeze()
     tokens, mask = mx.random.randint(0, VOCAB, (2, 6)), mx.arange(6) < mx.array([[6], [4]])
@@ -111,7 +111,7 @@ def test_distillation_from_stored_targets():
 
 
 @pytest.mark.parametrize("confidence", [1, 30, 100])
-def test_the_top_k_gradient_of_a_confident_student(confidence):
+def test_the_top_k_gradient_of_a_confident_student_matches_float64(confidence):
     """At 100 it leaves less than float32's rounding of 1 outside the teacher's classes."""
     teacher = 2 * mx.random.normal((64, 500))
     classes = mx.argsort(-teacher, -1)[:, :8]
@@ -135,7 +135,7 @@ def test_the_top_k_gradient_of_a_confident_student(confidence):
         ("mamba", {}),
     ],
 )
-def test_scoring(name, changes):
+def test_scoring_through_a_cache_matches_one_call_and_takes_no_more_matmuls(name, changes):
     model, tokens = build(name, **changes).eval(), mx.random.randint(0, VOCAB, (2, 24))
     tokens[0, -1] = model(tokens[:, :-1])[0, -1].argmax()
     log_p = to_torch(model(tokens[:, :-1])).log_softmax(-1)  # in one call, with no cache

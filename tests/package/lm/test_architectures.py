@@ -116,7 +116,7 @@ def expect_warning(falls_back):
 
 
 @every_architecture
-def test_losses(tuned, name, monkeypatch):
+def test_each_architectures_losses_match_float64(tuned, name, monkeypatch):
     for model, falls_back in instances(name):
         with expect_warning(falls_back):
             check_losses(model)
@@ -129,7 +129,7 @@ def test_losses(tuned, name, monkeypatch):
 
 @eager_and_compiled
 @every_architecture
-def test_gradients(tuned, name, compiled):
+def test_each_architectures_gradients_match_those_of_mlx_lms_loss(tuned, name, compiled):
     for model, falls_back in instances(name):
         if name in NO_GRADIENT or (compiled and name in NO_COMPILE):
             try:
@@ -142,14 +142,14 @@ def test_gradients(tuned, name, compiled):
 
 @pytest.mark.parametrize("fault", [wrong_scale, lambda logits: logits.replace(softcap=None)])
 @pytest.mark.parametrize("check", [check_losses, check_gradients])
-def test_a_wrong_recipe_fails(tuned, monkeypatch, check, fault):
+def test_the_comparison_with_mlx_lm_notices_a_wrong_scale_or_cap(tuned, monkeypatch, check, fault):
     model = build("gemma2")
     plant(monkeypatch, fault)
     with pytest.raises(AssertionError):
         check(model)
 
 
-def test_the_docs_give_the_counts():
+def test_the_docs_give_the_counts_of_tested_architectures():
     page = " ".join((Path(__file__).parents[3] / "docs" / "mlx-lm.md").read_text().split())
     always = len(NAMES) - len(FALL_BACK)
     assert f"mlx-lm {TABLE['mlx-lm']} has {len(NAMES) + len(NOT_BUILT)} architectures" in page
@@ -157,7 +157,7 @@ def test_the_docs_give_the_counts():
     assert all(f"`{name}`" in page for name in FALL_BACK | NOT_BUILT)
 
 
-def test_no_architecture_is_left_out():
+def test_every_architecture_of_mlx_lm_is_listed():
     if metadata.version("mlx-lm") != TABLE["mlx-lm"]:
         pytest.skip("the counts are those of another mlx-lm")
     files = Path(mlx_lm.__file__).parent.glob("models/*.py")
@@ -186,7 +186,9 @@ def adapt(model, kind):
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("kind", ["lora", "dora"])
 @pytest.mark.parametrize("name", KINDS)
-def test_adapters_on_the_head(tuned, name, kind, quantized, compiled):
+def test_lora_and_dora_on_the_head_give_mlx_lms_loss_and_gradients(
+    tuned, name, kind, quantized, compiled
+):
     model = build(name)
     if kind == "dora" and quantized and "lm_head" not in model:
         pytest.skip("mlx-lm's DoRA cannot look up a quantized embedding")
@@ -200,7 +202,7 @@ def test_adapters_on_the_head(tuned, name, kind, quantized, compiled):
 
 @eager_and_compiled
 @pytest.mark.parametrize("name", KINDS)
-def test_a_quantized_head(tuned, name, compiled):
+def test_a_quantized_model_gives_mlx_lms_loss_and_gradients(tuned, name, compiled):
     model = build(name)
     nn.quantize(model, group_size=32, bits=4)
     check_losses(model)
@@ -209,7 +211,7 @@ def test_a_quantized_head(tuned, name, compiled):
 
 @eager_and_compiled
 @pytest.mark.parametrize("name", KINDS)
-def test_grad_checkpoint(tuned, name, compiled, monkeypatch):
+def test_checkpointed_layers_give_mlx_lms_gradients(tuned, name, compiled, monkeypatch):
     model = build(name)
     block = type(model.layers[0])
     monkeypatch.setattr(block, "__call__", block.__call__)  # to undo the next line afterwards
@@ -219,7 +221,7 @@ def test_grad_checkpoint(tuned, name, compiled, monkeypatch):
 
 @eager_and_compiled
 @pytest.mark.parametrize("name", [*KINDS, slow("gemma4_text")])
-def test_bfloat16(tuned, name, compiled):
+def test_a_bfloat16_model_gives_mlx_lms_loss_and_gradients_to_its_rounding(tuned, name, compiled):
     model = build(name)
     model.set_dtype(mx.bfloat16)
     # The model rounds each step of a scale or cap to bfloat16, and the loss does not.
@@ -229,7 +231,7 @@ def test_bfloat16(tuned, name, compiled):
 
 
 @eager_and_compiled
-def test_the_logits_are_never_evaluated(tuned, compiled):
+def test_a_training_step_peaks_below_half_the_size_of_the_logits(tuned, compiled):
     rows, classes = 512, 16384
     model = build("gemma2", vocab_size=classes, hidden_size=8)
     model.model.embed_tokens.freeze()

@@ -21,7 +21,7 @@ ON_CPU = mx.default_device() == mx.cpu
     [("float32:8x1x32", ON_CPU), ("4-bit:3x1x32", False)],
     ids=["plain", "4-bit"],
 )
-def test_the_loss_curve_is_that_of_mlx_lm(tmp_path, run, float64):
+def test_fine_tuning_a_real_model_follows_mlx_lms_loss_curve(tmp_path, run, float64):
     out = tmp_path / "finetune.json"
     command = [sys.executable, "-m", "benchmarks.finetune", "--runs", run, "--out", out]
     strict = os.environ | {"PYTHONWARNINGS": "error:mlx_xent"}  # falling back is an error

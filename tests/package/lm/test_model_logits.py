@@ -38,7 +38,7 @@ def assert_logit_free(logits, want):
 
 
 @pytest.mark.parametrize("finish", ENDINGS)
-def test_the_model_and_its_arguments_see_one_call(finish):
+def test_lm_logits_changes_the_model_and_its_arguments_as_one_call_does(finish):
     class Counting(Model):
         calls = 0
 
@@ -60,7 +60,7 @@ def test_the_model_and_its_arguments_see_one_call(finish):
 
 @pytest.mark.parametrize("in_derivative", [False, True])
 @pytest.mark.parametrize("edit", [np.asarray, lambda z: np.asarray(z[..., 1:])])
-def test_a_write_through_a_numpy_view_is_kept(edit, in_derivative):
+def test_a_models_write_to_its_logits_through_a_numpy_view_is_kept(edit, in_derivative):
     def ban(m, h, _):
         edit(logits := m.head(h))[..., 0] = -50
         return logits / 2
@@ -97,7 +97,7 @@ def test_a_cap_that_depends_on_state_is_that_of_this_call():
     assert [lm.logits(model, BATCH).softcap for _ in range(2)] == [2, 3]
 
 
-def test_callbacks_and_closures_see_one_call():
+def test_lm_logits_runs_a_models_callbacks_and_closures_once():
     class Calling(Model):
         def __call__(self, tokens, *callbacks):
             [callback(1) for callback in (*callbacks, self.count)]
@@ -110,14 +110,14 @@ def test_callbacks_and_closures_see_one_call():
 
 
 @pytest.mark.parametrize("finish", ENDINGS)
-def test_a_global_sees_one_call(finish):
+def test_lm_logits_lets_a_model_append_to_a_global_once(finish):
     AUXILIARY.clear()
     model = Model(lambda m, h, t: AUXILIARY.append(h.square().mean()) or finish(m, h, t))
     assert lm.logits(model, BATCH).head is model.head
     assert len(AUXILIARY) == 1
 
 
-def test_state_behind_a_checkpoint_moves_once():
+def test_lm_logits_runs_a_checkpointed_function_once():
     model, norm = Model(lambda m, h, _: mx.tanh(m.head(m.body(h)))), nn.BatchNorm(SIZE)
     model.body, calls = mx.checkpoint(lambda h: (calls.append(1), norm(h))[1]), []
     assert lm.logits(model, BATCH).softcap == 1
@@ -130,7 +130,7 @@ Output = namedtuple("Output", "logits_of_tokens hidden")
 @pytest.mark.parametrize(
     "pack", [lambda *xs: xs, lambda *xs: list(xs), Output, lambda z, h: {0: z, 1: h}]
 )
-def test_a_container_comes_back_as_it_is(pack):
+def test_lm_logits_keeps_the_container_that_a_model_returns(pack):
     model = Model(lambda m, h, _: pack(m.head(h), mx.cumsum(h, 1)))
     got, want = lm.logits(model, BATCH), model(BATCH)
     assert type(got) is type(want) and type(got[1]) is mx.array
@@ -138,7 +138,7 @@ def test_a_container_comes_back_as_it_is(pack):
     assert mx.array_equal(got[1], want[1])
 
 
-def test_several_heads(tuned):
+def test_each_of_a_models_heads_is_logit_free_and_gets_its_gradient(tuned):
     model = Model(lambda m, h, _: {"next": m.head(h), "later": (m.padded(h) / 2, None)})
 
     def loss(call):
@@ -175,14 +175,14 @@ def test_a_compiled_ending_keeps_what_it_traced(compiled_caps):
         assert_near(lm.logits(model, BATCH), want, 1e-6)
 
 
-def test_a_split_into_codebooks():
+def test_logits_split_into_codebooks_stay_logit_free():
     model = Model(lambda m, h, _: mx.split(m.head(h), [3], -1))
     for got, want in zip(lm.logits(model, BATCH), model(BATCH), strict=True):
         assert_logit_free(got, want)
 
 
 @pytest.mark.parametrize("ending", [lambda z: z, mx.tanh])
-def test_a_head_that_the_model_compiles(ending):
+def test_a_head_that_the_model_compiles_is_stored_with_a_warning(ending):
     model = Model(lambda m, h, _: mx.compile(lambda h: ending(m.head(h)))(h))
     with pytest.warns(RuntimeWarning, match="storing the full logits"):
         assert_near(lm.logits(model, BATCH).array(), to_numpy(model(BATCH)), 1e-6)
@@ -196,14 +196,14 @@ def test_a_random_cap_is_the_one_that_the_model_drew():
     assert_logit_free(lm.logits(model, BATCH), want)
 
 
-def test_a_cap_in_float32_between_casts():
+def test_a_cap_in_float32_between_two_casts_is_recognised():
     model = Model(lambda m, h, _: mx.tanh(m.head(h).astype(mx.float32) / 4).astype(h.dtype))
     model.set_dtype(mx.bfloat16)
     logits = lm.logits(model, BATCH)
     assert (logits.scale, logits.softcap, logits.dtype) == (0.25, 1, mx.bfloat16)
 
 
-def test_one_odd_call_does_not_end_the_saving(recwarn):
+def test_a_model_is_logit_free_again_after_a_call_that_stored_its_logits(recwarn):
     model, found = Model(None), []
     for model.finish in CAPPED, lambda m, h, _: mx.sort(m.head(h)), CAPPED:
         found.append(lm.logits(model, BATCH).head is not None)
@@ -219,13 +219,13 @@ def test_a_narrower_head_is_found_by_the_next_call(recwarn):
     assert found == [True, False, True, True, True]
 
 
-def test_a_cap_only_in_training():
+def test_a_cap_that_applies_only_in_training_follows_the_models_mode():
     model = Model(lambda m, h, _: mx.tanh(m.head(h)) if m.training else m.head(h))
     assert [lm.logits(model.train(mode), BATCH).softcap for mode in (False, True)] == [None, 1]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_a_kv_cache(name):
+def test_lm_logits_advances_a_kv_cache_as_the_model_does(name):
     caches = pytest.importorskip("mlx_lm.models.cache")
     model = build(name)
     ours, theirs = caches.make_prompt_cache(model), caches.make_prompt_cache(model)
@@ -235,7 +235,7 @@ def test_a_kv_cache(name):
 
 
 @pytest.mark.parametrize("finish", ENDINGS)
-def test_a_seed_gives_the_same_dropout_and_the_same_next_number(finish):
+def test_lm_logits_draws_the_models_dropout_and_leaves_the_same_random_state(finish):
     lora = pytest.importorskip("mlx_lm.tuner.lora")
     model = Model(lambda m, h, t: finish(m, m.dropout(h), t))
     model.head = lora.LoRALinear.from_base(model.head, dropout=0.5)
@@ -247,7 +247,7 @@ def test_a_seed_gives_the_same_dropout_and_the_same_next_number(finish):
     assert mx.random.uniform() == number
 
 
-def test_a_weight_that_is_swapped_for_the_call():
+def test_a_head_keeps_the_weight_that_the_model_swapped_in_for_the_call():
     def normalized(m, h, _):
         weight = m.head.weight
         m.head.weight = weight / mx.linalg.norm(weight, axis=1, keepdims=True)
@@ -259,7 +259,7 @@ def test_a_weight_that_is_swapped_for_the_call():
     assert_logit_free(lm.logits(model, BATCH), model(BATCH))
 
 
-def test_the_head_is_looked_up_anew():
+def test_lm_logits_finds_the_head_anew_on_each_call():
     model = Model(lambda m, h, _: m.embed.as_linear(h) if m.tied else m.head(h))
     for model.tied in False, True, False:
         model.head = nn.Linear(SIZE, VOCAB)
@@ -290,7 +290,7 @@ def test_a_learned_scale_gets_its_gradient(tuned, compilation):
         mx.enable_compile()
 
 
-def test_a_subclass_that_passes_for_its_parent():
+def test_an_overridden_call_that_wraps_its_parents_is_not_taken_for_a_linear():
     class Doubled(nn.Linear):
         @functools.wraps(nn.Linear.__call__)
         def __call__(self, x):
@@ -304,13 +304,13 @@ def test_a_subclass_that_passes_for_its_parent():
         Logits(mx.zeros(SIZE), model.head)
 
 
-def test_a_replaced_method_is_named(monkeypatch):
+def test_logits_refuses_a_linear_whose_call_was_replaced(monkeypatch):
     monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: x @ self.weight.T)
     with pytest.raises(ValueError, match="head is a Linear whose __call__ was .* replaced"):
         Logits(mx.zeros(SIZE), nn.Linear(SIZE, VOCAB))
 
 
-def test_a_model_that_cannot_be_copied():
+def test_lm_logits_takes_a_model_that_cannot_be_copied():
     model = Model(CAPPED)
     model.lock, model.steps = threading.Lock(), (step for step in range(9))
     assert_logit_free(lm.logits(model, BATCH), model(BATCH))
@@ -336,14 +336,14 @@ def has_recipe(x):
     return isinstance(x, Logits) or any(vars(x).values()) or type(x / 2) is not mx.array
 
 
-def test_only_what_is_returned_has_a_recipe():
+def test_logits_that_a_model_keeps_and_does_not_return_become_plain_arrays():
     model = Model(stashing(kept := []))
     assert lm.logits(model, BATCH).head is model.head
     assert not has_recipe(kept[0])
     assert type(pickle.loads(pickle.dumps(kept[0]))) is mx.array
 
 
-def test_all_is_as_it_was_after_an_error():
+def test_lm_logits_restores_the_model_and_mlx_after_an_error():
     kept = []
     model = Model(lambda m, h, t: stashing(kept)(m, h, t) + {}["broken model"])
     before = state_of(model)
@@ -352,7 +352,7 @@ def test_all_is_as_it_was_after_an_error():
     assert state_of(model) == before and not has_recipe(kept[0])
 
 
-def test_all_is_as_it_was_after_ctrl_c_at_any_call():
+def test_lm_logits_restores_the_model_and_mlx_after_ctrl_c_at_any_call():
     """Python delivers a signal when a function starts, among other places."""
     model = Model(stashing(kept := []))
     before, interrupted = state_of(model), 0
@@ -377,7 +377,7 @@ def test_all_is_as_it_was_after_ctrl_c_at_any_call():
 
 
 @pytest.mark.parametrize("finish", ENDINGS)
-def test_nothing_outlives_the_call(tuned, finish):
+def test_token_losses_holds_neither_memory_nor_the_model_after_it_returns(tuned, finish):
     model = Model(finish)
     mx.eval(model.parameters(), lm.token_losses(Model(finish), BATCH, BATCH))
     state = state_of(model)
@@ -394,7 +394,7 @@ def test_nothing_outlives_the_call(tuned, finish):
         gc.enable()
 
 
-def test_threads_share_a_model():
+def test_threads_can_call_one_model_at_once_with_and_without_lm_logits():
     """Each thread is inside the model while the others enter it or leave it."""
     barrier, results = threading.Barrier(3, timeout=60), {}
 

@@ -130,12 +130,12 @@ def check(model, args, kwargs):
 @pytest.mark.parametrize(
     "build, softcap", [(paligemma, CAP), (gemma4, CAP), (qwen2_vl, None), (whisper, None)]
 )
-def test_it_is_logit_free(build, softcap):
+def test_vision_and_speech_models_are_logit_free_and_keep_their_gradients(build, softcap):
     logits = check(*build())
     assert logits.head is not None and logits.softcap == softcap
 
 
-def test_a_compiled_cap():
+def test_the_compiled_cap_of_a_vision_model_is_recognised():
     mx.enable_compile()
     model, args, kwargs = gemma4()
     logits = lm.logits(model, *args, **kwargs)
@@ -152,7 +152,7 @@ def test_a_compiled_cap():
         ("dora_layers.DoRAEmbedding", None),
     ],
 )
-def test_mlx_vlms_adapter_on_the_head(wrapper, bits):
+def test_a_head_with_one_of_mlx_vlms_adapters_is_logit_free(wrapper, bits):
     file, name = wrapper.split(".")
     wrap = getattr(importlib.import_module(f"mlx_vlm.trainer.peft.{file}"), name).from_base
     model, args, kwargs = qwen2_vl(tied := "Embedding" in name)
@@ -163,7 +163,7 @@ def test_mlx_vlms_adapter_on_the_head(wrapper, bits):
     assert check(model, args, kwargs).head is parent[key]
 
 
-def test_the_legacy_adapter_falls_back():
+def test_a_head_with_mlx_vlms_legacy_adapter_is_stored_with_a_warning():
     from mlx_vlm.trainer.peft.lora import LoRaLayer
 
     model, args, kwargs = qwen2_vl()
@@ -173,7 +173,7 @@ def test_the_legacy_adapter_falls_back():
         assert check(model, args, kwargs).head is None
 
 
-def test_a_replaced_call_is_known_by_its_matmul(monkeypatch):
+def test_a_head_whose_call_was_replaced_is_found_by_its_matmul(monkeypatch):
     """Quantization-aware training does this to every Linear."""
     call = nn.Linear.__call__
     monkeypatch.setattr(nn.Linear, "__call__", lambda self, x: call(self, 2 * x))

@@ -114,7 +114,9 @@ def compare(model, compiled):
     ("name", "compiled"),
     [*((name, False) for name in ENDINGS), ("tied", True), ("scaled and capped", True)],
 )
-def test_known_endings(tuned, name, compiled, request):
+def test_a_known_ending_is_logit_free_and_keeps_the_loss_and_gradients(
+    tuned, name, compiled, request
+):
     if "compiled" in name:
         request.getfixturevalue("compiled_caps")
     finish, scale, softcap = ENDINGS[name]
@@ -135,7 +137,7 @@ def test_an_unknown_ending_warns_once_and_is_still_right(tuned, name):
     assert len(record) == 1
 
 
-def test_dropout_after_the_head_is_not_missed(tuned):
+def test_dropout_after_the_head_is_applied_to_stored_logits(tuned):
     model = Model(lambda m, h, _: m.dropout(m.head(h)))
     mx.random.seed(1)
     want = plain_loss(model, BATCH, LENGTHS)[0].item()
@@ -144,7 +146,7 @@ def test_dropout_after_the_head_is_not_missed(tuned):
         assert_loss(lm.loss(model, BATCH, LENGTHS)[0], want)
 
 
-def test_a_head_inside_a_compiled_function_is_stored(tuned):
+def test_the_loss_of_a_head_inside_a_compiled_function_comes_from_stored_logits(tuned):
     model = Model(None)
     head = mx.compile(lambda h: model.head(h) * 2)
     model.finish = lambda m, h, _: head(h)
@@ -152,7 +154,7 @@ def test_a_head_inside_a_compiled_function_is_stored(tuned):
         assert_loss(lm.loss(model, BATCH, LENGTHS)[0], plain_loss(model, BATCH, LENGTHS)[0].item())
 
 
-def test_it_counts_the_tokens_that_mlx_lm_counts(tuned):
+def test_lm_loss_counts_the_tokens_that_mlx_lm_counts(tuned):
     trainer = pytest.importorskip("mlx_lm.tuner.trainer")
     model = Model(ENDINGS["linear"][0])
     for lengths in LENGTHS, mx.array([[0, 1], [5, 5], [8, 20]]):
@@ -162,21 +164,21 @@ def test_it_counts_the_tokens_that_mlx_lm_counts(tuned):
         assert_loss(loss, want.item())
 
 
-def test_a_fully_masked_batch_gives_zero(tuned):
+def test_lm_loss_of_a_fully_masked_batch_is_zero_with_zero_gradients(tuned):
     model = Model(ENDINGS["tied"][0])
     (loss, count), grads = nn.value_and_grad(model, lm.loss)(model, BATCH, mx.array([[9, 4]] * 3))
     assert (loss.item(), count.item()) == (0, 0)
     assert not any(grad.any() for _, grad in tree_flatten(grads))
 
 
-def test_token_losses(tuned):
+def test_token_losses_match_float64(tuned):
     model = Model(ENDINGS["capped"][0])
     targets = mx.where(counted(LENGTHS), BATCH[:, 1:], -100)
     want = torch_loss(to_torch(model(BATCH[:, :-1])), to_torch(targets))
     assert_loss(lm.token_losses(model, BATCH[:, :-1], targets), want)
 
 
-def test_options(tuned):
+def test_lm_loss_and_token_losses_take_the_options_of_cross_entropy(tuned):
     model, options = Model(ENDINGS["scaled after"][0]), {"label_smoothing": 0.1, "z_loss": 0.01}
     targets = mx.where(counted(LENGTHS), BATCH[:, 1:], -100)
     want = torch_loss(to_torch(model(BATCH[:, :-1])), to_torch(targets), **options)
@@ -187,7 +189,7 @@ def test_options(tuned):
     assert mx.isnan(lm.loss(model, BATCH, LENGTHS, 14)[0])
 
 
-def test_iterate_batches_adds_a_bound_with_few_values():
+def test_iterate_batches_adds_a_max_rows_that_takes_few_values():
     trainer = pytest.importorskip("mlx_lm.tuner.trainer")
     data = [([1] * (33 - n % 5), n % 26) for n in range(120)]
     bounds = set()
@@ -209,13 +211,13 @@ def test_iterate_batches_warns_when_no_token_counts():
         list(lm.iterate_batches([([1] * 40, 38)] * 2, 2, max_seq_length=33))
 
 
-def test_a_model_that_skips_module_init(tuned):
+def test_lm_logits_takes_a_model_that_skips_module_init(tuned):
     model = Model(ENDINGS["capped"][0])
     object.__delattr__(model, "_training")
     assert lm.logits(model, BATCH).softcap == pytest.approx(30)
 
 
-def test_bad_arguments():
+def test_lm_loss_and_token_losses_name_a_bad_argument():
     model = Model(ENDINGS["linear"][0])
     with pytest.raises(ValueError, match=r"lengths has shape \(3,\)"):
         lm.loss(model, BATCH, mx.array([9, 9, 9]))

@@ -32,7 +32,7 @@ def floats(stats):
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
-def test_an_array(backend, dtype):
+def test_several_targets_a_row_of_an_array_match_float64(backend, dtype):
     logits, cotangent = (
         (3 * mx.random.normal((2, 3, 301))).astype(dtype),
         mx.random.normal((2, 3, 5)),
@@ -49,7 +49,7 @@ def test_an_array(backend, dtype):
 
 @pytest.mark.parametrize("max_rows", [None, 5])
 @pytest.mark.parametrize("summed", [False, True])
-def test_a_head(lazy_backend, max_rows, summed):
+def test_several_targets_a_row_of_a_head_match_float64(lazy_backend, max_rows, summed):
     hidden, weight = mx.random.normal((2, 3, 16)), mx.random.normal((301, 16))
     factors = mx.random.normal((2, 3, 3 if summed else 5))
 
@@ -77,7 +77,7 @@ USES = {
 
 @pytest.mark.parametrize("name", USES)
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
-def test_an_ignored_row_may_hold_anything(tuned, name, dtype):
+def test_a_nan_in_an_ignored_row_reaches_no_loss_built_on_several_targets(tuned, name, dtype):
     """What is made of the log-probabilities is read again. There, `p` still gets its gradient."""
     arrays = [mx.random.normal(shape).astype(dtype) for shape in [(2, 3, 16), (301, 16)]]
     arrays.append(mx.random.normal((2, 3, 3)))
@@ -107,7 +107,7 @@ def test_a_gradient_that_all_but_cancels_is_rounded_once(lazy_backend):
     assert_near(grad, exact.grad, 2**-8)
 
 
-def test_a_target_outside_the_classes_spoils_its_row(lazy_backend):
+def test_one_target_outside_the_classes_makes_its_whole_row_nan(lazy_backend):
     ids = mx.array([[1, 2], [1, 301], [-1, 2]])
     function = lambda z: floats(token_stats(z, ids))  # noqa: E731
     (found,), (grad,) = mx.vjp(function, [mx.ones((3, 301))], [mx.ones((3, 4))])
@@ -115,7 +115,7 @@ def test_a_target_outside_the_classes_spoils_its_row(lazy_backend):
         assert mx.isfinite(x[0]).all() and mx.isnan(x[1:]).all()
 
 
-def test_other_transforms_of_stored_logits(lazy_backend):
+def test_several_targets_of_an_array_support_vmap_jvp_and_second_derivatives(lazy_backend):
     logits, tangent = 2 * mx.random.normal((2, 2, 3, 50))
     x, v = to_torch(logits), to_torch(tangent)
     function, exact = lambda z: floats(token_stats(z, IDS)), lambda z: reference(z, IDS)
@@ -140,7 +140,7 @@ PER_ROW = {
 
 
 @pytest.mark.parametrize("name", PER_ROW)
-def test_a_loss_of_one_number_a_row_takes_two_matmuls(tuned, name):
+def test_several_targets_reduced_to_one_number_a_row_take_two_matmuls_a_chunk(tuned, name):
     head = nn.Linear(SIZE, CLASSES, bias=False).freeze()
     hidden = mx.random.normal((8 * CHUNK // (4 * CLASSES), SIZE))
     ids = mx.random.randint(0, CLASSES, (len(hidden), 4))

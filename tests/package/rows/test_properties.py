@@ -29,5 +29,5 @@ def check_random_problem(seed):
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 60))]
 )
-def test_random_problem(backend, seed):
+def test_cross_entropy_of_random_shapes_strides_and_options_matches_float64(backend, seed):
     check_random_problem(seed)

@@ -54,7 +54,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_compile_and_checkpoint(lazy_backend, pair, wrapper):
+def test_cross_entropy_matches_float64_under_compile_and_checkpoint(lazy_backend, pair, wrapper):
     step = WRAPPERS[wrapper](pair[0])
     for x in logits(0), logits(1):
         loss, grad = step(x)
@@ -63,7 +63,7 @@ def test_compile_and_checkpoint(lazy_backend, pair, wrapper):
         assert_gradient(grad, want_grad)
 
 
-def test_compile_tells_options_apart(lazy_backend):
+def test_compile_does_not_merge_losses_whose_options_differ(lazy_backend):
     x, targets = problem(SHAPE)
     variants = [{}, {"logit_scale": 2.0}, {"softcap": 2.0}, {"softcap": 3.0}]
     losses = mx.compile(lambda x, t: [cross_entropy(x, t, **v) for v in variants])(x, targets)
@@ -71,13 +71,13 @@ def test_compile_tells_options_apart(lazy_backend):
         assert_loss(loss, torch_loss(to_torch(x), to_torch(targets), **options))
 
 
-def test_jvp(backend, pair):
+def test_the_jvp_of_cross_entropy_matches_float64(backend, pair):
     x, tangent = logits(), logits(1)
     want = torch.autograd.functional.jvp(pair[1], to_torch(x), to_torch(tangent))[1]
     assert_loss(mx.jvp(pair[0], [x], [tangent])[1][0], want)
 
 
-def test_second_order(backend, pair):
+def test_second_derivatives_of_cross_entropy_match_float64(backend, pair):
     x, v = logits(), logits(1)
     want = torch.autograd.functional.hvp(pair[1], to_torch(x), to_torch(v))[1]
     assert_near(mx.grad(lambda x: (mx.grad(pair[0])(x) * v).sum())(x), want, 1e-5)
@@ -85,14 +85,14 @@ def test_second_order(backend, pair):
     assert_near(mx.grad(lambda x: mx.jvp(pair[0], [x], [v])[1][0])(x), want, 1e-5)
 
 
-def test_second_order_through_the_cotangent(backend, pair):
+def test_second_derivatives_flow_through_the_cotangent_of_cross_entropy(backend, pair):
     x, v = logits(), logits(1)
     want = torch.autograd.functional.hvp(lambda x: pair[1](x) ** 2, to_torch(x), to_torch(v))[1]
     first = mx.grad(lambda x: pair[0](x) ** 2)
     assert_near(mx.grad(lambda x: (first(x) * v).sum())(x), want, 1e-5)
 
 
-def test_vmap(vmap_backend, pair):
+def test_cross_entropy_and_its_gradient_can_be_vmapped_over_logits(vmap_backend, pair):
     batch = logits(batch=(3,))
     want = [torch.func.grad_and_value(pair[1])(x) for x in to_torch(batch)]
     want_grad, want_loss = (torch.stack(part) for part in zip(*want, strict=True))
@@ -101,7 +101,7 @@ def test_vmap(vmap_backend, pair):
     assert_gradient(mx.grad(lambda x: mx.vmap(pair[0])(x).sum())(batch), want_grad)
 
 
-def test_vmap_over_targets_and_class_weights(vmap_backend):
+def test_cross_entropy_can_be_vmapped_over_targets_and_class_weights(vmap_backend):
     x, targets = logits(), problem((2, *SHAPE))[1]
     weights = mx.arange(1.0, 23).reshape(2, 11)
     got = mx.vmap(lambda t, w: cross_entropy(x, t, label_smoothing=0.2, class_weights=w))(
@@ -129,7 +129,7 @@ def test_composed_transforms_skip_ignored_and_masked_logits(vmap_backend):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("soft", [False, True])
-def test_gradients_of_weights_and_probabilities(backend, soft, reduction):
+def test_gradients_of_weights_and_probabilities_match_float64(backend, soft, reduction):
     x, targets = problem(SHAPE)
     options = every_option(*SHAPE) | {"reduction": reduction}
     free = {name: options.pop(name) for name in ("weights", "class_weights")}
@@ -145,7 +145,9 @@ def test_gradients_of_weights_and_probabilities(backend, soft, reduction):
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
-def test_those_gradients_in_parts_and_to_second_order(lazy_backend, monkeypatch, axis):
+def test_soft_target_gradients_in_chunks_match_float64_to_second_order(
+    lazy_backend, monkeypatch, axis
+):
     monkeypatch.setattr(soft_target_gradients, "_MIN_CHUNK_BYTES", 100)
     shape = (3, 7, 5)
     free = [problem(shape)[0], probabilities(shape, axis), 1 + mx.arange(shape[axis]) / 4]
@@ -167,7 +169,7 @@ def test_those_gradients_in_parts_and_to_second_order(lazy_backend, monkeypatch,
         assert_near(got, x.grad, 1e-5)
 
 
-def test_nll_loss_under_transforms(lazy_backend):
+def test_nll_loss_supports_compile_vmap_jvp_and_second_derivatives(lazy_backend):
     x, targets = problem(SHAPE)
     v = logits(1)
 
@@ -185,7 +187,7 @@ def test_nll_loss_under_transforms(lazy_backend):
     assert_near(mx.grad(lambda x: (mx.grad(loss)(x) * v).sum())(x), want, 1e-5)
 
 
-def test_nothing_is_computed_until_it_is_asked_for(lazy_backend):
+def test_cross_entropy_and_its_gradient_stay_lazy_until_they_are_evaluated(lazy_backend):
     before = settled_memory()
     x = mx.ones((1024, 1024)) + 1
     step = mx.value_and_grad(lambda x: cross_entropy(x, mx.zeros(1024, mx.int32)).sum())
@@ -196,7 +198,7 @@ def test_nothing_is_computed_until_it_is_asked_for(lazy_backend):
     assert mx.get_active_memory() - before >= x.nbytes
 
 
-def test_held_logits_and_their_views_survive(tuned):
+def test_the_gradient_does_not_overwrite_logits_of_which_a_view_is_held(tuned):
     x, targets = problem((8, 5000))
     before = to_numpy(x)
     view = x[2:]
