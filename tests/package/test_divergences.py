@@ -1,4 +1,7 @@
-"""kl_div and js_div. test_backends.py holds the kernels to their edge cases."""
+"""`kl_div` and `js_div` match PyTorch in float64, at a bounded cost.
+
+backends/test_backends.py holds their kernels to more edge cases.
+"""
 
 import functools
 import math
@@ -8,7 +11,7 @@ import mlx.nn as nn
 import pytest
 import torch
 
-from mlx_xent import Logits, backends, js_div, kl_div
+from mlx_xent import Logits, js_div, kl_div
 
 from .support.compare import WRAPS, assert_gradient, assert_loss, assert_near
 from .support.graphs import matmuls
@@ -27,7 +30,7 @@ def divergence(beta):
 
 
 def two_heads():
-    """Each side's hidden states and head."""
+    """Return the student's hidden states and head, then the teacher's."""
     return [mx.random.normal(s) for s in [(3, 7, 16), (301, 16), (3, 7, 24), (301, 24)]]
 
 
@@ -42,7 +45,8 @@ def test_the_divergence_of_arrays_of_two_dtypes_matches_float64(backend, beta):
     want.backward(to_torch(cotangent))
     assert [x.dtype for x in (value, *grads)] == [mx.float32, mx.bfloat16, mx.float32]
     assert_loss(value, want)
-    assert_gradient(grads[0], exact[0].grad), assert_near(grads[1], exact[1].grad, 1e-5)
+    assert_gradient(grads[0], exact[0].grad)
+    assert_near(grads[1], exact[1].grad, 1e-5)
 
 
 @both
@@ -133,17 +137,29 @@ def test_nan_and_inf_in_masked_rows_change_no_divergence_or_gradient(lazy_backen
         return [value, *grads]
 
     x, w, y, v = two_heads()
-    spoiled = mx.where(MASK[..., None], x, math.nan), w, mx.where(MASK[..., None], y, math.inf), v
-    assert all(map(mx.array_equal, results(spoiled), results((x, w, y, v))))
+    with_nan_and_inf = (
+        mx.where(MASK[..., None], x, math.nan),
+        w,
+        mx.where(MASK[..., None], y, math.inf),
+        v,
+    )
+    assert all(map(mx.array_equal, results(with_nan_and_inf), results((x, w, y, v))))
 
 
 @both
-def test_no_row_counts_or_too_many(beta):
+def test_the_mean_divergence_is_zero_if_no_row_counts(beta):
     x, w, y, v = two_heads()
     mean = functools.partial(divergence(beta), reduction="mean")
     for logits in (Logits(x, w), Logits(y, v)), (x @ w.T, y @ v.T):
         assert mean(*logits, mask=mx.zeros_like(MASK)).item() == 0
         assert mean(logits[0][:0], logits[1][:0]).item() == 0
+
+
+@both
+def test_a_divergence_is_nan_if_more_rows_count_than_max_rows(beta):
+    x, w, y, v = two_heads()
+    mean = functools.partial(divergence(beta), reduction="mean")
+    for logits in (Logits(x, w), Logits(y, v)), (x @ w.T, y @ v.T):
         assert mx.isnan(mean(*logits, mask=MASK, max_rows=13))
         assert mx.isnan(mean(*logits, max_rows=20))
 
@@ -171,15 +187,6 @@ def test_the_divergence_of_arrays_supports_vmap_jvp_and_second_derivatives(
     assert_loss(mx.jvp(function, [student], [tangent])[1][0], want)
     second = mx.grad(lambda x: (mx.grad(lambda x: function(x).sum())(x) * tangent).sum())(student)
     assert_near(second, torch.autograd.functional.hvp(lambda x: exact(x).sum(), x, v)[1], 1e-5)
-
-
-@pytest.mark.parametrize("argnums", [[0], [1], [0, 1]])
-def test_only_a_differentiated_side_gets_a_gradient(lazy_backend, argnums, monkeypatch):
-    backend, asked = backends.current(), []
-    right = backend.divergence_gradient
-    monkeypatch.setattr(backend, "divergence_gradient", lambda *a: asked.append(a[3]) or right(*a))
-    mx.grad(lambda s, t: kl_div(s, t).sum(), argnums)(*mx.random.normal((2, 4, 50)))
-    assert asked == [(0 in argnums, 1 in argnums)]
 
 
 @both
@@ -227,10 +234,24 @@ def test_the_divergence_of_two_heads_keeps_at_most_six_chunks_alive(
 
 
 @both
-def test_stored_logits_need_only_the_gradient(tuned, beta):
+def test_the_divergence_of_arrays_allocates_only_the_students_gradient(tuned, beta):
     student, teacher = mx.random.normal((2, 128, CLASSES), mx.bfloat16)
     step = mx.value_and_grad(functools.partial(divergence(beta), reduction="mean"))
     assert student.nbytes <= extra_bytes(step, student, teacher, ballasts=0) < 1.1 * student.nbytes
+
+
+@pytest.mark.parametrize("argnums", [[0], [1], [0, 1]])
+def test_kl_div_allocates_a_gradient_only_for_the_differentiated_arrays(lazy_backend, argnums):
+    arrays = [mx.random.normal((64, 4096)) for _ in range(2)]
+    gradients = mx.grad(lambda student, teacher: kl_div(student, teacher).sum(), argnums)
+    exact = [to_torch(x, grad=True) for x in arrays]
+    torch_divergence(*exact).sum().backward()
+    grads = gradients(*arrays)
+    for i, grad in zip(argnums, grads if len(argnums) > 1 else [grads], strict=True):
+        assert_near(grad, exact[i].grad, 1e-5)
+    if lazy_backend != "composed":  # whose ops have temporaries of their own
+        copies = extra_bytes(gradients, *arrays, ballasts=0) / arrays[0].nbytes
+        assert len(argnums) <= copies < len(argnums) + 0.5
 
 
 LOGITS = mx.zeros((2, 5))
@@ -258,7 +279,7 @@ def test_js_div_names_a_bad_argument(options, message):
 
 @pytest.mark.parametrize("beta", [0, 1e-6, 1 - 1e-6, 1])
 def test_js_div_is_a_kl_at_beta_0_and_1_and_stays_accurate_near_them(lazy_backend, beta):
-    """There it is a KL, and the student still takes only its own two matmuls."""
+    """The ends are those of GKD. The student still takes only its own two matmuls."""
     heads = [nn.Linear(16, 301, bias=False).freeze() for _ in range(2)]
     x, y = 4 * mx.random.normal((2, 6, 16))
 

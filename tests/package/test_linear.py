@@ -1,4 +1,4 @@
-"""linear_cross_entropy against PyTorch in float64."""
+"""`linear_cross_entropy` of a head that is an array matches PyTorch in float64."""
 
 import mlx.core as mx
 import mlx.nn as nn

@@ -1,4 +1,4 @@
-"""cross_entropy and nll_loss: layouts, dtypes and edges."""
+"""`cross_entropy` and `nll_loss` match PyTorch in float64, in any layout, dtype or edge case."""
 
 import math
 
@@ -88,7 +88,7 @@ def test_cross_entropy_takes_targets_of_any_integer_dtype(backend, dtype):
 
 
 EDGES = {
-    # logits, loss, gradient; the target is class 0
+    # Each has logits, their loss and their gradient. The target is class 0.
     "+inf at the target": ([INF, 0, 1], NAN, [NAN] * 3),
     "+inf elsewhere": ([0, INF, 1], NAN, [NAN] * 3),
     "all -inf": ([-INF] * 3, NAN, [NAN] * 3),

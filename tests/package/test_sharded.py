@@ -1,4 +1,4 @@
-"""The three public steps, with every shard in one process."""
+"""The three steps of `mlx_xent.sharded` give the whole loss. Every shard is in one process."""
 
 from itertools import pairwise
 
@@ -100,6 +100,11 @@ def test_the_sharded_loss_is_nan_unless_it_has_each_shard_once_and_their_targets
     for wrong in statistics[:1], statistics[1:], statistics[:1] * 2, statistics + statistics[1:]:
         assert mx.isnan(sharded.loss(wrong, targets, vocab_size=4)).all()
     assert_loss(sharded.loss(statistics[::-1], targets, vocab_size=4), [np.log(4)] * 3)
+
+
+def test_the_sharded_steps_name_a_bad_argument_and_refuse_autodiff(tuned):
+    logits, targets = mx.zeros((3, 4)), mx.arange(3)
+    statistics = halves(logits, targets)
     with pytest.raises(ValueError, match=r"statistics has shape \(6, 3\)"):
         sharded.loss(statistics[0], targets, vocab_size=4)
     with pytest.raises(ValueError, match=r"statistics has shape \(2, 6, 3\).*\(2, 8, 3\)"):

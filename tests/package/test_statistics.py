@@ -1,4 +1,7 @@
-"""token_stats, take and top_k. test_backends.py holds the kernels to their edge cases."""
+"""`token_stats`, `take` and `top_k` match PyTorch in float64, at a bounded cost.
+
+backends/test_backends.py holds their kernels to more edge cases.
+"""
 
 import math
 
@@ -79,7 +82,8 @@ def test_token_stats_of_a_head_match_float64(lazy_backend, wrap, used, precomput
     want[used].backward(to_torch(cotangent))
     assert_loss(floats, want[used], atol=1e-5)
     assert argmax.tolist() == want_argmax.tolist()
-    assert_near(grads[0], x.grad, 1e-5), assert_near(grads[1], w.grad, 1e-5)
+    assert_near(grads[0], x.grad, 1e-5)
+    assert_near(grads[1], w.grad, 1e-5)
 
 
 def test_token_stats_without_targets_give_all_but_the_logprob(lazy_backend):
@@ -87,12 +91,13 @@ def test_token_stats_without_targets_give_all_but_the_logprob(lazy_backend):
     stats = token_stats(Logits(hidden, head, **options))
     z = torch_z(to_torch(hidden) @ to_torch(head).T, **OPTIONS)
     assert stats.logprob is None
-    assert_loss(stats.logsumexp, z.logsumexp(-1)), assert_loss(stats.entropy, torch_entropy(z))
+    assert_loss(stats.logsumexp, z.logsumexp(-1))
+    assert_loss(stats.entropy, torch_entropy(z))
     assert stats.argmax.tolist() == z.argmax(-1).tolist()
 
 
-# logits, target: logprob, logsumexp, entropy, argmax
 LOG_2 = math.log(2)
+# Each has logits, a target, and their logprob, logsumexp, entropy and argmax.
 EDGES = [
     ([0, 0, -INF], 1, (-LOG_2, LOG_2, LOG_2, 0)),
     ([-INF, 0, 0], 1, (-LOG_2, LOG_2, LOG_2, 1)),
@@ -159,14 +164,16 @@ def test_take_and_top_k_match_float64_in_values_and_gradients(stored, wrap):
     want.backward(to_torch(cotangent))
     assert_loss(values, want, atol=1e-5)
     assert classes.tolist() == z.topk(5).indices.tolist()
-    assert_near(grads[0], x.grad, 1e-5), assert_near(grads[1], w.grad, 1e-5)
+    assert_near(grads[0], x.grad, 1e-5)
+    assert_near(grads[1], w.grad, 1e-5)
 
 
 def test_take_and_top_k_of_an_array_support_vmap_and_jvp():
     logits, tangent = mx.random.normal((2, 4, 50))
     want = to_torch(logits).topk(3)
     values, indices = mx.vmap(lambda x: top_k(x, 3))(logits)
-    assert_loss(values, want.values), assert_loss(mx.vmap(take)(logits, indices), want.values)
+    assert_loss(values, want.values)
+    assert_loss(mx.vmap(take)(logits, indices), want.values)
     for function in (lambda x: top_k(x, 3)[0]), (lambda x: take(x, indices)):
         (found,) = mx.jvp(function, [logits], [tangent])[1]
         assert_loss(found, to_torch(tangent).gather(-1, want.indices))

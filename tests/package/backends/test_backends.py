@@ -1,4 +1,7 @@
-"""One list of cases for every back end, through the interface, against PyTorch in float64."""
+"""Every back end's statistics, divergences and gradients match PyTorch's in float64.
+
+The tests call the methods of `Backend` directly, on extreme rows and on random problems.
+"""
 
 import functools
 import itertools
@@ -28,7 +31,7 @@ from ..support.softmax_reference import torch_divergence, torch_entropy, torch_z
 
 INF, NAN, LOWEST = np.inf, np.nan, float(np.finfo(np.float32).min)
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
-# For a thread, a SIMD group and a threadgroup. The last is also split into parts.
+# Rows of these widths go to a thread, a SIMD group and a threadgroup. The last is also split.
 WIDTHS = [11, 1003, 20011]
 SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))]
 
@@ -66,7 +69,7 @@ NO_SOFTMAX = {
     "+inf": lambda x: put(x, 2, INF),
     "all -inf": lambda x: 0 * x - INF,
 }
-# A student and a teacher from two random rows.
+# Each case makes a student and a teacher from two random rows.
 PAIRS = {
     **{f"both {k}": lambda x, y, f=f: (f(x), f(y)) for k, f in ROWS.items()},
     **{f"student {k}": lambda x, y, f=f: (f(x), y) for k, f in ROWS.items() if "lowest" not in k},
@@ -101,7 +104,7 @@ def assert_rows(got, want, size, names=None):
 
 
 def check_statistics(rows, names=None, together=False):
-    """The statistics, and the gradient of a random mix of the loss, lse and the entropy."""
+    """Check the statistics, and the gradient of a random mix of the loss, lse and the entropy."""
     rows = rows._replace(with_entropy=True, with_argmax=True)
     backend, labels = backends.current(), to_torch(rows.labels)
     nll, lse, entropy = mx.random.uniform(0.5, 2, (3, *labels.shape))

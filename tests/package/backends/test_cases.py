@@ -1,4 +1,8 @@
-"""One list of cases, with values from PyTorch in float64, drives every back end."""
+"""Every back end gives the losses and gradients that a file of cases lists.
+
+The file is tests/data/loss_cases.json, or the one that `--cases` names. Its values come from
+PyTorch in float64.
+"""
 
 import json
 

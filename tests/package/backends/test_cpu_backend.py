@@ -1,4 +1,7 @@
-"""The C++ back end against PyTorch in float64, on the paths that it alone has."""
+"""The C++ back end matches PyTorch in float64 on the paths that no other back end has.
+
+Those are its loops for each memory layout and dtype, its threads, and its primitives in MLX.
+"""
 
 import dataclasses
 import io
@@ -240,7 +243,7 @@ def test_a_kl_that_would_cancel_or_overflow_in_one_scan_is_still_right(backend, 
     student[0, 7] = math.log(1 + classes / 1000)  # the maxima differ, though little else does
     student[1] = 1e-3 * random.normal(size=classes)
     student[2, 1::2] = np.finfo(np.float32).min
-    student[3] = random.normal(size=classes)  # needs no second read
+    student[3] = random.normal(size=classes)  # needs no second scan
     pair = Pair(Side(array(student, mx.float32)), Side(array(teacher, mx.float32)))
     want = divergence_reference(pair)[0]
     np.testing.assert_allclose(to_numpy(backend.divergence(pair).value), want, 1e-3)
@@ -334,7 +337,7 @@ def test_every_half_is_loaded_exactly_and_stored_rounded_to_even(backend, dtype)
     # A lone class that is not the target has its row's coefficient for a gradient.
     finite = np.unique(values[np.isfinite(values)])
     ties = ((finite[1:] + finite[:-1]) / 2).astype(np.float32)
-    beside = [np.nextafter(ties, side) for side in (-np.inf, np.inf)]
+    beside = [np.nextafter(ties, limit) for limit in (-np.inf, np.inf)]
     wanted = np.concatenate([finite, ties, *beside, [65519, 65520, -3.4e38]], dtype=np.float32)
     rows = Rows(mx.zeros((wanted.size, 1), logits.dtype), mx.full(wanted.size, ABSENT), 1)
     _, gradient = run(backend, rows, Terms(mx.array(wanted), None, None))

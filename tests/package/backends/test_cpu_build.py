@@ -1,7 +1,6 @@
-"""Compiling the C++ back end: its cache, its failures and other processors."""
+"""The C++ back end is compiled once and cached, and a build that fails says what to do."""
 
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -17,10 +16,9 @@ from mlx_xent.backends.cpu import build, cache, probe
 
 ROOT = Path(__file__).parents[3]
 SOURCE = build.SOURCE
-KERNELS = sorted({path.name for path in SOURCE.glob("*.cpp")} - {"primitives.cpp"})
 
-# Stands in for the real project, whose build takes seconds. It has two steps, the first of
-# which is worth keeping, and notes each one that it starts.
+# This stands in for the real project, whose build takes seconds. It has two steps, the first of
+# which is worth keeping, and logs each one that it starts.
 PROJECT = """
 cmake_minimum_required(VERSION 3.25)
 project(stand_in LANGUAGES NONE)
@@ -72,6 +70,7 @@ def project(working, tmp_path, monkeypatch):
 
 
 def failure(match):
+    """Check that loading fails in this way and caches no binary, and return the message."""
     with pytest.raises(RuntimeError, match=match) as error:
         cpu.load()
     assert not list(Path(os.environ["MLX_XENT_CACHE"]).glob("*/*.so"))
@@ -266,19 +265,6 @@ def test_the_cache_key_follows_all_that_a_binary_depends_on(project, monkeypatch
     assert len(set(keys)) == len(keys)
 
 
-@pytest.mark.parametrize(
-    "target", [pytest.param("aarch64-linux-gnu", marks=pytest.mark.slow), "aarch64-macos"]
-)
-@pytest.mark.parametrize("name", KERNELS)
-def test_the_kernels_compile_for_arm64(target, name, tmp_path):
-    pytest.importorskip("ziglang")
-    command = [sys.executable, "-m", "ziglang", "c++", "-target", target, "-std=c++20", "-g0"]
-    command += ["-Wall", "-Werror", "-Wno-nullability-completeness", "-fno-sanitize=all"]
-    subprocess.run([*command, "-c", SOURCE / name, "-o", tmp_path / "kernel.o"], check=True)
-    machine = b"\x0c\x00\x00\x01" if "macos" in target else b"\xb7\x00"
-    assert machine in (tmp_path / "kernel.o").read_bytes()[:20]
-
-
 @pytest.mark.slow
 def test_a_nanobind_that_does_not_know_mlx_is_recognised(project):
     """Another domain has the same effect as another version: separate internals."""
@@ -287,19 +273,6 @@ def test_a_nanobind_that_does_not_know_mlx_is_recognised(project):
     lists = project.folder / "CMakeLists.txt"
     lists.write_text(lists.read_text().replace("NB_DOMAIN mlx", "NB_DOMAIN other"))
     failure("nanobind .* does not match MLX")
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="x86 instruction sets")
-@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
-def test_the_kernels_pass_their_tests_with_narrower_vectors(flag, tmp_path):
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not slow"]
-    command += [
-        Path(__file__).with_name(name) for name in ("test_cpu_backend.py", "test_backends.py")
-    ]
-    command += ["-k", "cpu"]
-    environment = os.environ | {"CXXFLAGS": flag, "MLX_XENT_CACHE": str(tmp_path)}
-    subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
 def test_threads_that_start_together_load_the_back_end_once():

@@ -1,4 +1,4 @@
-"""A kernel that the compiler rejects gives a warning and the fallback, never a late error."""
+"""A GPU kernel that does not compile, or is wrong, is found at first use and never later."""
 
 import re
 from pathlib import Path
@@ -71,7 +71,7 @@ def test_on_metal_first_use_compiles_every_branch_in_few_kernels(monkeypatch):
 
 
 def load_on_metal(monkeypatch):
-    """On a Mac, or else in the simulator."""
+    """Load the Metal back end on a Mac's GPU, or else in the simulator."""
     real = mx.fast.metal_kernel
 
     def simulated(**arguments):

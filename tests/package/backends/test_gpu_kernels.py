@@ -1,4 +1,7 @@
-"""Each way of dealing rows to threads."""
+"""The GPU kernels match PyTorch in float64, in each way that they deal rows to threads.
+
+Where there is no GPU, the Metal source runs in the simulator.
+"""
 
 import math
 
@@ -7,9 +10,7 @@ import pytest
 
 from mlx_xent import backends, cross_entropy
 from mlx_xent.backends.gpu import plan as planning
-from mlx_xent.backends.interface import Terms
-from mlx_xent.rows.objective import Objective
-from mlx_xent.rows.options import Options
+from mlx_xent.backends.interface import IGNORED, Rows, Terms
 from mlx_xent.rows.terms import terms_from_statistics
 
 from ..conftest import HAS_GPU
@@ -24,7 +25,7 @@ from ..support.reference import (
     torch_loss,
 )
 
-# shape, axis, lanes, whether rows are split
+# Each has a shape, its class axis, the lanes that share a row, and whether rows are split.
 VARIANTS = [
     ((300, 10), 1, 1, False),
     ((3, 64), 1, 1, False),
@@ -52,11 +53,9 @@ def test_each_way_of_dealing_rows_to_threads_matches_float64(
 @pytest.mark.parametrize("classes", [10, 1001, 4099, 50257])
 def test_statistics_and_gradient_from_one_call_match_float64(kernels, classes):
     logits, targets = problem((7, classes), mx.bfloat16)
-    objective = Objective.from_arguments(logits.shape, logits.dtype, 1, classes, Options(), targets)
+    rows = Rows(logits, mx.where(targets == -100, IGNORED, targets), axis=1)
     coefficients = Terms(mx.ones(7), None, None)
-    statistics, grad = backends.current().statistics_and_gradient(
-        objective.rows(logits), coefficients
-    )
+    statistics, grad = backends.current().statistics_and_gradient(rows, coefficients)
     exact = to_torch(logits, grad=True)
     want = torch_loss(exact, to_torch(targets))
     want.sum().backward()
@@ -80,16 +79,16 @@ def test_offsets_do_not_wrap_in_logits_of_more_than_2_to_the_31_elements(kernels
     rows, classes = 16400, 131072
     if mx.device_info().get("memory_size", math.inf) < 20 << 30:
         pytest.skip("needs 20 GiB")
-    # Every row is its own, so that a wrapped offset reads other values.
+    # The rows differ from one another, so that a wrapped offset loads other values.
     level = (mx.arange(rows) % 97).astype(mx.bfloat16) / 16
-    slope = (mx.arange(classes) % 5).astype(mx.bfloat16)
-    logits = level[:, None] * slope if axis == 1 else slope[:, None] * level
+    ramp = (mx.arange(classes) % 5).astype(mx.bfloat16)
+    logits = level[:, None] * ramp if axis == 1 else ramp[:, None] * level
     targets = classes - 1 - mx.arange(rows)
     assert logits.size > 2**31
     loss, grad = loss_and_gradient(lambda x: cross_entropy(x, targets, axis=axis), logits)
 
     ends = mx.array([1, 8191, rows - 2, rows - 1])
-    exact = to_torch(level[ends][:, None] * slope, grad=True)
+    exact = to_torch(level[ends][:, None] * ramp, grad=True)
     want = torch_loss(exact, to_torch(targets[ends]))
     want.sum().backward()
     assert_loss(loss[ends], want)

@@ -1,19 +1,17 @@
-"""`python -m mlx_xent dwq` against `mlx_lm.dwq`."""
+"""`python -m mlx_xent dwq` trains the student that `mlx_lm.dwq` does, without storing logits."""
 
 # ruff: noqa: F811 (the fixtures of lm_commands)
 
 import json
 import re
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import mlx.core as mx
-import mlx.nn as nn
 import pytest
 from mlx.utils import tree_flatten
 
 from mlx_xent import __main__
-from mlx_xent.commands.dwq import _quantize_student
 from mlx_xent.logits.settings import Settings
 from mlx_xent.loop import backward, chunks, read
 
@@ -24,9 +22,10 @@ from ..support.memory import settled_memory
 
 mlx_lm = pytest.importorskip("mlx_lm")
 dwq = pytest.importorskip("mlx_lm.quant.dwq")
+granite = pytest.importorskip("mlx_lm.models.granite")
 pytestmark = pytest.mark.usefixtures("tuned", "texts")
 
-# Two steps, on batches with padding, and one batch to validate.
+# These flags give two steps, on batches with padding, and one batch to validate.
 FLAGS = "--model model --data-path data --num-samples 8 --batch-size 4 --max-seq-length 25 "
 FLAGS += "--bits 2 --group-size 32 --learning-rate 1e-3"
 ROWS, VOCAB = 4 * 24, 1100
@@ -39,7 +38,7 @@ def save_model(name, vocab_size=VOCAB, **changes):
 
 
 @pytest.fixture
-def sweeps(monkeypatch):
+def passes(monkeypatch):
     """For each pass over the chunks, its number of rows and the gradients that it takes."""
     found = []
 
@@ -67,7 +66,7 @@ def steps(monkeypatch):
 
 
 def their_main():
-    """With its KL in float32. In the student's bfloat16, its third digit is rounding."""
+    """Run mlx-lm's DWQ with its KL in float32. In bfloat16, its third digit is rounding."""
     kl = dwq.kl_div_loss
     with patch.object(dwq, "kl_div_loss", lambda *z: kl(*(x.astype(mx.float32) for x in z))):
         dwq.main()
@@ -100,7 +99,7 @@ def layout(arrays):
     ],
 )
 def test_dwq_trains_the_same_student_as_mlx_lm(
-    run, stored, sweeps, steps, monkeypatch, name, extra
+    run, stored, passes, steps, monkeypatch, name, extra
 ):
     save_model(name)
     block = mlx_lm.models.gemma2.TransformerBlock
@@ -111,11 +110,11 @@ def test_dwq_trains_the_same_student_as_mlx_lm(
     assert True in stored()
     assert_same_report(ours, theirs)
 
-    # One pass a batch, without the padding, and with gradients only in a step.
+    # A batch takes one pass, without the padding, and with gradients only in a step.
     wanted = {(0, k) for k in (["x", "scales", "biases"] if name == "gemma2" else ["x"])}
-    assert len(sweeps) == (7 if "--target-dir" in extra else 4)
-    assert [keys for _, keys in sweeps[-4:]] == [set(), wanted, wanted, set()]
-    assert all(rows < ROWS for rows, _ in sweeps[-4:])
+    assert len(passes) == (7 if "--target-dir" in extra else 4)
+    assert [keys for _, keys in passes[-4:]] == [set(), wanted, wanted, set()]
+    assert all(rows < ROWS for rows, _ in passes[-4:])
 
     (start, got), _, (_, want), _ = steps
     assert got.keys() == want.keys()
@@ -195,8 +194,16 @@ def test_dwq_refuses_a_model_that_is_already_quantized_in_another_way(run, optio
     assert not Path("student").exists()
 
 
-def test_a_layer_whose_bits_the_model_sets_is_no_reason_to_stop():
-    model = nn.Sequential(nn.QuantizedLinear(64, 8, bits=8), nn.QuantizedLinear(64, 8, bits=4))
-    model.quant_predicate = lambda path, _: {"bits": 8} if path.endswith("0") else True
-    assert _quantize_student(lambda *_, bits: bits, model, {}, bits=4) == 4
-    pytest.raises(SystemExit, _quantize_student, None, model, {}, bits=8)
+def test_dwq_accepts_a_quantized_model_that_sets_the_bits_of_some_layers_itself(run, monkeypatch):
+    class TrainingStarts(Exception):
+        pass
+
+    save_model("granite")
+    monkeypatch.setattr(granite.Model, "quant_predicate", staticmethod(mixed), raising=False)
+    mlx_lm.convert("model", "teacher", quantize=True, q_bits=2, q_group_size=32)
+    printed = run(__main__.main, f"dwq {FLAGS} --model teacher --bits 6", status=2)
+    assert "already quantized with --bits 2, so" in printed.err
+
+    monkeypatch.setattr(dwq.optimizers, "Adam", Mock(side_effect=TrainingStarts))
+    with pytest.raises(TrainingStarts):
+        run(__main__.main, f"dwq {FLAGS} --model teacher --bits 2")

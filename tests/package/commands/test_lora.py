@@ -1,4 +1,4 @@
-"""`python -m mlx_xent lora` against `mlx_lm.lora`."""
+"""`python -m mlx_xent lora` trains the adapters that `mlx_lm.lora` does, on our loss."""
 
 # ruff: noqa: F811 (the fixtures of lm_commands)
 
@@ -10,8 +10,6 @@ import mlx.core as mx
 import pytest
 
 from mlx_xent import __main__, lm
-from mlx_xent.commands import lora as lora_command
-from mlx_xent.heads import sparse
 
 from ..support import tiny_lm
 from ..support.compare import assert_near, to_numpy
@@ -89,32 +87,34 @@ def test_lora_writes_the_same_adapters_as_mlx_lm(tuned, folder, calls, run, extr
     assert (got["iters"], got["optimizer"]) == (4, "sgd")
 
 
-def test_lora_checks_the_sparse_gradient_flag_and_passes_it_to_the_loss(
-    tuned, folder, run, monkeypatch, capfd
-):
-    shares, times = set(), sparse.matmul
-    monkeypatch.setattr(sparse, "matmul", lambda *args: shares.add(args[-1]) or times(*args))
-    run(__main__.main, f"lora {FLAGS} --sparse-gradient 0.25 --train")
-    assert shares == {0.25}
-    with pytest.raises(SystemExit):
-        lora_command.run(["--sparse-gradient=2"])
-    assert "sparse_gradient is 2.0" in capfd.readouterr().err
-
-
-def test_lora_checks_the_max_logit_bytes_flag_and_passes_it_to_the_loss(
-    tuned, folder, run, monkeypatch, capfd
-):
-    rows, times = set(), sparse.matmul
-    monkeypatch.setattr(sparse, "matmul", lambda dz, *args: rows.add(len(dz)) or times(dz, *args))
-    run(__main__.main, f"lora {FLAGS} --max-logit-bytes 1 --train")
-    assert rows == {1}
-    with pytest.raises(SystemExit):
-        lora_command.run(["--max-logit-bytes=0"])
-    assert "max_logit_bytes is 0" in capfd.readouterr().err
-
-
 def test_lora_without_training_prints_mlx_lms_test_loss(tuned, folder, calls, run):
     flags = f"{FLAGS} --test --adapter-path="
     ours, theirs = run(__main__.main, f"lora {flags}"), run(lora.main, flags)
     assert printed_loss(ours) == pytest.approx(printed_loss(theirs), abs=1.5e-3)
     assert calls == [False] * 3
+
+
+@pytest.mark.parametrize(("option", "value"), [("sparse_gradient", 0.25), ("max_logit_bytes", 1)])
+def test_lora_trains_on_logits_with_the_options_of_its_flags(
+    tuned, folder, run, monkeypatch, option, value
+):
+    seen, original = set(), lm.trainer.cross_entropy
+
+    def spy(logits, *args, **kwargs):
+        seen.add(getattr(logits, option))
+        return original(logits, *args, **kwargs)
+
+    monkeypatch.setattr(lm.trainer, "cross_entropy", spy)
+    run(__main__.main, f"lora {FLAGS} --{option.replace('_', '-')} {value} --train")
+    assert seen == {value}
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--sparse-gradient=2", "sparse_gradient is 2.0"),
+        ("--max-logit-bytes=0", "max_logit_bytes is 0"),
+    ],
+)
+def test_lora_refuses_an_option_that_is_out_of_range(run, flag, message):
+    assert message in run(__main__.main, f"lora {flag}", status=2).err

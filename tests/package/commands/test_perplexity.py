@@ -1,4 +1,4 @@
-"""`python -m mlx_xent perplexity` against `mlx_lm.perplexity`."""
+"""`python -m mlx_xent perplexity` prints what `mlx_lm.perplexity` does, and stores no logits."""
 
 # ruff: noqa: F811 (the fixtures of lm_commands)
 

@@ -1,4 +1,8 @@
-"""The general route: for an mlx-lm that has changed, and for its other commands."""
+"""A command takes the general route, `enable()`, where it cannot take a special one.
+
+That is so for an mlx-lm whose code has changed, and for mlx-lm's other commands. A command that is
+unknown, or lacks a package, says so.
+"""
 
 # ruff: noqa: F811 (the fixtures of lm_commands)
 

@@ -1,4 +1,4 @@
-"""`python -m mlx_xent run` against plain `python`, on the same programs."""
+"""A program behaves under `python -m mlx_xent run` as under `python`, but with the hooks on."""
 
 import json
 import os
@@ -63,7 +63,7 @@ def without_closing_line(text):
 
 
 def same_as_python(*words, flags=(), options=()):
-    """Returns Python's result. Both streams are in one, so that their order counts too."""
+    """Compare `run` with Python, whose result is returned. The order of both streams counts."""
     want = python(*options, *words, stderr=subprocess.STDOUT)
     got = python(*options, *RUN, *flags, *words, stderr=subprocess.STDOUT)
     assert without_closing_line(got.stdout) == want.stdout

@@ -1,4 +1,7 @@
-"""`group=` with real processes, against one process in float64."""
+"""With `group=`, real processes get the loss that one process gets in float64.
+
+A mistake or a faulty rank gives an error or NaN. worker.py computes what most of the tests check.
+"""
 
 import math
 import re

@@ -1,25 +1,17 @@
-"""examples/dpo.py on a tiny model."""
+"""examples/dpo.py teaches a tiny model its preferences, as the same loop on stored logits does."""
 
 import math
-import re
-import sys
 
 import mlx.core as mx
 import numpy as np
 import pytest
 
-from ..support import tiny_lm
 from ..support.reference import to_torch
 from ..support.stored import assert_same_tree, both_ways, uncompiled  # noqa: F401
 
 mlx_lm = pytest.importorskip("mlx_lm")
 dpo = pytest.importorskip("examples.dpo")
 pytestmark = [pytest.mark.filterwarnings("error:mlx_xent"), pytest.mark.usefixtures("uncompiled")]
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return str(tiny_lm.save(tmp_path / "model"))
 
 
 def log_probability(model, tokenizer, question, answer):
@@ -29,7 +21,7 @@ def log_probability(model, tokenizer, question, answer):
 
 
 def preferences(model, tokenizer):
-    """From the full logits, a sequence at a time."""
+    """Return each pair's difference in log-probability, from the full logits."""
     return np.array(
         [
             log_probability(model, tokenizer, question, preferred)
@@ -63,8 +55,6 @@ def test_dpo_equals_its_loop_on_stored_logits_and_takes_no_more_matmuls(tuned, f
     assert ours.matmuls == stored.matmuls  # so two for the head in a step
 
 
-def test_dpo_runs_as_a_program(tuned, folder, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["dpo.py", "--model", folder, "--steps", "2"])
-    dpo.main()
-    first, second = map(float, re.findall(r"loss (\S+),", capsys.readouterr().out))
+def test_dpo_runs_as_a_program(tuned, folder, printed):
+    first, second = printed(dpo, "loss", "--model", folder, "--steps", 2)
     assert second < first == round(math.log(2), 4)

@@ -1,4 +1,4 @@
-"""The adapter on mlx-lm's own architectures."""
+"""`lm.loss` gives mlx-lm's loss and gradients on small instances of its architectures."""
 
 import re
 import warnings
@@ -165,7 +165,7 @@ def test_every_architecture_of_mlx_lm_is_listed():
     assert found == {*NAMES, *NOT_BUILT}
 
 
-# Between them: a separate and a tied head, with nothing, a scale or a cap after it.
+# Between them, these have a separate and a tied head, with nothing, a scale or a cap after it.
 KINDS = ["llama", slow("cohere"), "gemma2"]
 
 

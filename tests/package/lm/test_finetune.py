@@ -1,4 +1,4 @@
-"""A short run of benchmarks/finetune.py: SmolLM2 through mlx-lm's trainer."""
+"""A short fine-tune of SmolLM2, by benchmarks/finetune.py, follows mlx-lm's loss curve."""
 
 import json
 import os

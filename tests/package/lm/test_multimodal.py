@@ -1,4 +1,4 @@
-"""`lm.logits` on small random instances of mlx-vlm's and mlx-whisper's model classes."""
+"""`lm.logits` finds the head in small instances of mlx-vlm's and mlx-whisper's models."""
 
 import importlib
 import sys

@@ -1,4 +1,4 @@
-"""`token_stats` with several classes in each row."""
+"""`token_stats` with several targets in each row matches PyTorch in float64."""
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,12 +14,12 @@ from ..support.reference import to_torch
 from ..support.softmax_reference import torch_entropy, torch_z
 
 OPTIONS = {"scale": 0.7, "softcap": 8.0}
-# Repeated, padded, and a row that does not count. Class 0 is where padding is read.
+# These have repeats, padding, and a row that does not count. Padding is gathered from class 0.
 IDS = mx.array([[[5, 5, 0], [7, -100, 2], [-100] * 3], [[-100, 0, 0], [1, 2, 3], [9, 9, 9]]])
 
 
 def reference(z, ids):
-    """logprob with logsumexp and entropy after it, (..., K + 2)."""
+    """Return the K log-probabilities, then logsumexp and the entropy, as (..., K + 2)."""
     ids = to_torch(ids)
     counts = ids != -100
     logprob = z.log_softmax(-1).gather(-1, ids * counts) * counts
@@ -78,7 +78,7 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
 def test_a_nan_in_an_ignored_row_reaches_no_loss_built_on_several_targets(tuned, name, dtype):
-    """What is made of the log-probabilities is read again. There, `p` still gets its gradient."""
+    """An expression of the log-probabilities becomes a new read, where `p` gets its gradient."""
     arrays = [mx.random.normal(shape).astype(dtype) for shape in [(2, 3, 16), (301, 16)]]
     arrays.append(mx.random.normal((2, 3, 3)))
     x, w, p = exact = [to_torch(a, grad=True) for a in arrays]
@@ -96,7 +96,7 @@ def test_a_nan_in_an_ignored_row_reaches_no_loss_built_on_several_targets(tuned,
         assert_near(got, torch.zeros_like(a) if a.grad is None else a.grad, tolerance)
 
 
-def test_a_gradient_that_all_but_cancels_is_rounded_once(lazy_backend):
+def test_a_top_k_gradient_that_all_but_cancels_is_rounded_once(lazy_backend):
     """A top-k KL between a student and a teacher that nearly agree."""
     logits = (6 * mx.random.normal((8, 301))).astype(mx.bfloat16)
     ids = mx.argsort(-logits, -1)[:, :32]

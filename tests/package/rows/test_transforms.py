@@ -1,4 +1,4 @@
-"""The losses under MLX's function transforms."""
+"""The losses of arrays behave as MLX's own ops do: they are lazy, and take every transform."""
 
 import mlx.core as mx
 import numpy as np

@@ -1,4 +1,4 @@
-"""Seeded random shapes, strides, dtypes and options against PyTorch in float64."""
+"""`cross_entropy` matches PyTorch in float64 on random shapes, strides, dtypes and options."""
 
 import mlx.core as mx
 import numpy as np
