@@ -1,4 +1,4 @@
-"""The three public steps, with every shard in one process."""
+"""The three steps of `mlx_xent.sharded` give the whole loss. Every shard is in one process."""
 
 from itertools import pairwise
 
@@ -33,7 +33,9 @@ def linear(weight, bias):
 @pytest.mark.parametrize(
     ("kind", "reduction"), [("logits", "none"), ("array", "mean"), ("module", "none")]
 )
-def test_the_steps_give_the_whole_loss(backend, kind, reduction, soft):
+def test_the_sharded_steps_give_the_loss_and_gradients_of_the_whole_vocabulary(
+    backend, kind, reduction, soft
+):
     hidden = problem((*ROWS, SIZE))[0] / 3
     weight, bias = problem((CLASSES, SIZE), seed=1)[0] / 3, problem((CLASSES,))[0]
     logits = hidden @ weight.T + bias
@@ -81,7 +83,7 @@ def halves(logits, targets):
     ]
 
 
-def test_edges_across_shards(backend):
+def test_the_sharded_loss_merges_extreme_and_invalid_rows_across_shards(backend):
     inf, nan = np.inf, np.nan
     logits = mx.array(
         [[1e20] * 4, [21, 0, -inf, -inf], [0, 0, nan, 0], [nan] * 4, [0] * 4, [inf, 0, 0, 0]]
@@ -91,13 +93,18 @@ def test_edges_across_shards(backend):
     assert_loss(loss, [np.log(4), np.log1p(np.exp(-21)), nan, 0, nan, nan], atol=0)
 
 
-def test_mistakes_do_not_pass(tuned):
+def test_the_sharded_loss_is_nan_unless_it_has_each_shard_once_and_their_targets(tuned):
     logits, targets = mx.zeros((3, 4)), mx.arange(3)
     statistics = halves(logits, targets)
     assert mx.isnan(sharded.loss(statistics, targets[::-1], vocab_size=4)).all()
     for wrong in statistics[:1], statistics[1:], statistics[:1] * 2, statistics + statistics[1:]:
         assert mx.isnan(sharded.loss(wrong, targets, vocab_size=4)).all()
     assert_loss(sharded.loss(statistics[::-1], targets, vocab_size=4), [np.log(4)] * 3)
+
+
+def test_the_sharded_steps_name_a_bad_argument_and_refuse_autodiff(tuned):
+    logits, targets = mx.zeros((3, 4)), mx.arange(3)
+    statistics = halves(logits, targets)
     with pytest.raises(ValueError, match=r"statistics has shape \(6, 3\)"):
         sharded.loss(statistics[0], targets, vocab_size=4)
     with pytest.raises(ValueError, match=r"statistics has shape \(2, 6, 3\).*\(2, 8, 3\)"):

@@ -1,4 +1,4 @@
-"""A kernel that the compiler rejects gives a warning and the fallback, never a late error."""
+"""A GPU kernel that does not compile, or is wrong, is found at first use and never later."""
 
 import re
 from pathlib import Path
@@ -35,7 +35,7 @@ def zeros(output_shapes, output_dtypes, **_):
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("language", ["metal", "cuda"])
-def test_a_broken_file_is_found_at_first_use(language, name, monkeypatch):
+def test_a_kernel_file_that_does_not_compile_is_found_at_first_use(language, name, monkeypatch):
     def compile_only(header, source, **_):
         if "#error" in header + source:
             raise RuntimeError(f"{name} is broken")
@@ -71,7 +71,7 @@ def test_on_metal_first_use_compiles_every_branch_in_few_kernels(monkeypatch):
 
 
 def load_on_metal(monkeypatch):
-    """On a Mac, or else in the simulator."""
+    """Load the Metal back end on a Mac's GPU, or else in the simulator."""
     real = mx.fast.metal_kernel
 
     def simulated(**arguments):
@@ -85,7 +85,7 @@ def load_on_metal(monkeypatch):
         return gpu.load()
 
 
-def test_sound_kernels_pass_on_metal(monkeypatch):
+def test_sound_metal_kernels_pass_the_trials_at_first_use(monkeypatch):
     assert load_on_metal(monkeypatch).name == "metal"
 
 
