@@ -66,7 +66,8 @@ def top_k_filtered(z, *_):
     return mx.logsumexp(mx.where(z >= least, z, -mx.inf), -1)
 
 
-# Each takes (logits, targets, mask).
+# Each loss takes (logits, targets, mask). These have to use the fused kernels, and to pass all
+# that OTHERS do.
 FUSED = {
     "nn.losses": lambda z, t, m: nn.losses.cross_entropy(z, t) * m,
     "a cast": lambda z, t, m: nn.losses.cross_entropy(z.astype(mx.float32), t, reduction="mean"),
@@ -81,6 +82,8 @@ FUSED = {
     "flattened": flattened,
     "in place": in_place,
 }
+# These have to take two matmuls with a frozen head, to be accurate in half precision, and to pass
+# all that EVERY does.
 OTHERS = {
     "z-loss": with_z_loss,
     "entropy": lambda z, t, m: -(mx.softmax(z, axis=-1) * nn.log_softmax(z)).sum(-1),
@@ -99,6 +102,7 @@ OTHERS = {
     ),
     "a margin": lambda z, t, m: mx.clip(z, a_min=-1, a_max=None).mean(-1) - gather(z, t),
 }
+# These have to give stock MLX's result, and to store no logits.
 EVERY = FUSED | OTHERS | {"top-k": top_k_filtered}
 
 

@@ -339,3 +339,15 @@ def test_a_bad_call_of_a_hooked_transform_raises_mlxs_error(bad):
 
     got, want = both(run)
     assert got == want
+
+
+@crossing
+@pytest.mark.parametrize("name", WRAPS)
+def test_a_steps_keywords_survive_indexing_and_a_transform(name):
+    """The step of a reduction has its axis as a keyword, and would reduce the rows without it."""
+
+    def run():
+        z = Model()(INPUTS)
+        return WRAPS[name](lambda z: z.sum(-1))((z - z.max(-1, keepdims=True))[:, 1:])
+
+    assert_same(*both(run))
