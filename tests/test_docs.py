@@ -85,7 +85,8 @@ def test_the_guide_names_only_files_and_definitions_that_exist():
     text = (ROOT / "docs" / "architecture.md").read_text()
     package = ROOT / "mlx_xent"
     for path in re.findall(r"`([\w/]+(?:\.py|\.h|/))`", text):
-        assert any(ROOT.glob(path)) or any(package.rglob(path)) or any(ROOT.glob(f"*/{path}")), path
+        folders = package, ROOT / "tests", ROOT / "benchmarks"
+        assert (ROOT / path).exists() or any(any(x.rglob(path)) for x in folders), path
     for name, path in re.findall(r"`(\w+)`, in `([\w/]+\.py)`", text):
         assert re.search(rf"\b{name}\b", (package / path).read_text()), (name, path)
 

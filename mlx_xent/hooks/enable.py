@@ -132,7 +132,7 @@ class ProcessFinder:
         if not isinstance(layer, nn.Module):  # Nothing says whether a bare weight is frozen.
             head = dataclasses.replace(head, trainable=())
         observer = stats.CallObserver(head_stats)
-        call = HeadCall.create(head, hidden, layer, _expects_gradient(owner), observer)
+        call = HeadCall.create(head, hidden, layer, _will_be_differentiated(owner), observer)
         recipe = recipe_of_call(call, self.settings, output)
         if (recipe.shape, recipe.dtype) != (output.shape, output.dtype):
             return output
@@ -144,7 +144,7 @@ def _widths_near(vocabulary_size: int) -> range:
     return range(vocabulary_size - slack, vocabulary_size + slack + 1)
 
 
-def _expects_gradient(layer: nn.Module) -> bool:
+def _will_be_differentiated(layer: nn.Module) -> bool:
     """Guess whether a gradient will come back to this call, so that precomputing it pays."""
     scope = current_scope.get()
     if scope.updated_modules is None or scope.will_repeat:

@@ -175,7 +175,7 @@ class _ReadBuilder:
     def _gradients_to_precompute(self) -> GradientRequest:
         """Choose what the forward pass takes, before it is known whether it will be wanted.
 
-        That is for one head at most: the first that is told to, or else the first that expects it.
+        That is for one head at most: the first that is told to, or else the first in a derivative.
         """
         fn = self.read.fn
         has_one_value_a_row = fn.has_value and (self.total or not self.codebooks)
@@ -185,7 +185,7 @@ class _ReadBuilder:
         for i, (projection, recipe) in enumerate(self.recipe_of.items()):
             if recipe.settings.precompute is not None:
                 told.append((i, recipe.settings.precompute))
-            elif projection.call.expects_gradient:
+            elif projection.call.will_be_differentiated:
                 expecting.append((i, "all"))
 
         for i, level in [*told, *expecting]:

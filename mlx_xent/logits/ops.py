@@ -245,13 +245,9 @@ def _sum_of_everything(z: Logits, expects_gradient: bool) -> mx.array:
 
 
 def _softmax(
-    _: Op, real: mx.array, z: Logits, axis: Any = None, precise: bool = False
+    op: Op, real: mx.array, z: Logits, axis: Any = None, precise: bool = False
 ) -> Recipe | None:
-    return _step_along_classes(z, axis, real, _softmax_of_rows, precise)
-
-
-def _softmax_of_rows(x: mx.array, precise: bool) -> mx.array:
-    return mx.softmax(x, -1, precise=precise)
+    return _step_along_classes(z, axis, real, op, axis=-1, precise=precise)
 
 
 def _log_softmax(op: Op, real: mx.array, z: Logits, axis: Any = -1) -> Recipe | None:
@@ -270,16 +266,18 @@ def _topk(op: Op, real: mx.array, z: Logits, k: int, axis: int | None = -1) -> m
     return None if recipe is None else reduced.from_recipe(recipe, real)
 
 
-def _step_along_classes(z: Logits, axis: Any, real: mx.array, fn: Op, *args: Any) -> Recipe | None:
-    """Return the recipe with the step `fn(chunk, *args)`, if `axis` is that of the classes.
+def _step_along_classes(
+    z: Logits, axis_of_z: Any, real: mx.array, fn: Op, /, *args: Any, **options: Any
+) -> Recipe | None:
+    """Return the recipe with the step `fn(chunk, *args, **options)`, if it is along the classes.
 
-    The step has to give the shape of `real`, so it cannot drop the last axis.
-    A chunk has other axes than `z`, so `fn` has to work on the last one, whatever `axis` says.
+    A chunk has other axes than `z`, so the arguments have to tell `fn` to work on the last one.
+    The step has to keep that axis: for one value a row, use `_reduce_along_classes`.
     """
     recipe = z.recipe
-    if not recipe.projections or not is_float(real) or _axes(z, axis) != [z.ndim - 1]:
+    if not recipe.projections or not is_float(real) or _axes(z, axis_of_z) != [z.ndim - 1]:
         return None
-    step = Step(fn, (recipe.node, *args), recipe.row_shape)
+    step = Step(fn, (recipe.node, *args), recipe.row_shape, options)
     return replace(recipe, shape=real.shape).then(step, real.dtype)
 
 

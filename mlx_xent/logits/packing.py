@@ -104,7 +104,7 @@ class _HeadDescription:
     array_names: tuple[str, ...]
     quantization: dict[str, Any] | None
     trainable: list[str]
-    expects_gradient: bool
+    will_be_differentiated: bool
     stored_chunk_size: ChunkSize | None
     layer: nn.Module | None = field(repr=False)
     observer: Observer | None = field(repr=False)
@@ -147,7 +147,7 @@ class _Packer:
             array_names=tuple(head.arrays),
             quantization=head.quantization,
             trainable=sorted(head.trainable),
-            expects_gradient=call.expects_gradient,
+            will_be_differentiated=call.will_be_differentiated,
             stored_chunk_size=call.storage.chunk_size,
             layer=call.layer if isinstance(call.layer, nn.Module) else None,
             observer=call.observer,
@@ -181,12 +181,12 @@ def _make_projection(described: _HeadDescription, anchor: Any, *arrays: mx.array
     head = Head(named, described.quantization, described.trainable)
     hidden = named["x"]
     layer = named["weight"] if described.layer is None else described.layer
-    expects_gradient, observer = described.expects_gradient, described.observer
+    will_be_differentiated, observer = described.will_be_differentiated, described.observer
     if described.defer_gradient is None:
-        call = HeadCall.create(head, hidden, layer, expects_gradient, observer)
+        call = HeadCall.create(head, hidden, layer, will_be_differentiated, observer)
     else:
         call = HeadCall(
-            head, hidden, layer, expects_gradient, observer, anchor, described.defer_gradient
+            head, hidden, layer, will_be_differentiated, observer, anchor, described.defer_gradient
         )
     call.storage.chunk_size = described.stored_chunk_size
     return Projection(call, len(hidden))

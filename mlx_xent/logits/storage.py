@@ -87,9 +87,9 @@ def agree_with_chunks(recipe: Recipe, n_logits: int = 1) -> None:
 def can_agree_with_chunks(recipe: Recipe) -> bool:
     """It cannot if a head's array is already tied to a computation of another shape."""
     chunk_rows = recipe.chunk_size().rows
-    for storage in (projection.call.storage for projection in recipe.projections):
-        has_other_chunks = storage.chunk_size is not None and storage.chunk_size.rows != chunk_rows
-        if storage.is_fixed or has_other_chunks:
+    for call in (projection.call for projection in recipe.projections):
+        tied_to = call.storage.chunk_size
+        if call.storage.is_fixed or (tied_to is not None and tied_to.rows != chunk_rows):
             return False
     return True
 

@@ -60,7 +60,7 @@ class HeadCall:
     head: Head
     hidden: mx.array  # as the user gave it
     layer: Any  # the module or the weight that the user gave
-    expects_gradient: bool  # a guess, which decides whether its reads precompute one
+    will_be_differentiated: bool  # a guess, without which its reads precompute no gradient
     observer: Observer | None
     anchor: mx.array
     defer_gradient: DeferGradient
@@ -71,7 +71,7 @@ class HeadCall:
         head: Head,
         hidden: mx.array,
         layer: Any,
-        expects_gradient: bool,
+        will_be_differentiated: bool,
         observer: Observer | None = None,
     ) -> "HeadCall":
         queue = _GradientQueue()
@@ -80,7 +80,7 @@ class HeadCall:
         refuse = refusal(FIRST_ORDER_ONLY)
         vjp = functools.partial(queue.resolve, head)
         anchor = custom_op(lambda _: (outputs, ()), refuse, arrays, vjp, tapped=arrays)["anchor"]
-        return HeadCall(head, hidden, layer, expects_gradient, observer, anchor, queue.defer)
+        return HeadCall(head, hidden, layer, will_be_differentiated, observer, anchor, queue.defer)
 
 
 @dataclass(frozen=True)

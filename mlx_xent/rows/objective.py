@@ -180,8 +180,8 @@ class Objective:
         if "targets" not in self.arrays:
             return total / max(self.labels.size, 1)
         if self._target_class_weights is None:
-            n_valid_rows = (self.labels >= 0).sum()
-            return total / mx.maximum(n_valid_rows, 1)
+            n_targets = (self.labels >= 0).sum()
+            return total / mx.maximum(n_targets, 1)
         weight_sum = accurate_sum(self._target_class_weights.flatten())
         return weighted(weight_sum != 0, total) / mx.where(weight_sum == 0, 1, weight_sum)
 

@@ -66,8 +66,8 @@ def top_k_filtered(z, *_):
     return mx.logsumexp(mx.where(z >= least, z, -mx.inf), -1)
 
 
-# Each loss takes (logits, targets, mask). These have to use the fused kernels, and to pass all
-# that OTHERS do.
+# Each loss takes (logits, targets, mask). These have to use the fused kernels, and to pass the
+# tests of TWO_MATMULS too.
 FUSED = {
     "nn.losses": lambda z, t, m: nn.losses.cross_entropy(z, t) * m,
     "a cast": lambda z, t, m: nn.losses.cross_entropy(z.astype(mx.float32), t, reduction="mean"),
@@ -84,7 +84,7 @@ FUSED = {
 }
 # These have to take two matmuls with a frozen head, to be accurate in half precision, and to pass
 # all that EVERY does.
-OTHERS = {
+TWO_MATMULS = {
     "z-loss": with_z_loss,
     "entropy": lambda z, t, m: -(mx.softmax(z, axis=-1) * nn.log_softmax(z)).sum(-1),
     "log of softmax": lambda z, t, m: mx.log(gather(nn.softmax(z), t)) - z[..., 0],
@@ -103,7 +103,7 @@ OTHERS = {
     "a margin": lambda z, t, m: mx.clip(z, a_min=-1, a_max=None).mean(-1) - gather(z, t),
 }
 # These have to give stock MLX's result, and to store no logits.
-EVERY = FUSED | OTHERS | {"top-k": top_k_filtered}
+EVERY = FUSED | TWO_MATMULS | {"top-k": top_k_filtered}
 
 
 def step(model, loss, inputs=INPUTS, targets=TARGETS, mask=MASK):
@@ -126,7 +126,7 @@ def test_a_loss_under_enable_gives_stock_mlxs_result(name, request):
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
-@pytest.mark.parametrize("name", FUSED | OTHERS)
+@pytest.mark.parametrize("name", FUSED | TWO_MATMULS)
 def test_a_half_precision_loss_has_stocks_dtype_and_is_as_accurate(name, dtype, request):
     skip_compiled(name, request)
     model, exact = Model(dtype=dtype), Model(dtype=dtype)
@@ -143,7 +143,7 @@ def test_a_half_precision_loss_has_stocks_dtype_and_is_as_accurate(name, dtype, 
         assert ours <= max(1.5 * theirs, mx.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("name", FUSED | OTHERS)
+@pytest.mark.parametrize("name", FUSED | TWO_MATMULS)
 def test_a_frozen_head_takes_two_matmuls_and_one_without_a_gradient(name, request):
     skip_compiled(name, request)
     model = Model().eval()  # as mlx_lm.load leaves it
