@@ -90,13 +90,16 @@ def output_width(layer: nn.Module) -> int:
     if weight is None:
         base = dict.get(layer, "linear", dict.get(layer, "embedding"))
         weight = dict.get(base, "weight") if isinstance(base, nn.Module) else None
-    return len(weight) if isinstance(weight, mx.array) and weight.ndim else 0
+    try:
+        return len(weight)  # type: ignore[arg-type]
+    except TypeError:  # It is missing, or has no axis.
+        return 0
 
 
 def is_supported(layer: Any) -> bool:
     """Whether `take_apart` can make a `Head` of it."""
     base = _base_layer(layer)
-    return _kind(base) in (Kind.PLAIN, Kind.SHARDED) and method_name(base) == method_name(layer)
+    return _is_kind(base, Kind.PLAIN, Kind.SHARDED) and method_name(base) == method_name(layer)
 
 
 def has_all_classes(layer: Any) -> bool:
@@ -104,17 +107,17 @@ def has_all_classes(layer: Any) -> bool:
     base = _base_layer(layer)
     bias = _arrays_in_use(base).get("bias")
     has_regular_bias = bias is None or bias.shape == (output_width(base),)
-    return base.weight.ndim == 2 and has_regular_bias and _kind(base) is Kind.PLAIN
+    return base.weight.ndim == 2 and has_regular_bias and _is_kind(base, Kind.PLAIN)
 
 
 def is_adapter(layer: Any) -> bool:
-    return _kind(layer) in _ADAPTERS
+    return _is_kind(layer, *_ADAPTERS)
 
 
 def group_of(layer: Any) -> mx.distributed.Group | None:
     """Return the group over which a sharded layer is split, or None for anything else."""
     base = _base_layer(layer)
-    return base.group if _kind(base) is Kind.SHARDED else None
+    return base.group if _is_kind(base, Kind.SHARDED) else None
 
 
 def snapshot(layer: nn.Module) -> Any:
@@ -149,7 +152,7 @@ def take_apart(hidden: mx.array, head: Any, bias: mx.array | None) -> Head:
         )
 
     is_dense_layer = isinstance(head, nn.Module) and not parts.quantization
-    uses_addmm = is_dense_layer and _kind(head) is not Kind.DORA
+    uses_addmm = is_dense_layer and not _is_kind(head, Kind.DORA)
     arrays = _promoted(parts.arrays | {"x": hidden}, is_bias_in_product=uses_addmm)
     trainable = set(parts.trainable)
     if is_adapter(head):
@@ -190,7 +193,7 @@ def _of_adapter(adapter: Any, hidden: mx.array) -> Head:
     dropped = adapter.dropout(hidden)
     if dropped is not hidden:
         arrays["x_dropped"] = plain_array(dropped)
-    if _kind(adapter) is Kind.DORA:
+    if _is_kind(adapter, Kind.DORA):
         arrays["magnitude"] = plain_array(adapter.m)
     trainable = {our_names[name] for name in adapter.trainable_parameters() if name in our_names}
     return Head(arrays, trainable=trainable)
@@ -220,11 +223,10 @@ def _method(layer: Any) -> Any:
     return getattr(type(layer), method_name(layer), None)
 
 
-def _kind(layer: Any) -> Kind | None:
-    if not isinstance(layer, nn.Module):
-        return None
-    kind = kind_of_method(_method(layer))
-    return None if kind is None or _overridden_name(layer, kind) else kind
+def _is_kind(layer: Any, *kinds: Kind) -> bool:
+    """Whether it is of one of these kinds, and nothing that its method uses is overridden."""
+    kind = kind_of_method(_method(layer)) if isinstance(layer, nn.Module) else None
+    return kind is not None and kind in kinds and _overridden_name(layer, kind) is None
 
 
 def _overridden_name(layer: nn.Module, kind: Kind) -> str | None:
@@ -237,6 +239,8 @@ def _overridden_name(layer: nn.Module, kind: Kind) -> str | None:
         if name in of_instance or getattr(cls, name) is not accessor:
             return name
     for name in _ADAPTER_ATTRIBUTES if kind in _ADAPTERS else _BASE_ATTRIBUTES:
+        if name not in of_instance and not hasattr(cls, name):
+            continue
         of_class = getattr(cls, name, None)
         is_property = hasattr(type(of_class), "__get__")
         hides_the_entry = isinstance(of_instance.get(name, of_class), mx.array | nn.Module)

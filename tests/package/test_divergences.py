@@ -19,7 +19,7 @@ from .support.memory import CHUNK, CLASSES, SIZE, extra_bytes
 from .support.reference import to_torch
 from .support.softmax_reference import torch_divergence, torch_z
 
-both = pytest.mark.parametrize("beta", [None, 0.3], ids=["kl", "js"])
+kl_and_js = pytest.mark.parametrize("beta", [None, 0.3], ids=["kl", "js"])
 STUDENT, TEACHER = {"scale": 0.5}, {"scale": 0.7, "softcap": 8.0}
 MASK = mx.arange(21).reshape(3, 7) % 3 > 0
 FIVE_ROWS = {"max_logit_bytes": 5 * 301 * 4}
@@ -34,7 +34,7 @@ def two_heads():
     return [mx.random.normal(s) for s in [(3, 7, 16), (301, 16), (3, 7, 24), (301, 24)]]
 
 
-@both
+@kl_and_js
 def test_the_divergence_of_arrays_of_two_dtypes_matches_float64(backend, beta):
     student = (3 * mx.random.normal((3, 8, 1003))).astype(mx.bfloat16)[:, 1:]
     teacher, cotangent = 3 * mx.random.normal((3, 7, 1003)), mx.random.normal((3, 7))
@@ -49,7 +49,7 @@ def test_the_divergence_of_arrays_of_two_dtypes_matches_float64(backend, beta):
     assert_near(grads[1], exact[1].grad, 1e-5)
 
 
-@both
+@kl_and_js
 @pytest.mark.parametrize(
     ("stored", "argnums", "precompute", "reduction", "max_rows", "wrap"),
     [
@@ -90,7 +90,7 @@ def test_the_divergence_of_heads_or_their_stored_logits_matches_float64(
         assert_near(grad, exact[i].grad, 1e-5)
 
 
-@both
+@kl_and_js
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float16])
 def test_a_quantized_student_trains_its_scales_and_biases(lazy_backend, beta, dtype):
     teacher = nn.Linear(64, 301, bias=False).eval()
@@ -116,7 +116,7 @@ def test_a_quantized_student_trains_its_scales_and_biases(lazy_backend, beta, dt
     assert_near(grads["biases"], biases.grad, tolerance)
 
 
-@both
+@kl_and_js
 def test_the_divergence_of_a_head_from_itself_is_exactly_zero(lazy_backend, beta):
     x, w, *_ = two_heads()
     teacher = Logits(x, w, **TEACHER, **FIVE_ROWS)
@@ -126,7 +126,7 @@ def test_the_divergence_of_a_head_from_itself_is_exactly_zero(lazy_backend, beta
     assert not value.any() and not grad.any()
 
 
-@both
+@kl_and_js
 def test_nan_and_inf_in_masked_rows_change_no_divergence_or_gradient(lazy_backend, beta):
     def results(arrays):
         def loss(x, w, y, v):
@@ -146,7 +146,7 @@ def test_nan_and_inf_in_masked_rows_change_no_divergence_or_gradient(lazy_backen
     assert all(map(mx.array_equal, results(with_nan_and_inf), results((x, w, y, v))))
 
 
-@both
+@kl_and_js
 def test_the_mean_divergence_is_zero_if_no_row_counts(beta):
     x, w, y, v = two_heads()
     mean = functools.partial(divergence(beta), reduction="mean")
@@ -155,7 +155,7 @@ def test_the_mean_divergence_is_zero_if_no_row_counts(beta):
         assert mean(logits[0][:0], logits[1][:0]).item() == 0
 
 
-@both
+@kl_and_js
 def test_a_divergence_is_nan_if_more_rows_count_than_max_rows(beta):
     x, w, y, v = two_heads()
     mean = functools.partial(divergence(beta), reduction="mean")
@@ -164,7 +164,7 @@ def test_a_divergence_is_nan_if_more_rows_count_than_max_rows(beta):
         assert mx.isnan(mean(*logits, max_rows=20))
 
 
-@both
+@kl_and_js
 def test_the_divergence_of_a_float64_student_has_float64_precision(beta):
     with mx.stream(mx.cpu):
         student, teacher = mx.random.normal((2, 4, 301))
@@ -172,7 +172,7 @@ def test_the_divergence_of_a_float64_student_has_float64_precision(beta):
         assert_loss(value, torch_divergence(to_torch(student), to_torch(teacher), beta), 1e-12, 0)
 
 
-@both
+@kl_and_js
 @pytest.mark.parametrize("equal", [False, True])
 def test_the_divergence_of_arrays_supports_vmap_jvp_and_second_derivatives(
     lazy_backend, beta, equal
@@ -189,7 +189,7 @@ def test_the_divergence_of_arrays_supports_vmap_jvp_and_second_derivatives(
     assert_near(second, torch.autograd.functional.hvp(lambda x: exact(x).sum(), x, v)[1], 1e-5)
 
 
-@both
+@kl_and_js
 @pytest.mark.parametrize("wrap", ["eager", "compiled"])
 @pytest.mark.parametrize(
     ("mode", "count"), [("eval", 2), ("frozen", 3), ("reverse", 3), ("trained", 4)]
@@ -217,7 +217,7 @@ def test_a_divergence_takes_one_matmul_for_each_head_and_one_for_each_gradient(
     assert matmuls(*WRAPS[wrap](step)(x, student.trainable_parameters())) == count
 
 
-@both
+@kl_and_js
 @pytest.mark.parametrize("wrap", ["eager", pytest.param("compiled", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("argnums", "precompute"), [(0, "hidden"), ((0, 1, 2, 3), "none")])
 def test_the_divergence_of_two_heads_keeps_at_most_six_chunks_alive(
@@ -233,7 +233,7 @@ def test_the_divergence_of_two_heads_keeps_at_most_six_chunks_alive(
     assert extra_bytes(WRAPS[wrap](mx.value_and_grad(loss, argnums)), *inputs) < 6 * CHUNK
 
 
-@both
+@kl_and_js
 def test_the_divergence_of_arrays_allocates_only_the_students_gradient(tuned, beta):
     student, teacher = mx.random.normal((2, 128, CLASSES), mx.bfloat16)
     step = mx.value_and_grad(functools.partial(divergence(beta), reduction="mean"))
