@@ -42,6 +42,18 @@ class Rows(NamedTuple):
     with_entropy: bool = False  # whether the statistics have `pz_sum`
     with_argmax: bool = False  # whether the statistics have `argmax`
 
+    def float_statistics(self) -> list[str]:
+        """Return the names of the float fields that the `Statistics` of these rows have.
+
+        The GPU packs them in this order, which `store_statistics` in its Metal source repeats.
+        """
+        names = ["max", "log_sum", "score"]
+        if self.mix is not None:
+            names += ["qz_sum", "q_sum"]
+        if self.with_entropy:
+            names.append("pz_sum")
+        return names
+
 
 class Statistics(NamedTuple):
     """What a back end reduces each row to, in the accumulator's dtype.
@@ -209,7 +221,7 @@ class Backend(ABC):
         divergence = self.divergence(pair)
         return divergence, self.divergence_gradient(pair, divergence, cotangent, wanted)
 
-    def runs_formula(self, logits: mx.array, axis: int) -> bool:
+    def runs_formula(self, logits: mx.array) -> bool:
         """Return whether to call `loss` and `loss_gradient`, and not the formula in MLX's ops."""
         return False
 

@@ -18,6 +18,7 @@ from ..compat.autodiff import NamedArrays
 from ..compat.pacing import Pacer, Wait
 from . import float16, sparse
 from .float16 import largest, sum_over_rows
+from .tiles import slices_of
 from .weight import Weight
 
 PER_ROW = ("x", "x_dropped")  # the names of the arrays that have a row for each row of logits
@@ -89,8 +90,7 @@ class Head:
 
         pacer = Pacer()
         norms: list[mx.array] = []
-        for start in range(0, self.classes, block):
-            classes = slice(start, start + block)
+        for classes in slices_of(self.classes, block):
             arrays = pacer.after(arrays, norms[-1:], Wait.FOR_THIS_WORK)
             base = self.with_arrays(arrays).weight.of_classes(classes).dense()  # (block, H)
             adapted = base + arrays["up"][:, classes].T @ arrays["down"].T

@@ -10,9 +10,9 @@ import mlx.core as mx
 
 from ..compat.arithmetic import ceildiv
 from .float16 import MEAN_SCALE
+from .tiles import round_up_to_tiles, slices_of
 from .weight import Weight
 
-_TILE = 64
 _MIN_TILED_CLASSES = 1024  # From this many exact classes on, they are rounded up to whole tiles.
 _MAX_GROUP_ROWS = 512  # The rows of a group share their exact classes. The error grows with them.
 
@@ -22,11 +22,11 @@ def matmul(dz: mx.array, weight: Weight, share: float) -> mx.array:
     n_rows, classes = dz.shape
     n_exact = math.ceil(share * classes)
     if n_exact >= _MIN_TILED_CLASSES:
-        n_exact = _TILE * ceildiv(n_exact, _TILE)
+        n_exact = round_up_to_tiles(n_exact)
     if n_exact >= classes or not n_rows:
         return weight.matmul(dz, transpose=False)
     group_rows = ceildiv(n_rows, ceildiv(n_rows, _MAX_GROUP_ROWS))
-    groups = [dz[start : start + group_rows] for start in range(0, n_rows, group_rows)]
+    groups = [dz[rows] for rows in slices_of(n_rows, group_rows)]
     return mx.concatenate([_matmul_of_group(group, weight, n_exact) for group in groups])
 
 

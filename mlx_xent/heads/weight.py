@@ -16,6 +16,7 @@ from ..compat.arithmetic import ceildiv
 from ..compat.autodiff import Arrays, NamedArrays
 from ..compat.pacing import Pacer, Wait, platform
 from . import dequantize
+from .tiles import round_up_to_tiles, slices_of
 
 # Dequantizing pays from this many rows on. On an H200 the break-even is 512 rows forward and under
 # 8 backward. Metal's is unknown: `bench --head` times both ways.
@@ -24,7 +25,6 @@ DENSE_ROWS: dict[str, float] = {"cpu": 16, "cuda": 128, "metal": math.inf}
 _MAX_KEPT_CHUNKS = 2  # A dense weight of up to this many chunks is kept for the whole pass.
 _CPU_COPIES = 5  # Dequantizing on the CPU takes up to this many times the size of its result.
 _MAX_BLOCKS = 64
-_TILE = 64  # A block is a multiple of this many classes.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Weight:
             n_blocks = ceildiv(dense_bytes * _CPU_COPIES, chunk_bytes)
         else:
             n_blocks = 1 if is_kept else ceildiv(dense_bytes, chunk_bytes)
-        block_classes = _TILE * ceildiv(len(self), _TILE * min(n_blocks, _MAX_BLOCKS))
+        block_classes = round_up_to_tiles(ceildiv(len(self), min(n_blocks, _MAX_BLOCKS)))
         by_blocks = replace(self, block_classes=block_classes, pacer=pacer)
         if not is_kept:
             return by_blocks
@@ -107,9 +107,8 @@ class Weight:
         return self.dtype == mx.float32 and platform() == "cuda"
 
     def _blocks(self) -> list[slice]:
-        size = self.block_classes
-        assert size is not None
-        return [slice(start, start + size) for start in range(0, len(self), size)]
+        assert self.block_classes is not None
+        return slices_of(len(self), self.block_classes)
 
     def _dequantize_all(self, after: mx.array) -> mx.array:
         """Return the dense weight. It waits for `after`, so that it is not made far ahead."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ..compat.arithmetic import ceildiv
 from ..compat.autodiff import NamedArrays
 from ..compat.pacing import platform
+from ..heads.tiles import TILE, slices_of
 
-_TILE = 64  # Matmuls work in whole tiles of this many rows.
 _CHUNKS_PER_GROUP = 32
 # A pass in float32 has several arrays for each chunk, so it takes this many times fewer rows.
 _FLOAT32_SHRINKAGE = 4
@@ -32,11 +32,11 @@ def default_chunk_bytes(row_bytes: int, n_logits: int = 1) -> int:
 
 def chunk_slices(n_rows: int, most_rows: int) -> list[slice]:
     """Return as few chunks as fit, of about the same size. There is always one."""
-    tile = _TILE if most_rows >= _TILE else 1
+    tile = TILE if most_rows >= TILE else 1
     n_tiles = max(ceildiv(n_rows, tile), 1)
     n_chunks = 1 if n_rows <= most_rows else ceildiv(n_tiles, most_rows // tile)
     size = ceildiv(n_tiles, n_chunks) * tile
-    return [slice(start, start + size) for start in range(0, max(n_rows, 1), size)]
+    return slices_of(max(n_rows, 1), size)
 
 
 def cut_into_chunks(per_row: list[NamedArrays], chunks: list[slice]) -> Iterator[list[NamedArrays]]:

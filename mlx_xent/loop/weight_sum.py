@@ -12,11 +12,11 @@ from ..compat.autodiff import Arrays
 from ..compat.pacing import Pacer, Wait
 from ..heads.float16 import sum_over_rows
 from ..heads.head import Head
+from ..heads.tiles import round_up_to_tiles, slices_of
 
 _MAX_BFLOAT16_SUMS = 4
 _MAX_BLOCKS = 12
 _MAX_UNBLOCKED_CHUNKS = 1.25  # A weight of up to this many chunks is one block.
-_TILE = 64
 
 
 class WeightSum:
@@ -100,5 +100,5 @@ def _blocks(head: Head, chunk_bytes: int) -> list[slice]:
     if size_in_chunks <= _MAX_UNBLOCKED_CHUNKS:
         return [slice(None)]
     n_blocks = min(int(2 * size_in_chunks) + 3, _MAX_BLOCKS)
-    size = ceildiv(head.classes, n_blocks * _TILE) * _TILE
-    return [slice(start, start + size) for start in range(0, head.classes, size)]
+    block_classes = round_up_to_tiles(ceildiv(head.classes, n_blocks))
+    return slices_of(head.classes, block_classes)

@@ -22,7 +22,7 @@ def differentiable_loss(objective: Objective, logits: mx.array) -> mx.array:
     most four launches. Otherwise the formula runs as MLX ops on the rows' terms.
     """
     backend = backends.current()
-    if not backend.runs_formula(logits, objective.axis):
+    if not backend.runs_formula(logits):
         return _loss_from_terms(objective, logits)
 
     inputs = objective.arrays | {"logits": logits}

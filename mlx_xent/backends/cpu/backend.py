@@ -61,7 +61,7 @@ class CpuBackend(Backend):
         grads = dict(zip(names, results, strict=True))
         return grads.get("gradient"), grads.get("teacher_gradient")
 
-    def runs_formula(self, logits: mx.array, axis: int) -> bool:
+    def runs_formula(self, logits: mx.array) -> bool:
         return logits.size > 0
 
     def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
@@ -141,11 +141,7 @@ class CpuBackend(Backend):
 
 def _statistics_names(rows: Rows) -> list[str]:
     """Return the names of the fields of `Statistics` that these rows have."""
-    names = ["max", "log_sum", "score"]
-    if rows.mix is not None:
-        names += ["qz_sum", "q_sum"]
-    if rows.with_entropy:
-        names.append("pz_sum")
+    names = rows.float_statistics()
     if rows.with_argmax:
         names.append("argmax")
     return names

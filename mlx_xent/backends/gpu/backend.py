@@ -86,7 +86,7 @@ class GPU(Backend):
         teacher_grad = results.pop("teacher_grad", None)
         return Divergence(**results), (student_grad, teacher_grad)
 
-    def runs_formula(self, logits: mx.array, axis: int) -> bool:
+    def runs_formula(self, logits: mx.array) -> bool:
         return logits.size > 0
 
     def loss(self, rows: Rows, formula: Formula) -> list[mx.array]:
@@ -164,7 +164,7 @@ class GPU(Backend):
         outputs: Outputs = {}
         if packed is None:
             per_part = layout.parts, rows.labels.size
-            outputs["found"] = (len(_packed_fields(rows)), *per_part), mx.float32
+            outputs["found"] = (len(rows.float_statistics()), *per_part), mx.float32
             if rows.with_argmax:
                 outputs["argmax"] = per_part, mx.int32
         if gradient_factors:
@@ -328,19 +328,10 @@ def _sum_outputs(loss_shape: tuple[int, ...], n_groups: int) -> Outputs:
     return {"loss": (loss_shape, mx.float32), "summed_count": ((n_groups,), mx.float32)}
 
 
-def _packed_fields(rows: Rows) -> list[str]:
-    """Return the names of the packed statistics, in the order of `store_statistics` (in Metal)."""
-    names = ["max", "log_sum", "score"]
-    if rows.mix is not None:
-        names += ["qz_sum", "q_sum"]
-    if rows.with_entropy:
-        names.append("pz_sum")
-    return names
-
-
 def _pack_statistics(rows: Rows, statistics: Statistics) -> mx.array:
     """Return the float statistics of whole rows as one array (fields, 1, rows)."""
-    return mx.stack([getattr(statistics, name).reshape(1, -1) for name in _packed_fields(rows)])
+    fields = [getattr(statistics, name) for name in rows.float_statistics()]
+    return mx.stack([field.reshape(1, -1) for field in fields])
 
 
 def _unpack_statistics(rows: Rows, packed: mx.array, argmax: mx.array | None = None) -> Statistics:
@@ -348,7 +339,7 @@ def _unpack_statistics(rows: Rows, packed: mx.array, argmax: mx.array | None = N
     n_fields, n_parts, _ = packed.shape
     is_split = n_parts > 1
     shape = (n_parts, *rows.labels.shape) if is_split else rows.labels.shape
-    fields = dict(zip(_packed_fields(rows), packed.reshape(n_fields, *shape), strict=True))
+    fields = dict(zip(rows.float_statistics(), packed.reshape(n_fields, *shape), strict=True))
     if argmax is not None:
         fields["argmax"] = argmax.reshape(shape)
     statistics = Statistics(**fields)
