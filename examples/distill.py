@@ -42,13 +42,13 @@ def top_k_targets(teacher: nn.Module, tokens: mx.array, k: int) -> tuple[mx.arra
 def top_k_loss(
     student: nn.Module, targets: tuple[mx.array, mx.array], tokens: mx.array, mask: mx.array
 ) -> mx.array:
-    """The same KL from stored targets. The rest of the mass is one more class."""
+    """The KL from stored targets. The rest of the mass is one more class."""
     kl = map_logits(top_k_kl, lm.logits(student, tokens), *targets)  # (B, L)
     return TEMPERATURE**2 * (kl * mask).sum() / mask.sum()
 
 
 def top_k_kl(logits: mx.array, classes: mx.array, log_p: mx.array) -> mx.array:
-    """That of each row of a chunk of logits (n, V), from its classes and log_p (n, k)."""
+    """The KL of each row of a chunk of logits (n, V), from its classes and log_p (n, k)."""
     logits = logits.astype(mx.float32) / TEMPERATURE
     top = mx.take_along_axis(logits, classes, -1)  # (n, k)
     # The student's rest is summed from its own classes. As 1 less the mass of the top ones, it

@@ -59,7 +59,7 @@ _MAX_BOUND_ARRAYS = 24
 
 
 def platform() -> str:
-    """Return that of the default device: "cpu", "metal" or "cuda"."""
+    """Return the platform of the default device: "cpu", "metal" or "cuda"."""
     if mx.default_device() != mx.gpu:
         return "cpu"
     return "metal" if mx.metal.is_available() else "cuda"
@@ -225,7 +225,7 @@ def _no_op(
 
 @functools.cache
 def _no_op_kernel(platform: str, n_bound: int, dtype: mx.Dtype) -> Any:
-    """It has no template, whose arguments MLX would spell out in each of a chunk's many calls."""
+    """Return the kernel. It has no template, whose arguments MLX would spell out in every call."""
     make_kernel = getattr(mx.fast, f"{platform}_kernel")
     return make_kernel(
         name=f"xent_idle_{n_bound}_{dtype.size}",

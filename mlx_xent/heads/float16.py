@@ -48,17 +48,17 @@ def cross_entropy_bound(
 
 
 def statistics_bound(scale: float, classes: int, n_targets: int = 1) -> Bound:
-    """Return that of `token_stats`. Unless there are many targets, the entropy's is the largest."""
+    """Return the dlogits bound of `token_stats`: the entropy's, unless there are many targets."""
     return 2 * scale * max(math.log(classes + 3), n_targets)
 
 
 def gather_bound(scale: float, n_indices: int) -> Bound:
-    """Return that of gathering so many logits from each row."""
+    """Return the dlogits bound of gathering so many logits from each row."""
     return scale * n_indices
 
 
 def softmax_difference_bound(scale: float) -> Bound:
-    """Return that of a gradient which is a difference of two distributions, as in KL and JS."""
+    """Return the dlogits bound of a difference of two distributions, as in KL and JS."""
     return 2 * scale
 
 

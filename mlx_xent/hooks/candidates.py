@@ -54,7 +54,7 @@ class Candidate(ArraySubclass):
         origin.candidates.append(weakref.ref(self))
 
     def as_logits(self, replayed: dict[Node, Any]) -> mx.array:
-        """Return it as a `Logits` if its steps give one, and else as a plain array.
+        """Return this array as a `Logits` if its steps give one, and else as a plain array.
 
         `replayed` is shared by all results of one call, so that they share their head too.
         """

@@ -277,7 +277,7 @@ def recipe_of(name: str, x: Any) -> Recipe:
 
 
 def unsharded_recipe_of(name: str, x: Any) -> Recipe:
-    """The same, for a function that needs all the classes on this rank."""
+    """Return `recipe_of(name, x)`, for a function that needs all the classes on this rank."""
     recipe = recipe_of(name, x)
     if recipe.settings.group is not None:
         arguments.reject(name, "is split over a group", "whole: only cross_entropy takes a group")

@@ -230,7 +230,7 @@ def _reduce_along_classes(
 
 
 def _sum_of_everything(z: Logits, expects_gradient: bool) -> mx.array:
-    """As a total, it can precompute the gradient of a trained head too."""
+    """Return `z.sum()` from one read. As a total, it can precompute a trained head's gradient."""
     dtype = z.dtype
     sum_dtype = accumulator(dtype) if is_float(z) else mx.int32
 
@@ -239,9 +239,9 @@ def _sum_of_everything(z: Logits, expects_gradient: bool) -> mx.array:
 
     fn = RowFunction(forward, has_value=is_float(z), needs_float32_sum=["value"])
     recipe = z.recipe.with_scale_and_cap_applied()
-    return map_rows(fn, [recipe if expects_gradient else recipe.as_metric()], {}, total=True)[
-        "value"
-    ]
+    if not expects_gradient:
+        recipe = recipe.as_metric()
+    return map_rows(fn, [recipe], {}, total=True)["value"]
 
 
 def _softmax(

@@ -22,7 +22,7 @@ _SUBTRACT = ("subtract", "__sub__")
 
 
 class LogProbability(NamedTuple):
-    """A match."""
+    """The parts of a recipe that has been recognised as a target's log-probability."""
 
     is_negated: bool
     logits: Recipe  # (*leading, classes)

@@ -136,7 +136,7 @@ class Recipe:
         return any(0 < 2 * self.row_size <= p.call.head.classes for p in self.projections)
 
     def chunk_size(self, n_logits: int = 1) -> ChunkSize:
-        """Return that of a pass in which it is one of so many logits."""
+        """Return the chunk size of a pass that reads `n_logits` recipes, this one among them."""
         heads = [projection.call.head for projection in self.projections]
         sizes = [head.classes * head.dtype.size for head in heads]
         row_bytes = max(sizes, default=self.row_size * self.dtype.size)
@@ -170,11 +170,11 @@ class Recipe:
         return Operand(mx.broadcast_to(x, (*leading, width)), (*codebooks, width), dtype)
 
     def then(self, step: Step, dtype: mx.Dtype) -> "Recipe":
-        """Return it with one more step, which the kernels cannot take over."""
+        """Return the recipe with one more step, which the kernels cannot take over."""
         return replace(self, node=step, dtype=dtype).with_dtypes(dtype).with_scale_and_cap_applied()
 
     def with_scale_and_cap_applied(self) -> "Recipe":
-        """Return it with `node` as its base, so that a row function gets finished logits."""
+        """Return the recipe with `node` as its base, so a row function gets finished logits."""
         return replace(self, base=self.node, base_dtype=self.dtype, scale=1.0, softcap=None)
 
     def cast(self, dtype: mx.Dtype) -> "Recipe":
@@ -190,7 +190,7 @@ class Recipe:
         return after if can_skip else after.with_scale_and_cap_applied()
 
     def scaled(self, step: Step, factor: float) -> "Recipe":
-        """Return it with a step that multiplies by a positive number."""
+        """Return the recipe with a step that multiplies by a positive number."""
         scale = self.scale * factor
         softcap = None if self.softcap is None else self.softcap * factor
         if not all(1 / LARGEST < x < LARGEST for x in (scale, softcap or 1)):
@@ -198,26 +198,26 @@ class Recipe:
         return replace(self, node=step, scale=scale, softcap=softcap)
 
     def tanh(self, step: Step) -> "Recipe":
-        """Return it with a step that takes the tanh, which is a cap of 1. Kernels take one cap."""
+        """Return the recipe with a tanh, which is a cap of 1. The kernels take only one cap."""
         before = self if self.softcap is None else self.with_scale_and_cap_applied()
         return replace(before, node=step, softcap=1.0)
 
     def with_scale_and_cap(self, scale: float, softcap: float | None) -> "Recipe":
-        """Return it with these in place of its own."""
+        """Return the recipe with this scale and cap in place of its own."""
         if (scale, softcap) == (self.scale, self.softcap):
             return self
         step = Step(_scale_and_cap, (self.base, self.dtype, scale, softcap))
         return replace(self, node=step, scale=scale, softcap=softcap)
 
     def with_dtypes(self, *dtypes: mx.Dtype) -> "Recipe":
-        """Note that arrays of these dtypes have had a part in it."""
+        """Return the recipe, noting that arrays of these dtypes have had a part in it."""
         return replace(self, dtypes=self.dtypes.union(x for x in dtypes if x in _FLOATS))
 
     def with_settings(self, **settings: Any) -> "Recipe":
         return replace(self, settings=self.settings._replace(**settings))
 
     def as_metric(self) -> "Recipe":
-        """Return it for a read that expects no gradient, so that none is precomputed by default."""
+        """Return the recipe for a read that expects no gradient, and by default takes none."""
         return self.with_settings(precompute=self.settings.precompute or "none")
 
     def with_leaves(self, change: Callable[[Any], Leaf], shape: Shape, n_rows: int) -> "Recipe":

@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     sparse_gradient: float | None = None
 
     def checked(self) -> "Settings":
-        """Return them as Python's own numbers, or raise a ValueError that names a bad one."""
+        """Return the settings as Python's own numbers, or raise a ValueError for a bad one."""
         max_logit_bytes = self.max_logit_bytes
         if max_logit_bytes is not None:
             max_logit_bytes = arguments.integer("max_logit_bytes", max_logit_bytes, 1)
@@ -29,5 +29,5 @@ class Settings(NamedTuple):
         return Settings(group, max_logit_bytes, self.precompute, sparse_gradient)
 
     def given(self) -> dict[str, Any]:
-        """Return those that are not None, as keyword arguments."""
+        """Return the settings that are not None, as keyword arguments."""
         return {name: x for name, x in self._asdict().items() if x is not None}

@@ -85,7 +85,7 @@ def agree_with_chunks(recipe: Recipe, n_logits: int = 1) -> None:
 
 
 def can_agree_with_chunks(recipe: Recipe) -> bool:
-    """It cannot if a head's array is already tied to a computation of another shape."""
+    """Whether none of its heads' arrays is tied to a computation of another shape yet."""
     chunk_rows = recipe.chunk_size().rows
     for call in (projection.call for projection in recipe.projections):
         tied_to = call.storage.chunk_size

@@ -37,7 +37,7 @@ _NO_ROW = -1
 
 
 def reads_to_join(head: Head, pending: list[PendingGradient]) -> list[PendingGradient]:
-    """Return those whose gradients have to be summed in one pass, which is usually none."""
+    """Return the reads whose gradients have to be summed in one pass, which is usually none."""
     joinable = [p for p in pending if p.can_join and p.read.inputs.n_rows]
     is_half_precision = head.arrays["x"].itemsize <= 2
     may_cancel = len(joinable) > 1 and any(p.needs_float32_sum for p in joinable)

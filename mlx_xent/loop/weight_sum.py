@@ -86,7 +86,7 @@ class WeightSum:
 
 
 def _gradient_of_scales(head: Head, dweight: mx.array, classes: slice) -> mx.array:
-    """Return it (block, groups) from dweight (block, H), as `weight = scales * codes + biases`."""
+    """Return dscales (block, groups) from dweight (block, H). A weight is scale * code + bias."""
     assert head.quantization is not None
     ones = mx.ones_like(head.arrays["scales"][classes])  # (block, groups)
     codes = mx.dequantize(head.arrays["weight"][classes], ones, 0 * ones, **head.quantization)
