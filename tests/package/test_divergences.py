@@ -295,3 +295,10 @@ def test_js_div_is_a_kl_at_beta_0_and_1_and_stays_accurate_near_them(lazy_backen
     want.sum().backward()
     assert_near(value, want, 1e-5)
     assert_near(grad, exact.grad, 1e-5)
+
+
+@pytest.mark.parametrize("beta", [1e-6, 1 - 1e-6])
+def test_every_back_ends_js_div_is_accurate_near_beta_0_and_1(backend, beta):
+    student, teacher = 2 * mx.random.normal((2, 6, 301))
+    want = torch_divergence(to_torch(student), to_torch(teacher), beta)
+    assert_near(js_div(student, teacher, beta=beta), want, 1e-5)

@@ -111,13 +111,18 @@ inline Class compare(Divergence d, float student, float teacher) {
     float x = -abs(log_ratio);
     float ratio = fast::exp(x);
     float series = expm1_series(x);
-    float change = of_smaller * (x > -SERIES_LIMIT ? series : ratio - 1.0f);
+    float difference = x > -SERIES_LIMIT ? series : ratio - 1.0f;
+    float change = of_smaller * difference;
     // The fast log's absolute error matters only near 1.
     float far = fast::log(of_larger + of_smaller * ratio);
     float near = log1p_series(change);
     float log_m = change > -SERIES_LIMIT ? near : far;
-    c.q_log_ratio = min(-log_ratio, 0.0f) - log_m;
-    c.p_log_ratio = min(log_ratio, 0.0f) - log_m;
+    // If the smaller is nearly all of m, x and log_m cancel. Then m over the
+    // smaller is 1 + rise, which keeps those digits.
+    float rise = -of_larger * difference / ratio;
+    float smaller = rise < SERIES_LIMIT ? -log1p_series(rise) : x - log_m;
+    c.q_log_ratio = p_larger ? smaller : -log_m;
+    c.p_log_ratio = p_larger ? -log_m : smaller;
   }
   return c;
 }
