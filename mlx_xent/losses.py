@@ -17,6 +17,7 @@ from .logits.loss import loss_of_recipe
 from .logits.map_rows import map_rows
 from .logits.recipe import Operand, Recipe
 from .logits.settings import Precompute
+from .logits.shard_guard import unguarded
 from .loop.row_function import RowFunction
 from .rows.cross_entropy import differentiable_loss
 from .rows.objective import Objective
@@ -84,9 +85,9 @@ def cross_entropy(
     axis = arguments.axis(axis, len(shape))
     group = arguments.group(recipe.settings.group if group is None else group)
     if axis != len(shape) - 1 and recipe.projections:  # A chunk would not have whole rows.
-        recipe = Recipe.of_stored(plain_array(logits), recipe.settings)
+        recipe = Recipe.of_stored(plain_array(unguarded(logits)), recipe.settings)
     n_rows = math.prod(shape[:axis] + shape[axis + 1 :])
-    shard = find_shard(group, shape[axis], n_rows, class_weights)
+    shard = find_shard(group, shape[axis], n_rows, class_weights, options)
     objective = Objective.from_arguments(
         shape, logits.dtype, axis, shard.classes, options, targets, weights, class_weights
     )

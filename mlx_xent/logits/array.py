@@ -7,7 +7,7 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -23,6 +23,7 @@ from .map_rows import values_by_chunks, with_joint_gradient
 from .recipe import Recipe
 from .reduced import Reduced
 from .settings import Precompute, Settings
+from .shard_guard import ShardedLogits, refuse_shard, unguarded
 
 _OPTIONS = ("scale", "softcap", *Settings._fields)
 
@@ -65,12 +66,18 @@ class Logits(ArraySubclass):
     #   by chunks   alive    None              the head's output, which is not evaluated
     #   taken       alive    of stored logits  the same, but an unknown op has it (storage.py)
     #   stored      none     of stored logits  any array
-    #   a shard     none     any               NaN, and `_shard` has the values
+    #   a shard     none     any               its values, which only a `ShardedLogits` holds
     _lease: "weakref.ref[storage.Lease] | None"
     _final_recipe: Recipe | None
-    _shard: mx.array | None
     _settings: Settings
     _attributes_to_forget: tuple[str, ...]
+
+    def __new__(cls, hidden: Any = None, head: Any = None, *args: Any, **options: Any) -> Any:
+        logits = super().__new__(cls)
+        if _group_of(head, options.get("group")) is None:
+            return logits
+        cls.__init__(logits, hidden, head, *args, **options)  # Python does not, for a guard.
+        return ShardedLogits(logits)
 
     def __init__(
         self,
@@ -85,10 +92,12 @@ class Logits(ArraySubclass):
         precompute: Precompute | None = None,
         sparse_gradient: float | None = None,
     ) -> None:
-        group = layers.group_of(head) if group is None else group
+        group = _group_of(head, group)
         settings = Settings(group, max_logit_bytes, precompute, sparse_gradient).checked()
         if head is None and settings.group is not None:
-            hidden = shard_values(hidden)
+            hidden = unguarded(hidden)
+        elif is_shard(hidden):
+            refuse_shard("a Logits without that group")
         recipe = _recipe_of_arguments(hidden, head, bias, settings)
         scale = arguments.positive("scale", scale)
         self._initialize(recipe.with_scale_and_cap(scale, arguments.softcap(softcap)), None)
@@ -98,7 +107,7 @@ class Logits(ArraySubclass):
         """Return the `Logits` of a recipe. Pass its `array` if MLX has built that already."""
         logits = Logits.__new__(Logits)
         logits._initialize(recipe, array)
-        return logits
+        return cast(Logits, ShardedLogits(logits)) if is_shard(logits) else logits
 
     @property
     def recipe(self) -> Recipe:
@@ -175,8 +184,6 @@ class Logits(ArraySubclass):
 
     def _values(self) -> mx.array:
         """Return a plain array for a known op, which must not look as if it had been taken."""
-        if self._shard is not None:
-            return plain_array(self._shard)
         lease = self._own_lease()
         return plain_array(self if lease is None else lease.array)
 
@@ -190,13 +197,7 @@ class Logits(ArraySubclass):
         self._settings = recipe.settings
         self._lease = None
         self._final_recipe = None
-        self._shard = None
-        if recipe.settings.group is not None:
-            # An unknown op would lose the group, and its result would pass for all the classes.
-            self._final_recipe = recipe
-            self._shard = array
-            overwrite(self, array * math.nan if is_float(array) else array)
-        elif recipe.projections:
+        if recipe.projections and recipe.settings.group is None:
             self._attributes_to_forget = ("hidden",)
             if (recipe.scale, recipe.softcap) != (1, None):
                 self._attributes_to_forget += ("scale", "softcap")
@@ -208,7 +209,7 @@ class Logits(ArraySubclass):
     def _refresh(self) -> None:
         """Stop going by chunks if it has been evaluated, or its head's output is stored anyway."""
         self._forget_if_evaluated()
-        if self._shard is None and any(map(storage.is_stored, self.recipe.projections)):
+        if self.group is None and any(map(storage.is_stored, self.recipe.projections)):
             self._use_stored_array()
 
     def _forget_if_evaluated(self) -> None:
@@ -263,9 +264,8 @@ def is_shard(x: Any) -> bool:
     return isinstance(x, Logits) and x.group is not None
 
 
-def shard_values(x: Any) -> Any:
-    """Return a sharded `Logits` as its values, for use in another shard, and all else as it is."""
-    return x._values() if is_shard(x) else x
+def _group_of(head: Any, given: Any) -> mx.distributed.Group | None:
+    return arguments.group(layers.group_of(head) if given is None else given)
 
 
 def recipe_of(name: str, x: Any) -> Recipe:

@@ -5,19 +5,20 @@ Then the op's rule in ops.py may give that array a recipe, or replace it by a re
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import mlx.core as mx
 
 from ..compat.arithmetic import is_float
-from ..compat.arrays import IN_PLACE_OPERATORS, overwrite, plain_array
+from ..compat.arrays import IN_PLACE_OPERATORS, plain_array
 from ..steps import MAX_STEPS, Step
 from . import indexing, ops, storage
-from .array import Logits, has_head, is_shard, refresh, shard_values
+from .array import Logits, has_head, is_shard, refresh
 from .map_rows import with_joint_gradient
 from .recipe import Recipe
 from .reduced import Reduced, provenance_of
 from .scope import current_scope
+from .shard_guard import ShardedLogits, refuse_shard, unguarded
 
 # These are the known ops that are methods or operators of an array.
 METHOD_NAMES = [name for name in ops.RULES if name in vars(mx.array)]
@@ -25,13 +26,14 @@ METHOD_NAMES = [name for name in ops.RULES if name in vars(mx.array)]
 
 def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Return `op(*args, **options)`, where `op` is MLX's op of that name in `ops.RULES`."""
+    args = tuple(map(unguarded, args))
     if any(isinstance(x, Reduced) for x in args):  # It may be a threshold from another call's pass.
         for x in filter(has_head, args):
             storage.agree_with_chunks(x.recipe)
     refresh(*args)
     is_sharded = any(map(is_shard, args))
     if is_sharded and ops.is_along_classes(name):
-        _refuse_shard(name)
+        refuse_shard(name)
 
     real = op(*map(_plain_values, args), **options)
     followed = None if current_scope.get().is_plain else ops.follow(name, op, real, args, options)
@@ -48,7 +50,7 @@ def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> A
 
     parts = result if isinstance(result, list) else [result]
     if is_sharded and result is not NotImplemented and not all(map(is_shard, parts)):
-        _refuse_shard(name)
+        refuse_shard(name.strip("_"))
     return result
 
 
@@ -61,6 +63,9 @@ def add_methods() -> None:
             setattr(cls, name, _in_place_operator(name, pure_name))
     Logits.__setitem__ = _assign_to_logits  # type: ignore[assignment, method-assign]
     Reduced.__setitem__ = _assign_to_reduced  # type: ignore[assignment, method-assign]
+    operators = [name for name in METHOD_NAMES if name.startswith("__")]
+    for name in *operators, *IN_PLACE_OPERATORS, "__setitem__", "__len__", "__iter__", "__copy__":
+        ShardedLogits.pass_on(name)
 
 
 def _plain_values(x: Any) -> Any:
@@ -83,13 +88,6 @@ def _array_for(recipe: Recipe, name: str, real: mx.array, args: tuple[Any, ...])
             return None  # A part of the old array would compute all of it.
     may_have_widened = any(is_float(x) and x.itemsize <= 2 for x in args)
     return with_joint_gradient(recipe, real) if may_have_widened else real
-
-
-def _refuse_shard(name: str) -> NoReturn:
-    raise ValueError(
-        f"This Logits is split over a group, and {name.strip('_')} would see one rank's classes "
-        "alone. Use mlx_xent.cross_entropy for the loss, or .array() for this rank's shard."
-    )
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -123,7 +121,7 @@ def _in_place_operator(name: str, pure_name: str) -> Callable[..., Any]:
         elif keeps_its_kind and isinstance(result, Logits) and _is_like(result, self):
             self._become(result.recipe, result._values())
         else:
-            _edit_as_stored(self, edit, shard_values(other) if is_shard(self) else other)
+            _edit_as_stored(self, edit, other)
         return self
 
     return operator
@@ -135,8 +133,6 @@ def _is_like(x: mx.array, other: mx.array) -> bool:
 
 def _assign_to_logits(self: Logits, index: Any, value: Any) -> None:
     refresh(self)
-    if is_shard(self):
-        value = shard_values(value)
     edited = self._values()
     edited[index] = value  # This raises MLX's own errors.
     recipe = indexing.assign(self.recipe, index, value)
@@ -153,8 +149,6 @@ def _assign_to_reduced(self: Reduced, index: Any, value: Any) -> None:
 
 def _edit_as_stored(logits: Logits, edit: Callable[..., Any], *args: Any) -> None:
     """Make an edit in place that no recipe follows."""
-    if is_shard(logits):
-        overwrite(logits, logits._values())
     edit(logits, *args)
     edited = plain_array(logits)
     logits._become(Recipe.of_stored(edited, logits.recipe.settings), edited)

@@ -26,7 +26,7 @@ from ..compat.autodiff import Arrays, NamedArrays
 from ..loop.row_function import RowFunction
 from ..steps import Node, Step, reached
 from . import indexing, reduced
-from .array import Logits, has_head, shard_values
+from .array import Logits, has_head
 from .loss import mlx_loss
 from .map_rows import map_rows
 from .recipe import Operand, Recipe
@@ -93,7 +93,7 @@ def _as_step_argument(x: Any, recipe: Recipe) -> Any:
     if not isinstance(x, mx.array):
         return x
     other = _recipe_in_same_pass(x, recipe)
-    return recipe.operand(plain_array(shard_values(x))) if other is None else other.node
+    return recipe.operand(plain_array(x)) if other is None else other.node
 
 
 def _recipe_in_same_pass(x: Any, recipe: Recipe) -> Recipe | None:

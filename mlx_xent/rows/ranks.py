@@ -6,6 +6,7 @@ the gradients of the arrays that they all hold. Logits never leave their rank.
 Nothing here is evaluated, so a disagreement between ranks cannot raise. It makes the loss NaN.
 """
 
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..backends.interface import ABSENT, Rows, Statistics
 from ..backends.merge import merge_statistics
 from ..compat.arithmetic import nan_where
 from ..compat.autodiff import array_fields, with_vjp
+from .options import Options
 
 _NO_CLASS_WEIGHTS = -1  # A rank without class weights sends this as their number.
 
@@ -30,7 +32,7 @@ class Shard:
     classes: int | mx.array  # the number on all ranks together
     start: int | mx.array = 0  # this rank's first class
     group: mx.distributed.Group | None = None  # None if the caller communicates, or nobody does
-    sizes_agree: mx.array | None = None  # with a group, whether the ranks' sizes fit together
+    sizes_agree: mx.array | None = None  # with a group, whether sizes and options fit together
 
     @property
     def is_whole(self) -> bool:
@@ -71,21 +73,27 @@ class Shard:
 
 
 def find_shard(
-    group: mx.distributed.Group | None, width: int, n_rows: int, class_weights: Any
+    group: mx.distributed.Group | None,
+    width: int,
+    n_rows: int,
+    class_weights: Any,
+    options: Options,
 ) -> Shard:
     """Return this rank's shard, which has `width` classes. The ranks exchange sizes lazily."""
     if group is None:
         return Shard(width, width)
     has_class_weights = isinstance(class_weights, mx.array)
     n_class_weights = class_weights.size if has_class_weights else _NO_CLASS_WEIGHTS
-    message = mx.array([[width, n_rows, n_class_weights]])
-    sizes = mx.distributed.all_gather(message, group=group)  # (ranks, 3)
+    checksum = zlib.crc32(repr(options).encode()) >> 1  # This fits an int32.
+    message = mx.array([[width, n_rows, n_class_weights, checksum]])
+    sizes = mx.distributed.all_gather(message, group=group)  # (ranks, 4)
 
     classes = sizes[:, 0].sum()
     start = sizes[: group.rank(), 0].sum()
     rows_agree = sizes[:, 1] == n_rows
     class_weights_agree = sizes[:, 2] == (classes if has_class_weights else _NO_CLASS_WEIGHTS)
-    sizes_agree = (rows_agree & class_weights_agree).all()
+    options_agree = sizes[:, 3] == checksum
+    sizes_agree = (rows_agree & class_weights_agree & options_agree).all()
     return Shard(width, classes, start, group, sizes_agree)
 
 

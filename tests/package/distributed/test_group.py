@@ -79,7 +79,7 @@ def test_a_shard_never_passes_for_all_the_classes(ranks):
             if way.startswith("kept"):
                 assert loss == pytest.approx(whole, rel=1e-5), way
             else:
-                assert "group" in loss if isinstance(loss, str) else math.isnan(loss), way
+                assert re.search("split over a group|ShardedLogits|only arrays", str(loss)), way
 
 
 def test_a_model_that_returns_a_shard_without_its_group_is_refused(ranks):
@@ -93,10 +93,10 @@ def test_each_rank_compiles_into_its_own_folder(ranks):
 def test_traffic_is_a_few_floats_a_row_however_many_chunks(ranks):
     rows, size = 40, 8
     for rank in ranks:
-        assert rank["traffic"] == [(3, [3, 6 * rows, rows * size])] * 2
+        assert rank["traffic"] == [(3, [4, 6 * rows, rows * size])] * 2
 
 
-def test_targets_that_differ_between_ranks_or_too_few_class_weights_give_nan(ranks):
+def test_targets_or_options_that_differ_between_ranks_or_too_few_class_weights_give_nan(ranks):
     assert np.isnan([rank["disagreements"] for rank in ranks]).all()
 
 

@@ -83,6 +83,7 @@ def disagreements():
         mlx_xent.cross_entropy(
             logits, mx.arange(4), class_weights=short_weights, group=group
         ).tolist(),
+        mlx_xent.cross_entropy(logits, mx.arange(4), z_loss=group.rank(), group=group).tolist(),
     ]
 
 
@@ -106,7 +107,7 @@ def refusals():
 
 
 def ways_to_lose_the_group():
-    """The loss of a sharded Logits after each, or "refused". Its whole value comes first."""
+    """The loss of a sharded Logits after each, or the error. Its whole value comes first."""
     mx.random.seed(0)
     hidden, weight = mx.random.normal((8, 16)), mx.random.normal((20 * group.size(), 16))
     targets, mine = mx.arange(8), weight[20 * group.rank() :][:20]
@@ -143,9 +144,15 @@ def ways_to_lose_the_group():
         "kept: assigned a shard": lambda z: (z.__setitem__(0, z[0]), loss(z))[1],
         "kept: given its group again": lambda z: loss(mlx_xent.Logits(z, None, group=group)),
         "compile": lambda z: mx.compile(loss)(z),
-        "checkpoint": lambda z: mx.checkpoint(loss)(z),
+        "kept: checkpoint": lambda z: mx.checkpoint(loss)(z),
         "grad": lambda z: mx.grad(loss)(z).sum(),
         "an unknown op": lambda z: loss(mx.add(z, 0)),
+        "an op that drops NaN": lambda z: loss(mx.nan_to_num(z)),
+        "a mask of what is finite": lambda z: loss(mx.where(mx.isfinite(z), z, 0)),
+        "argmax": lambda z: mx.argmax(z, -1).sum(),
+        "an unknown method": lambda z: loss(z.T.T),
+        "an array on the left": lambda z: loss(mx.zeros(20) + z),
+        "NumPy": lambda z: loss(mx.array(np.array(z))),
         "the group again": lambda z: loss(mx.add(z, 0), group=group),
         "a shift by the maximum": lambda z: loss(z - z.max(-1, keepdims=True)),
         "a column": lambda z: (z.logsumexp(-1) - z[mx.arange(8), targets]).mean(),
@@ -160,7 +167,7 @@ def ways_to_lose_the_group():
         for kind, parts in ("head", (hidden, mine)), ("stored", (hidden @ mine.T, None)):
             try:
                 found[f"{name}, {kind}"] = way(mlx_xent.Logits(*parts, group=group)).item()
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 found[f"{name}, {kind}"] = str(error)
     return found
 
