@@ -72,13 +72,6 @@ class Logits(ArraySubclass):
     _settings: Settings
     _attributes_to_forget: tuple[str, ...]
 
-    def __new__(cls, hidden: Any = None, head: Any = None, *args: Any, **options: Any) -> Any:
-        logits = super().__new__(cls)
-        if _group_of(head, options.get("group")) is None:
-            return logits
-        cls.__init__(logits, hidden, head, *args, **options)  # Python does not, for a guard.
-        return ShardedLogits(logits)
-
     def __init__(
         self,
         hidden: mx.array,
@@ -101,6 +94,15 @@ class Logits(ArraySubclass):
         recipe = _recipe_of_arguments(hidden, head, bias, settings)
         scale = arguments.positive("scale", scale)
         self._initialize(recipe.with_scale_and_cap(scale, arguments.softcap(softcap)), None)
+
+    def __new__(cls, hidden: Any = None, head: Any = None, *args: Any, **options: Any) -> Any:
+        logits = super().__new__(cls)
+        if _group_of(head, options.get("group")) is None:
+            return logits
+        cls.__init__(logits, hidden, head, *args, **options)  # Python does not, for a guard.
+        return ShardedLogits(logits)
+
+    __new__.__wrapped__ = __init__  # type: ignore[attr-defined]  # `help` shows its parameters.
 
     @staticmethod
     def from_recipe(recipe: Recipe, array: mx.array | None = None) -> "Logits":
