@@ -85,7 +85,7 @@ def _divergence(
         arguments.reject("teacher", f"has shape {recipes[1].shape}", needs)
     per_row = {}
     if mask is not None:
-        mask = per_row["mask"] = _checked_mask(mask, shape[:-1], selects_rows=max_rows is not None)
+        mask = per_row["mask"] = _checked_mask(mask, shape[:-1])
 
     fn = _row_function(recipes, beta, list(per_row))
     total = reduction != "none"
@@ -96,13 +96,12 @@ def _divergence(
     return value / mx.maximum(n_valid, 1)
 
 
-def _checked_mask(mask: Any, leading: tuple[int, ...], selects_rows: bool) -> mx.array:
+def _checked_mask(mask: Any, leading: tuple[int, ...]) -> mx.array:
     arguments.array("mask", mask, leading, "one for each row")
     if mx.issubdtype(mask.dtype, mx.floating):
         arguments.reject("mask", f"has dtype {mask.dtype}", "bool or integer, as `mask != 0` is")
-    if selects_rows:  # Other reads may select the same rows, and mx.compile must not merge them.
-        mask = opaque_identity(mask)
-    return mx.stop_gradient(mask != 0)
+    # Other reads may select the same rows, and mx.compile can fail to merge equal chains.
+    return mx.stop_gradient(opaque_identity(mask) != 0)
 
 
 def _row_function(recipes: list[Recipe], beta: float | None, mask_names: list[str]) -> RowFunction:
@@ -143,4 +142,5 @@ def _row_function(recipes: list[Recipe], beta: float | None, mask_names: list[st
     bounds: list[Any] = [float16.softmax_difference_bound(recipe.scale) for recipe in recipes]
     if js_beta is None:  # KL's gradient in p has no bound.
         bounds[p_index] = None
-    return RowFunction(forward, FusedKernel(run_kernel), bounds)
+    formula = ("divergence", beta, *q_options, *p_options)
+    return RowFunction(forward, FusedKernel(run_kernel), bounds, formula=formula)

@@ -173,7 +173,7 @@ def nll_loss(
         return {"value": _negated_scores(chunks[0], arrays["labels"], 1, dtype)}
 
     if recipe.projections and axis == len(shape) - 1:
-        fn = RowFunction(forward, needs_float32_sum=["value"])
+        fn = RowFunction(forward, needs_float32_sum=["value"], formula=("nll", dtype))
         outputs = map_rows(
             fn,
             [recipe.with_scale_and_cap_applied()],

@@ -16,7 +16,7 @@ from .logits.array import unsharded_recipe_of
 from .logits.loss import statistics_and_gradient
 from .logits.map_rows import map_rows
 from .logits.recipe import Operand, Recipe
-from .logits.reduced import Provenance, Reduced
+from .logits.reduced import Provenance, with_provenance
 from .loop.row_function import Forward, FusedKernel, RowFunction
 from .rows.cross_entropy import differentiable_terms
 from .rows.multi_target import multi_target_logprob, multi_target_stats, row_labels
@@ -106,6 +106,7 @@ def token_stats(
         has_value=targets is not None,
         needs_float32_sum=["lse"],
         sparse_share=recipe.sparse_share,
+        formula=("token_stats", *terms, scale, softcap, recipe.sparse_share),
     )
     outputs = map_rows(
         fn, [recipe], {"labels": labels}, valid_rows=labels != IGNORED, max_rows=options.max_rows
@@ -144,7 +145,8 @@ def take(logits: mx.array, indices: mx.array) -> mx.array:
         return {"elements": mx.where(is_invalid, nan_where(is_invalid, values.dtype), values)}
 
     per_row = {"labels": mx.broadcast_to(labels, (*leading, shape[-1]))}
-    return map_rows(_gathering_function(forward, recipe, shape[-1]), [recipe], per_row)["elements"]
+    fn = _gathering_function("take", forward, recipe, shape[-1])
+    return map_rows(fn, [recipe], per_row)["elements"]
 
 
 def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
@@ -165,7 +167,7 @@ def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
         values = _gather(recipe, chunks[0], indices)  # (n, k)
         return {"elements": values + nan_where(has_nan, values.dtype), "indices": indices}
 
-    outputs = map_rows(_gathering_function(forward, recipe, k), [recipe], {})
+    outputs = map_rows(_gathering_function("top_k", forward, recipe, k), [recipe], {})
     return outputs["elements"], outputs["indices"]
 
 
@@ -202,7 +204,13 @@ def _stats_of_several_targets(recipe: Recipe, targets: mx.array, options: Option
         return multi_target_stats(chunks[0], arrays["labels"], scale, softcap)
 
     bound = float16.statistics_bound(scale, recipe.shape[-1], k)
-    fn = RowFunction(forward, dlogits_bounds=[bound], has_value=False, needs_float32_sum=["lse"])
+    fn = RowFunction(
+        forward,
+        dlogits_bounds=[bound],
+        has_value=False,
+        needs_float32_sum=["lse"],
+        formula=("multi_target_stats", scale, softcap),
+    )
     valid_rows = row_labels(labels) != IGNORED
     outputs = map_rows(
         fn, [recipe], {"labels": labels}, valid_rows=valid_rows, max_rows=options.max_rows
@@ -216,7 +224,7 @@ def _stats_of_several_targets(recipe: Recipe, targets: mx.array, options: Option
         of_logprob = replace(recipe, shape=logprob.shape).then(step, logprob.dtype)
         # That step widens its own work, so it does not make the logits count as float32.
         of_logprob = replace(of_logprob, dtypes=recipe.dtypes)
-        logprob = Reduced(logprob, Provenance(of_logprob, valid_rows.flatten()))
+        logprob = with_provenance(logprob, Provenance(of_logprob, valid_rows.flatten()))
     return TokenStats(logprob, outputs["lse"], outputs["entropy"], outputs["argmax"])
 
 
@@ -238,10 +246,14 @@ def _recipe_for_gathering(logits: mx.array) -> Recipe:
     return recipe if recipe.dtype.size <= 2 else recipe.with_scale_and_cap_applied()
 
 
-def _gathering_function(forward: Forward, recipe: Recipe, k: int) -> RowFunction:
+def _gathering_function(name: str, forward: Forward, recipe: Recipe, k: int) -> RowFunction:
     bound = float16.gather_bound(recipe.scale, k)
     return RowFunction(
-        forward, dlogits_bounds=[bound], has_value=False, needs_float32_sum=["elements"]
+        forward,
+        dlogits_bounds=[bound],
+        has_value=False,
+        needs_float32_sum=["elements"],
+        formula=(name, k, recipe.scale, recipe.softcap),
     )
 
 

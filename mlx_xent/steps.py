@@ -3,13 +3,15 @@
 This is the package's one recorder. A `Logits` uses it for the ops that follow its head, which are
 replayed on each chunk (logits/recipe.py). `lm.logits` uses it for the ops that follow any layer,
 which are replayed on a `Logits` once that layer turns out to be the head (hooks/candidates.py).
+The planner uses it for the ops that follow a read, which are replayed on the outputs of a better
+pass (plan/nodes.py).
 
     >>> x = Node()
     >>> y = Step(mx.tanh, (Step(mx.divide, (x, 30.0)),))
     >>> replay(y, {x: chunk})  # mx.tanh(mx.divide(chunk, 30.0))
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -92,3 +94,24 @@ def replay(
             args = [values[x] if isinstance(x, Node) else x for x in step.args]
             values[step] = run(step, args)
     return values[node]
+
+
+def all_in_order(
+    nodes: Iterable[Node], is_leaf: Callable[[Any], bool] = lambda _: False
+) -> list[Any]:
+    """Return `nodes` and all that they are made from, going no further back than any leaf.
+
+    Unlike `in_order`, it keeps nothing and does not recurse, so it suits a chain of any length.
+    """
+    ordered: dict[Node, None] = {}
+    waiting = [(node, False) for node in nodes][::-1]
+    while waiting:
+        node, has_its_inputs = waiting.pop()
+        if node in ordered:
+            continue
+        if has_its_inputs or not isinstance(node, Step) or is_leaf(node):
+            ordered[node] = None
+        else:
+            waiting.append((node, True))
+            waiting += [(x, False) for x in reversed(node.inputs)]
+    return list(ordered)

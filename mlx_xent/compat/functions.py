@@ -43,6 +43,12 @@ def unwrap_transform(transformed: Any) -> tuple[Any, MadeBy]:
     return function, MadeBy.STATELESS_COMPILE if has_no_options else MadeBy.OTHER
 
 
+def state_of_compiled(compiled: Any) -> tuple[Any, Any]:
+    """Return the `inputs` and `outputs` that `mx.compile` was given, as `unwrap_transform` can."""
+    inputs, outputs, _ = gc.get_referents(compiled)[-3:]
+    return inputs, outputs
+
+
 def is_mlx_function(function: Any) -> bool:
     """Whether it is one of MLX's own functions, and not another tool's wrapper of one.
 

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from .arithmetic import constant
-from .autodiff import with_vjp
+from .autodiff import NamedArrays, with_vjp
 
-# `enable()` replaces these names in MLX, and the probes below have to get past its hooks.
+# `enable()` replaces these names in MLX, as other tools may, and the probes have to get past that.
 _compile = mx.compile
+_eval = mx.eval
 _vjp = mx.vjp
 _vmap = mx.vmap
 
@@ -72,14 +73,17 @@ def _untraced_placeholder() -> mx.array:
     return placeholder
 
 
-def untraced(x: mx.array) -> mx.array:
+def untraced(arrays: NamedArrays) -> NamedArrays:
     """Return the same values, as if no transform's argument had a part in them.
 
     MLX has no function for it, but `mx.vjp` clears the mark of tracing from every array that its
     function reaches. See `test_is_traced_follows_a_transforms_arguments`.
     """
-    outputs, _ = _vjp(mx.stop_gradient, [x], [x])
-    return outputs[0]
+    if not arrays:
+        return {}
+    primals = list(arrays.values())
+    outputs, _ = _vjp(lambda *xs: [mx.stop_gradient(x) for x in xs], primals, primals)
+    return dict(zip(arrays, outputs, strict=True))
 
 
 def try_to_evaluate(x: mx.array) -> bool:
@@ -89,7 +93,7 @@ def try_to_evaluate(x: mx.array) -> bool:
     See `test_only_a_placeholder_cannot_be_evaluated`.
     """
     try:
-        mx.eval(x)
+        _eval(x)
     except (ValueError, RuntimeError):
         return False
     return True

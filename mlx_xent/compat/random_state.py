@@ -8,7 +8,7 @@ import mlx.core as mx
 _of_this_thread = threading.local()
 
 
-def random_key() -> object:
+def random_key() -> mx.array:
     """Return an object that every draw on this thread replaces.
 
     A backward pass must not call a user's function again if that would draw other numbers. MLX

@@ -6,11 +6,20 @@ follow what it is seen to do. See `test_an_edit_in_place_reaches_what_it_reaches
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+
+
+def leaves_of(tree: Any) -> Iterator[Any]:
+    """Yield all that is inside the containers of `tree`, those of modules included."""
+    if isinstance(tree, dict | tuple | list):
+        for part in dict.values(tree) if isinstance(tree, dict) else tree:
+            yield from leaves_of(part)
+    else:
+        yield tree
 
 
 def replace_parts(tree: Any, change: Callable[[Any], Any]) -> Any:

@@ -23,6 +23,9 @@ from .table import ENABLE, HEAD_SEARCH, set_hooks
 _WIDTH_TOLERANCE = 32
 # Before any embedding has been called, a head has this many times more outputs than inputs.
 _MIN_WIDENING = 8
+# Logits that fit in one chunk are worth planning from this size on.
+_MIN_ROWS = 32
+_MIN_BYTES = 256 << 10
 # After this many calls in a row with a single token, a thread is taken to be generating.
 _CALLS_UNTIL_GENERATING = 8
 
@@ -34,7 +37,7 @@ def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None 
     in its losses a target of -100 wraps, and one outside the classes gives some finite loss.
 
     Args:
-        max_logit_bytes: As in `Logits`. A head whose output fits in one chunk is left alone.
+        max_logit_bytes: As in `Logits`. A head with very few logits is left alone.
         sparse_gradient: As in `Logits`. In a second call, None keeps the first one's options.
 
     Example:
@@ -122,10 +125,7 @@ class ProcessFinder:
         if output.shape[-1] <= hidden.shape[-1]:
             return output
         head_stats = stats.stats_of(owner)
-        row_bytes = output.shape[-1] * output.itemsize
-        chunk_bytes = self.settings.max_logit_bytes or default_chunk_bytes(row_bytes)
-        fits_in_a_chunk = output.nbytes <= max(chunk_bytes, row_bytes)
-        if fits_in_a_chunk or current_scope.get().is_plain:
+        if self._is_too_small(output) or current_scope.get().is_plain:
             return output
 
         head = layers.take_apart(hidden, snapshot, None)
@@ -137,6 +137,13 @@ class ProcessFinder:
         if (recipe.shape, recipe.dtype) != (output.shape, output.dtype):
             return output
         return Logits.from_recipe(recipe, output)
+
+    def _is_too_small(self, output: mx.array) -> bool:
+        """Whether it fits in a chunk, and leaving out its masked rows would not pay either."""
+        row_bytes = output.shape[-1] * output.itemsize
+        chunk_bytes = self.settings.max_logit_bytes or default_chunk_bytes(row_bytes)
+        fits_in_a_chunk = output.nbytes <= max(chunk_bytes, row_bytes)
+        return fits_in_a_chunk and output.nbytes < max(_MIN_ROWS * row_bytes, _MIN_BYTES)
 
 
 def _widths_near(vocabulary_size: int) -> range:

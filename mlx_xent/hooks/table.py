@@ -15,6 +15,8 @@ from ..compat.functions import TRANSFORMED_TYPE, is_mlx_function
 from ..heads import layers
 from ..heads.layers import ORIGINALS
 from ..logits import dispatch, ops
+from ..logits.recorded_ops import ONLY_RECORDED
+from ..plan.recording import Reduced
 from . import layer_hooks, transform_hooks
 from .candidates import Candidate, record_op
 
@@ -30,6 +32,7 @@ HEAD_SEARCH = "head search"
 # These are the known ops that are functions. ops.py has a rule for each.
 _FUNCTIONS = [(mx, name) for name in ops.RULES if name in vars(mx)]
 _FUNCTIONS += [(mx.fast, "cross_entropy"), (nn.losses, "cross_entropy"), (nn, "log_softmax")]
+_RECORDED_FUNCTIONS = [name for name in ONLY_RECORDED if name in vars(mx)]
 
 _lock = threading.RLock()
 _clients: set[object] = set()
@@ -75,6 +78,8 @@ def _table() -> Iterator[_Entry]:
     yield _Entry(mx, "matmul", layer_hooks.matmul_hook, has_client)
     for owner, name in _FUNCTIONS:
         yield _Entry(owner, name, _function_hook, has_client)
+    for name in _RECORDED_FUNCTIONS:
+        yield _Entry(mx, name, _recorded_function_hook, is_searching and is_enabled)
     yield _Entry(TRANSFORMED_TYPE, "__call__", transform_hooks.call_hook, has_client)
     for name in transform_hooks.TRANSFORM_NAMES:
         yield _Entry(mx, name, transform_hooks.transform_hook, is_enabled)
@@ -98,7 +103,7 @@ def _update(entry: _Entry) -> None:
 
 def _can_hook(entry: _Entry, current: Function) -> bool:
     """A rule gives MLX's result in the op's place, so it would skip the work of a wrapper."""
-    if entry.make_hook in (_function_hook, layer_hooks.matmul_hook):
+    if entry.make_hook in (_function_hook, _recorded_function_hook, layer_hooks.matmul_hook):
         return is_mlx_function(current)
     if entry.make_hook is layer_hooks.layer_hook:
         return layers.kind_of_method(current) is not None
@@ -136,6 +141,18 @@ def _function_hook(name: str, original: Function) -> Function:
                 return dispatch.apply_op(name, original, *args, **options)
             if x.node is not None:
                 return record_op(hook, original(*args, **options), args, options)
+        return original(*args, **options)
+
+    return hook
+
+
+def _recorded_function_hook(name: str, original: Function) -> Function:
+    """Return the hook for an op that only a `Reduced` array knows, alone or in a list."""
+
+    def hook(*args: Any, **options: Any) -> Any:
+        arrays = args[0] if args and type(args[0]) in (list, tuple) else args[:1]
+        if Reduced in map(type, arrays):
+            return dispatch.apply_recorded_op(name, original, *args, **options)
         return original(*args, **options)
 
     return hook

@@ -21,7 +21,7 @@ from ..hooks import layer_hooks
 from ..hooks.candidates import Candidate, CandidateFinder
 from ..hooks.table import set_hooks
 from ..logits.array import Logits, has_head
-from ..logits.reduced import Reduced
+from ..plan.recording import Reduced
 from ..logits.settings import Settings
 from ..loop.head_call import HeadCall
 from ..steps import Node

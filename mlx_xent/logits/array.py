@@ -18,10 +18,11 @@ from ..compat.arrays import ArraySubclass, overwrite, plain_array
 from ..compat.graph_state import is_evaluated
 from ..heads import layers
 from ..loop.head_call import HeadCall, Projection
+from ..plan.recording import Reduced
 from . import storage
 from .map_rows import values_by_chunks, with_joint_gradient
 from .recipe import Recipe
-from .reduced import Reduced
+from .reduced import refresh_reduced
 from .settings import Precompute, Settings
 from .shard_guard import ShardedLogits, refuse_shard, unguarded
 
@@ -253,8 +254,10 @@ class Logits(ArraySubclass):
 def refresh(*args: Any) -> None:
     """Bring the recipes of these arrays up to date. Call it before using any of them."""
     for x in args:
-        if isinstance(x, Logits | Reduced):
+        if isinstance(x, Logits):
             x._refresh()
+        elif isinstance(x, Reduced):
+            refresh_reduced(x)
 
 
 def has_head(x: Any) -> bool:

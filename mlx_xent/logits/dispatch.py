@@ -4,19 +4,21 @@ MLX's own op always runs first, so errors, shapes and dtypes are MLX's. It only 
 Then the op's rule in ops.py may give that array a recipe, or replace it by a read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import mlx.core as mx
 
 from ..compat.arithmetic import is_float
 from ..compat.arrays import IN_PLACE_OPERATORS, plain_array
+from ..plan.recording import Reduced
 from ..steps import MAX_STEPS, Step
 from . import indexing, ops, storage
 from .array import Logits, has_head, is_shard, refresh
 from .map_rows import with_joint_gradient
 from .recipe import Recipe
-from .reduced import Reduced, provenance_of
+from .recorded_ops import ONLY_RECORDED, recorded
+from .reduced import provenance_of
 from .scope import current_scope
 from .shard_guard import ShardedLogits, refuse_shard, unguarded
 
@@ -51,7 +53,15 @@ def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> A
     parts = result if isinstance(result, list) else [result]
     if is_sharded and result is not NotImplemented and not all(map(is_shard, parts)):
         refuse_shard(name.strip("_"))
-    return result
+    if any(isinstance(x, Logits) for x in args):
+        return result
+    return recorded(name, op, result, args, options)
+
+
+def apply_recorded_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Return `op(*args, **options)`, for an op that only a `Reduced` array knows."""
+    refresh(*args[0] if isinstance(args[0], list | tuple) else args)
+    return recorded(name, op, op(*args, **options), args, options)
 
 
 def add_methods() -> None:
@@ -61,6 +71,13 @@ def add_methods() -> None:
             setattr(cls, name, _method(name))
         for name, pure_name in IN_PLACE_OPERATORS.items():
             setattr(cls, name, _in_place_operator(name, pure_name))
+    for name in filter(vars(mx.array).__contains__, ONLY_RECORDED):
+        setattr(Reduced, name, _method(name, apply_recorded_op))
+    # MLX has no reflected `&` and `|`. Python prefers a subclass's to the left operand's own.
+    Reduced.__rand__ = lambda self, other: self & other  # type: ignore[attr-defined]
+    Reduced.__ror__ = lambda self, other: self | other  # type: ignore[attr-defined]
+    Reduced.T = property(lambda self: self.transpose())  # type: ignore[assignment, method-assign]
+    Reduced.__iter__ = _iterate  # type: ignore[assignment, method-assign]
     Logits.__setitem__ = _assign_to_logits  # type: ignore[assignment, method-assign]
     Reduced.__setitem__ = _assign_to_reduced  # type: ignore[assignment, method-assign]
     operators = [name for name in METHOD_NAMES if name.startswith("__")]
@@ -90,13 +107,18 @@ def _array_for(recipe: Recipe, name: str, real: mx.array, args: tuple[Any, ...])
     return with_joint_gradient(recipe, real) if may_have_widened else real
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str, apply: Callable[..., Any] = apply_op) -> Callable[..., Any]:
     op = getattr(mx.array, name)
 
     def method(*args: Any, **options: Any) -> Any:
-        return apply_op(name, op, *args, **options)
+        return apply(name, op, *args, **options)
 
     return method
+
+
+def _iterate(self: Reduced) -> Iterator[mx.array]:
+    rows = self.__copy__()
+    return (rows[i] for i in range(len(rows)))
 
 
 def _in_place_operator(name: str, pure_name: str) -> Callable[..., Any]:

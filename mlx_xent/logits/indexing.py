@@ -16,11 +16,12 @@ import numpy as np
 
 from ..compat.arrays import plain_array
 from ..loop.head_call import Projection
+from ..plan.recording import Reduced
 from ..steps import Step
 from . import patterns, reduced
 from .array import Logits
 from .recipe import Leaf, Operand, Recipe, Shape
-from .reduced import Provenance, Reduced
+from .reduced import Provenance
 
 Items = tuple[Any, ...]  # the parts of an index, one for each axis
 _ALL = slice(None)
@@ -107,7 +108,7 @@ def assign(recipe: Recipe, index: Any, value: Any) -> Recipe | None:
 def get_item_of_reduced(real: mx.array, x: Reduced, index: Any) -> mx.array | None:
     """Follow an index that takes some of the K values of each row, or only adds or drops axes."""
     if real.size >= x.size:
-        return reduced.cast_or_reshape(real, x) if _keeps_the_order(index) else None
+        return reduced.cast_or_reshape(real, x) if keeps_the_order(index) else None
     provenance = reduced.provenance_of(x)
     assert provenance is not None
     recipe = provenance.recipe
@@ -121,7 +122,7 @@ def get_item_of_reduced(real: mx.array, x: Reduced, index: Any) -> mx.array | No
     step = Step(_index, (recipe.node, ..., kept), recipe.row_shape)
     recipe = replace(recipe, shape=plain_array(x)[..., kept].shape).then(step, real.dtype)
     # It passes for a read of its own, so that a sum of two columns becomes one read of one value.
-    return Reduced(real, Provenance(recipe, provenance.valid_rows))
+    return reduced.with_provenance(real, Provenance(recipe, provenance.valid_rows))
 
 
 def rearrange_stored(
@@ -228,7 +229,7 @@ def _takes_everything(items: Items) -> bool:
     return all(isinstance(item, slice) and item == _ALL for item in items)
 
 
-def _keeps_the_order(index: Any) -> bool:
+def keeps_the_order(index: Any) -> bool:
     """Whether a result that has all of the elements has them in their order."""
     items = _items_of(index)
     return all(x is None or x is ... or type(x) is int or _takes_everything((x,)) for x in items)

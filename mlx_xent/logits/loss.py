@@ -52,12 +52,14 @@ def loss_of_recipe(
         return {"value": row_losses(values, {term: arrays[term] for term in terms})}
 
     can_fuse = merged is None and kernel_input.first_cap is None
+    # A mean row can stand in for the other classes only if they have no weight in the target.
+    sparse_share = None if objective.has_spread else recipe.sparse_share
     fn = RowFunction(
         forward,
         kernel=FusedKernel(run_kernel, finish) if can_fuse else None,
         dlogits_bounds=[kernel_input.dlogits_bound(coefficients)],
-        # A mean row can stand in for the other classes only if they have no weight in the target.
-        sparse_share=None if objective.has_spread else recipe.sparse_share,
+        sparse_share=sparse_share,
+        formula=("cross_entropy", *terms, *merged_names, *kernel_input.options, sparse_share),
     )
     if merged is not None:  # The forward pass then needs no logits, so it has none at hand.
         recipe = recipe.with_settings(precompute="none")
@@ -138,7 +140,8 @@ class _KernelInput:
         # The labels stand in for the logits here, which each chunk brings.
         rows = shard.localize(objective.rows(objective.labels))
         self.arrays = {name: x for name, x in array_fields(rows).items() if name != "logits"}
-        self.valid_rows = objective.labels != IGNORED
+        self.valid_rows = objective.labels != IGNORED if objective.can_ignore else None
+        self.masks = objective.masks()
         self.max_rows = objective.options.max_rows
         self.axis = 1 if recipe.projections else rows.axis
         self.is_float16 = any(p.call.hidden.dtype == mx.float16 for p in recipe.projections)
@@ -152,6 +155,11 @@ class _KernelInput:
             self.scale = rows.scale
         elif recipe.softcap and rows.scale:
             self.softcap = recipe.softcap * abs(rows.scale)
+
+    @property
+    def options(self) -> tuple[Any, ...]:
+        """All that `rows` takes from this object."""
+        return self.axis, self.scale, self.softcap, self.first_cap
 
     def rows(self, z: mx.array, arrays: NamedArrays) -> Rows:
         if self.first_cap:
@@ -172,6 +180,7 @@ class _KernelInput:
             per_row,
             shared,
             valid_rows=self.valid_rows,
+            masks=self.masks,
             max_rows=self.max_rows,
             total=total,
         )

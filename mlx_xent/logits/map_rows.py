@@ -1,21 +1,23 @@
 """Applies a row function to some recipes. This is the way from every function into the loop."""
 
+import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import mlx.core as mx
 
 from ..backends.interface import accumulator
-from ..compat.arithmetic import accurate_sum, is_float, nan_where
-from ..compat.autodiff import Arrays, NamedArrays, float_names
-from ..heads import float16
-from ..heads.head import PER_ROW
-from ..loop import user_checks
+from ..compat.arithmetic import accurate_sum
+from ..compat.autodiff import Arrays, NamedArrays
 from ..loop.chunking import ChunkSize
-from ..loop.chunks import PassInputs
 from ..loop.head_call import Projection
-from ..loop.read import Read
-from ..loop.row_function import GradientRequest, RowFunction
+from ..loop.row_function import RowFunction
+from ..plan.counting import Bound, current_counter
+from ..plan.flat_read import FlatRead, invalid_if
+from ..plan.needs import all_of, nonzero
+from ..plan.nodes import Kind, Op, RecordedRead, Source
+from ..plan.recording import from_pass
 from ..steps import Node, leaves
 from . import storage
 from .recipe import Operand, Recipe, reached_by_gradient
@@ -29,8 +31,10 @@ def map_rows(
     shared: NamedArrays | None = None,
     *,
     valid_rows: mx.array | None = None,
+    masks: Sequence[mx.array] = (),
     max_rows: int | None = None,
     total: bool = False,
+    is_metric: bool = False,
 ) -> NamedArrays:
     """Return the outputs of `fn`, each shaped `(*leading, ...)`. If `total`, "value" is summed.
 
@@ -45,14 +49,19 @@ def map_rows(
         shared: Those that it gets whole.
         valid_rows: Booleans shaped `leading`. `fn` itself has to give the other rows no gradient,
             even if they hold NaN, and outputs of 0 unless it `writes_masked_rows`.
+        masks: Arrays shaped `leading`. Where any is 0, all outputs are too, so that those rows
+            need not be projected. Nor do rows that are not valid, unless `fn` writes them.
         max_rows: A bound on the valid rows, so that only so many are projected. If there are more,
             floats are NaN and integers -1.
+        is_metric: Whether people mostly log the outputs. Until a differentiated function returns
+            and shows otherwise, no gradient is then precomputed for them.
     """
     shared = shared or {}
     if max_rows is not None and max_rows >= math.prod(recipes[0].shape[:-1]):
         max_rows = None
     if fn.is_user_function or any(recipe.projections for recipe in recipes):
-        outputs = _ReadBuilder(fn, recipes, per_row, shared, valid_rows, max_rows, total).run()
+        builder = _ReadBuilder(fn, recipes, per_row, shared, valid_rows, total)
+        outputs = builder.run(masks, max_rows, is_metric)
     else:
         outputs = fn.forward([recipe.whole_base() for recipe in recipes], per_row | shared)
         if total:
@@ -60,7 +69,7 @@ def map_rows(
     if max_rows is None:
         return outputs
     has_too_many = mx.array(True) if valid_rows is None else valid_rows.sum() > max_rows
-    return {name: _invalid_if(has_too_many, y) for name, y in outputs.items()}
+    return {name: invalid_if(has_too_many, y) for name, y in outputs.items()}
 
 
 def values_by_chunks(recipe: Recipe, valid_rows: mx.array | None = None) -> mx.array:
@@ -79,9 +88,9 @@ def with_joint_gradient(recipe: Recipe, array: mx.array) -> mx.array:
     is_widened = recipe.has_half_precision and array.itemsize > 2
     if not recipe.projections or not is_widened or not array.size:
         return array
-    read = _ReadBuilder(_identity(recipe), [recipe.with_scale_and_cap_applied()], {}, {}).read
+    read = _ReadBuilder(_identity(recipe), [recipe.with_scale_and_cap_applied()], {}, {}).flat
     flat = array.reshape(recipe.n_rows, *recipe.row_shape)
-    return read.attach_to({"elements": flat})["elements"].reshape(recipe.shape)
+    return read.as_read().attach_to({"elements": flat})["elements"].reshape(recipe.shape)
 
 
 def _identity(recipe: Recipe) -> RowFunction:
@@ -91,18 +100,16 @@ def _identity(recipe: Recipe) -> RowFunction:
         return {"elements": mx.contiguous(logits[0].astype(dtype))}  # A view would keep its chunk.
 
     return RowFunction(
-        forward, has_value=False, needs_float32_sum=["elements"], writes_masked_rows=True
+        forward,
+        has_value=False,
+        needs_float32_sum=["elements"],
+        writes_masked_rows=True,
+        formula=("identity", dtype),
     )
 
 
-def _invalid_if(condition: mx.array, y: mx.array) -> mx.array:
-    if is_float(y):
-        return y * (1 + nan_where(condition, y.dtype))  # As a factor, it reaches the gradient too.
-    return mx.where(condition, -1, y)
-
-
 class _ReadBuilder:
-    """Turns the arguments of `map_rows` into a `Read` of flat rows, and its outputs back."""
+    """Turns the arguments of `map_rows` into a read of flat rows, and its outputs back."""
 
     def __init__(
         self,
@@ -111,7 +118,6 @@ class _ReadBuilder:
         per_row: NamedArrays,
         shared: NamedArrays,
         valid_rows: mx.array | None = None,
-        max_rows: int | None = None,
         total: bool = False,
     ) -> None:
         # The first recipe with a head says what a row of the loop is.
@@ -128,103 +134,96 @@ class _ReadBuilder:
         for recipe in self.recipes:
             for leaf in leaves(recipe.base):
                 first_users.setdefault(leaf, recipe)
-        self.recipe_of = {
-            p: recipe for p, recipe in first_users.items() if isinstance(p, Projection)
-        }
+        recipe_of = {p: recipe for p, recipe in first_users.items() if isinstance(p, Projection)}
+        self.projections = list(recipe_of)
         operands = {i: leaf for i, leaf in enumerate(first_users) if isinstance(leaf, Operand)}
-        with_steps = WithSteps(
-            fn, self.recipes, list(self.recipe_of), operands, list(per_row), self.codebooks, total
+        self.with_steps = WithSteps(
+            fn, self.recipes, self.projections, operands, list(per_row), self.codebooks, total
         )
         per_row = {name: self._flattened(x) for name, x in per_row.items()}
         per_row |= {i: x.for_rows(self.n_rows) for i, x in operands.items() if x.row_shape}
-        shared = shared | {i: x.array for i, x in operands.items() if not x.row_shape}
-        projections = [recipe.replicated(p) for p, recipe in self.recipe_of.items()]
-
-        self.kept_rows: mx.array | None = None  # (max_rows,), if not all rows are projected
         if valid_rows is not None:
-            valid_rows = self._flattened(mx.stop_gradient(valid_rows))
-            per_row["valid_rows"] = valid_rows.any(1) if self.codebooks else valid_rows
-            if max_rows is not None and max_rows < self.n_rows:
-                per_row, projections = self._keep_valid_rows(per_row, projections, max_rows)
+            per_row["valid_rows"] = self._any_in_row(valid_rows)
 
-        sizes = [recipe.chunk_size(len(recipes)) for recipe in self.recipes]
-        chunk_size = ChunkSize(min(size.rows for size in sizes), min(size.bytes for size in sizes))
-        heads = [projection.head(chunk_size.bytes) for projection in projections]
-        n_kept = self.n_rows if self.kept_rows is None else len(self.kept_rows)
         reached = {node for recipe in self.recipes for node in reached_by_gradient(recipe.base)}
-        self.read = Read(
-            with_steps.row_function(),
-            projections,
-            PassInputs(heads, per_row, shared, n_kept, chunk_size),
-            stopped=[i for i, projection in enumerate(self.recipe_of) if projection not in reached],
+        row_function = self.with_steps.row_function()
+        self.flat = FlatRead(
+            fn=row_function._replace(has_value=fn.has_value and (total or not self.codebooks)),
+            projections=[recipe.replicated(p) for p, recipe in recipe_of.items()],
+            per_row=per_row,
+            shared=shared | {i: x.array for i, x in operands.items() if not x.row_shape},
+            n_rows=self.n_rows,
+            chunk_size=ChunkSize.smallest([x.chunk_size(len(recipes)) for x in self.recipes]),
+            stopped=[i for i, projection in enumerate(recipe_of) if projection not in reached],
             can_join=first.settings.group is None,
             is_float32=any(recipe.has_full_precision for recipe in self.recipes),
+            value_dtype=accumulator(*(recipe.dtype for recipe in self.recipes)),
+            precompute=[recipe.settings.precompute for recipe in recipe_of.values()],
         )
 
-    def run(self) -> NamedArrays:
-        for projection in self.recipe_of:
+    def run(self, masks: Sequence[mx.array], max_rows: int | None, is_metric: bool) -> NamedArrays:
+        """Build the read's first pass, and return its outputs."""
+        for projection in self.projections:
             if projection.call.observer is not None:
                 projection.call.observer.was_read()
         if self.may_hand_out_logits:
             for recipe in self.recipes:
                 storage.agree_with_chunks(recipe, len(self.recipes))
-        value_dtype = accumulator(*(recipe.dtype for recipe in self.recipes))
-        outputs = self.read.run(self._gradients_to_precompute(), value_dtype, self.total)
-        return {name: self._unflattened(y) if y.ndim else y for name, y in outputs.items()}
 
-    def _gradients_to_precompute(self) -> GradientRequest:
-        """Choose what the forward pass takes, before it is known whether it will be wanted.
+        flat = replace(self.flat, is_metric=is_metric)
+        needed = self._needed_rows(masks) if max_rows is None else None
+        valid_rows = flat.per_row.get("valid_rows")
+        bound = None if needed is None else current_counter.get().bound(needed)
+        if max_rows is not None and max_rows < self.n_rows and valid_rows is not None:
+            bound = Bound(valid_rows, max_rows)
+        outputs = flat.run(flat.expected_gradients(), bound, self.total, after=[])
 
-        That is for one head at most: the first that is told to, or else the first in a derivative.
-        """
-        fn = self.read.fn
-        has_one_value_a_row = fn.has_value and (self.total or not self.codebooks)
-        if not has_one_value_a_row:
-            return GradientRequest()
-        told, expecting = [], []
-        for i, (projection, recipe) in enumerate(self.recipe_of.items()):
-            if recipe.settings.precompute is not None:
-                told.append((i, recipe.settings.precompute))
-            elif projection.call.will_be_differentiated:
-                expecting.append((i, "all"))
+        # A user's function must not be called more often, and a group's passes have collectives.
+        can_plan = max_rows is None and flat.can_join and not flat.fn.is_user_function
+        if can_plan and self.n_rows:
+            outputs = self._recorded(flat, needed, outputs)
+        return {
+            name: y.reshape(self.leading + y.shape[1 + len(self.codebooks) :]) if y.ndim else y
+            for name, y in outputs.items()
+        }
 
-        for i, level in [*told, *expecting]:
-            head = self.read.inputs.heads[i]
-            if level == "none" or i in self.read.stopped:
-                continue
-            if not float16.can_precompute(head.arrays["x"].dtype, fn.dlogits_bound(i)):
-                continue
-            if fn.is_user_function and not user_checks.can_precompute(fn, self.read.inputs):
-                continue
-            # A parameter's gradient sums over the rows, so it needs one cotangent for them all.
-            parameters = head.trainable if level == "all" and self.total else ()
-            names = [name for name in float_names(head.arrays) if name in (*PER_ROW, *parameters)]
-            return GradientRequest(i, names)
-        return GradientRequest()
+    def _needed_rows(self, masks: Sequence[mx.array]) -> mx.array | None:
+        """Return the rows (N,) that have to be projected, or None if they cannot be counted."""
+        if not self.projections or not self.n_rows:
+            return None
+        can_count = current_counter.get().can_count
+        needs = [self._any_in_row(nonzero(mask)) for mask in masks if can_count(mask)]
+        valid_rows = self.flat.per_row.get("valid_rows")
+        if valid_rows is not None and not self.flat.fn.writes_masked_rows and can_count(valid_rows):
+            needs.append(valid_rows)
+        return all_of(needs)
 
-    def _keep_valid_rows(
-        self, per_row: NamedArrays, projections: list[Projection], max_rows: int
-    ) -> tuple[NamedArrays, list[Projection]]:
-        """Gather the valid rows, and as many others as make it `max_rows`."""
-        valid_first = mx.argsort((~per_row["valid_rows"]).astype(mx.int32))
-        self.kept_rows = kept_rows = mx.stop_gradient(valid_first[:max_rows])
-        n_rows = self.n_rows
-
-        def select(x: mx.array) -> mx.array:
-            return x.reshape(n_rows, x.shape[-1])[kept_rows]
-
-        per_row = {name: x[kept_rows] for name, x in per_row.items()}
-        return per_row, [projection.select(select, max_rows) for projection in projections]
+    def _recorded(
+        self, flat: FlatRead, needed: mx.array | None, outputs: NamedArrays
+    ) -> NamedArrays:
+        """Return the outputs as arrays that the planner can replace."""
+        has_stored_logits = functools.partial(_is_any_stored, self.projections)
+        of_rows = {name: y for name, y in outputs.items() if y.ndim}
+        read = RecordedRead(flat, needed, self.with_steps.formula, has_stored_logits, of_rows)
+        recorded: NamedArrays = {}
+        for name, y in outputs.items():
+            source = Source(read, name, y.shape or (self.n_rows,), y.dtype)
+            node = source if y.ndim else Op(Kind.SUM, accurate_sum, (source,), {}, y)
+            recorded[name] = from_pass(y, node)
+        return recorded
 
     def _flattened(self, x: mx.array) -> mx.array:
         """Reshape from (*leading, ...) to (N, *codebooks, ...)."""
         return x.reshape(self.n_rows, *self.codebooks, *x.shape[len(self.leading) :])
 
-    def _unflattened(self, y: mx.array) -> mx.array:
-        """Undo `_keep_valid_rows`, with 0 for the rows that it left out, and `_flattened`."""
-        if self.kept_rows is not None:
-            y = mx.zeros((self.n_rows, *y.shape[1:]), y.dtype).at[self.kept_rows].add(y)
-        return y.reshape(self.leading + y.shape[1 + len(self.codebooks) :])
+    def _any_in_row(self, booleans: mx.array) -> mx.array:
+        """Reduce from (*leading) to (N,)."""
+        flat = self._flattened(mx.stop_gradient(booleans))
+        return flat.any(1) if self.codebooks else flat
+
+
+def _is_any_stored(projections: Sequence[Projection]) -> bool:
+    return any(map(storage.is_stored, projections))
 
 
 def _with_rows_like(first: Recipe, recipe: Recipe) -> Recipe:

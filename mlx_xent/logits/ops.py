@@ -25,32 +25,30 @@ from ..compat.arrays import plain_array
 from ..compat.autodiff import Arrays, NamedArrays
 from ..loop.row_function import RowFunction
 from ..steps import Node, Step, reached
-from . import indexing, reduced
+from . import indexing, patterns, reduced
 from .array import Logits, has_head
 from .loss import mlx_loss
 from .map_rows import map_rows
+from .patterns import DIVIDE, MULTIPLY
 from .recipe import Operand, Recipe
 from .reduced import provenance_of
 
 Op = Callable[..., Any]
 
-_MULTIPLY = ("__mul__", "__rmul__", "multiply")
-_DIVIDE = ("__truediv__", "divide")
-
 # An op goes by the name of its method, or of its function in mlx.core, mlx.nn or mlx.nn.losses.
-_CONTINUOUS_OPS = """
+CONTINUOUS_OPS = """
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __pow__ __rpow__
     __neg__ __abs__ add subtract multiply divide power negative abs square sqrt rsqrt reciprocal
     exp expm1 log log1p log2 log10 logaddexp sin cos tanh sigmoid erf maximum minimum clip where
     nan_to_num stop_gradient __and__ __or__ __invert__ isfinite isinf isnan
 """
 # These element-wise ops jump, so the last bit of an argument can change their result at will.
-_DISCONTINUOUS_OPS = """
+DISCONTINUOUS_OPS = """
     __lt__ __le__ __gt__ __ge__ __eq__ __ne__ less less_equal greater greater_equal equal not_equal
     __floordiv__ __rfloordiv__ __mod__ __rmod__ round sign floor ceil logical_and logical_or
     logical_not
 """
-_DISCONTINUOUS = frozenset(_DISCONTINUOUS_OPS.split())
+_DISCONTINUOUS = frozenset(DISCONTINUOUS_OPS.split())
 
 # The element-wise rule takes no keywords, so these become positional, with these defaults.
 _ELEMENTWISE_KEYWORDS: dict[str, dict[str, Any]] = {
@@ -112,14 +110,14 @@ def _recipe_in_same_pass(x: Any, recipe: Recipe) -> Recipe | None:
 
 def _positive_factor(name: str, args: Sequence[Any], dtype: mx.Dtype) -> float | None:
     """Return the factor, if the op multiplies or divides by a positive Python number."""
-    if name not in (*_MULTIPLY, *_DIVIDE):
+    if name not in (*MULTIPLY, *DIVIDE):
         return None
-    for x in args if name in _MULTIPLY else args[1:]:
+    for x in args if name in MULTIPLY else args[1:]:
         if isinstance(x, numbers.Real):
             # In half precision MLX rounds the number too.
             number = float(x) if dtype.size > 2 else float(mx.array(float(x), dtype))
             if number > 0:
-                return number if name in _MULTIPLY else 1 / number
+                return number if name in MULTIPLY else 1 / number
     return None
 
 
@@ -140,7 +138,7 @@ def _possible_thresholds(node: Node, is_sign_test: bool) -> set[Node]:
     Those have a float for each row, as `kth` has in `z - kth >= 0` or in `z / kth >= 1`. But no
     exact tie survives a multiplication or a softmax, and a division does not matter to `> 0`.
     """
-    scalings = (*_MULTIPLY, *_DIVIDE) if is_sign_test else _MULTIPLY
+    scalings = (*MULTIPLY, *DIVIDE) if is_sign_test else MULTIPLY
 
     def inputs_that_show(step: Step) -> list[Node]:
         if "softmax" in step.name:
@@ -209,7 +207,7 @@ def _reduce(
         if name not in ("sum", "mean", "max", "min") or not is_float(z):
             return None
         per_row = getattr(z.astype(accumulator(z.dtype)), name)(-1, keepdims=True)
-        return op(plain_array(per_row), axes, keepdims).astype(real.dtype)
+        return getattr(per_row, name)(axes, keepdims).astype(real.dtype)
 
     return _reduce_along_classes(z, axis, real, op, expects_gradient=expects_gradient)
 
@@ -237,11 +235,13 @@ def _sum_of_everything(z: Logits, expects_gradient: bool) -> mx.array:
     def forward(logits: Arrays, _: NamedArrays) -> NamedArrays:
         return {"value": logits[0].astype(dtype).astype(sum_dtype).sum(-1)}
 
-    fn = RowFunction(forward, has_value=is_float(z), needs_float32_sum=["value"])
+    fn = RowFunction(
+        forward, has_value=is_float(z), needs_float32_sum=["value"], formula=("sum", dtype)
+    )
     recipe = z.recipe.with_scale_and_cap_applied()
-    if not expects_gradient:
-        recipe = recipe.as_metric()
-    return map_rows(fn, [recipe], {}, total=True)["value"]
+    masks = patterns.row_masks(recipe)
+    outputs = map_rows(fn, [recipe], {}, masks=masks, total=True, is_metric=not expects_gradient)
+    return outputs["value"]
 
 
 def _softmax(
@@ -324,7 +324,7 @@ _RULES_ALONG_CLASSES: dict[str, Op] = {
     "cross_entropy": _cross_entropy,
 }
 RULES: dict[str, Op] = {
-    **dict.fromkeys([*_CONTINUOUS_OPS.split(), *_DISCONTINUOUS_OPS.split()], _elementwise),
+    **dict.fromkeys([*CONTINUOUS_OPS.split(), *DISCONTINUOUS_OPS.split()], _elementwise),
     **dict.fromkeys(["reshape", "flatten", "unflatten", "squeeze", "expand_dims"], _reshape),
     **dict.fromkeys(["astype", "asarray", "contiguous"], _cast),
     "split": _split,

@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from ..loop.head_call import Projection
-from ..steps import Node, Step
+from ..steps import Node, Step, leaves, reached
 from .recipe import Operand, Recipe, Shape, cast_float
 
+MULTIPLY = ("__mul__", "__rmul__", "multiply")
+DIVIDE = ("__truediv__", "divide")
 _SUBTRACT = ("subtract", "__sub__")
+_KEEP_ZEROS = ("cast_float", "negative", "__neg__", "sum", "mean")
 
 
 class LogProbability(NamedTuple):
@@ -62,6 +65,29 @@ def match_log_probability(recipe: Recipe) -> LogProbability | None:
             is_negated, logits.with_scale_and_cap_applied(), indices.array.reshape(leading), mask
         )
     return None
+
+
+def row_masks(recipe: Recipe) -> list[mx.array]:
+    """Return arrays shaped `leading`, such that a row of the recipe is 0 wherever one of them is.
+
+    They are the masks that are applied before the sum along the classes, as in
+    `(p * log_q * mask[..., None]).sum(-1)`.
+    """
+    leading = recipe.shape[:-1]
+    one_value_a_row = (*recipe.row_shape[:-1], 1)
+    factors = reached(recipe.node, _inputs_whose_zeros_stay)
+    operands = [x for x in leaves(recipe.node) if x in factors and isinstance(x, Operand)]
+    return [x.array.reshape(leading) for x in operands if x.row_shape == one_value_a_row]
+
+
+def _inputs_whose_zeros_stay(step: Step) -> list[Node]:
+    """Return the inputs in which a row of zeros gives a row of zeros."""
+    if step.name in (*MULTIPLY, *_KEEP_ZEROS):
+        return step.inputs
+    is_where_or_zero = step.name == "where" and isinstance(step.args[2], int | float)
+    if step.name in DIVIDE or (is_where_or_zero and step.args[2] == 0):
+        return [x for x in step.args[:1] if isinstance(x, Node)]
+    return []
 
 
 def _before_log_softmax(node: Node, row_shape: Shape) -> Node | None:

@@ -140,8 +140,9 @@ class Recipe:
         heads = [projection.call.head for projection in self.projections]
         sizes = [head.classes * head.dtype.size for head in heads]
         row_bytes = max(sizes, default=self.row_size * self.dtype.size)
-        n_bytes = self.settings.max_logit_bytes or default_chunk_bytes(row_bytes, n_logits)
-        return ChunkSize(max(n_bytes // max(row_bytes, 1), 1), n_bytes)
+        given = self.settings.max_logit_bytes
+        n_bytes = given or default_chunk_bytes(row_bytes, n_logits)
+        return ChunkSize(max(n_bytes // max(row_bytes, 1), 1), n_bytes, is_default=given is None)
 
     def fits_in_pass_of(self, other: "Recipe") -> bool:
         """Whether a pass over `other` has these rows, and all these heads' outputs, at hand."""
@@ -215,10 +216,6 @@ class Recipe:
 
     def with_settings(self, **settings: Any) -> "Recipe":
         return replace(self, settings=self.settings._replace(**settings))
-
-    def as_metric(self) -> "Recipe":
-        """Return the recipe for a read that expects no gradient, and by default takes none."""
-        return self.with_settings(precompute=self.settings.precompute or "none")
 
     def with_leaves(self, change: Callable[[Any], Leaf], shape: Shape, n_rows: int) -> "Recipe":
         """Return the same steps on other leaves, such as a selection of each one's rows."""

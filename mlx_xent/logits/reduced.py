@@ -13,10 +13,11 @@ import mlx.core as mx
 
 from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float
-from ..compat.arrays import ArraySubclass, keep_until_evaluated, overwrite, plain_array
+from ..compat.arrays import overwrite, plain_array
 from ..compat.autodiff import Arrays, NamedArrays
 from ..compat.graph_state import is_evaluated
 from ..loop.row_function import RowFunction
+from ..plan.recording import Reduced, node_of, record_of
 from ..steps import MAX_STEPS, Step
 from . import patterns, storage
 from .loss import mlx_loss, mlx_loss_of_masked_rows, wrapped_targets
@@ -42,39 +43,27 @@ class Provenance:
     read_id: object = field(default_factory=object)
 
 
-class Reduced(ArraySubclass):
-    """An array like any other, except for the cost of what is made from it."""
-
-    _provenance: Callable[[], Provenance | None]
-
-    def __init__(self, values: mx.array, provenance: Provenance) -> None:
-        values, self._provenance = keep_until_evaluated(plain_array(values), provenance)
-        super().__init__(values)
-
-    def _forget(self) -> None:
-        self._provenance = lambda: None
-
-    def _take_over(self, other: "Reduced") -> None:
-        """Become `other`, which has the values that an edit in place has given this array."""
-        overwrite(self, other)
-        self._provenance = other._provenance
-
-    def _refresh(self) -> None:
-        """Forget the recipe once it is evaluated, and use the heads' outputs if they are stored."""
-        provenance = self._provenance()
-        if provenance is None:
-            return
-        recipe = provenance.recipe
-        if is_evaluated(self):
-            self._forget()
-        elif all(map(storage.is_stored, recipe.projections)):
-            overwrite(self, with_joint_gradient(recipe, recipe.whole_array()).reshape(self.shape))
-            self._forget()
-
-
 def provenance_of(x: Any) -> Provenance | None:
-    """Return None for anything but a `Reduced` array that has not been evaluated."""
-    return x._provenance() if isinstance(x, Reduced) else None
+    """Return None for anything but a `Reduced` array that has a recipe and is not evaluated."""
+    record = record_of(x)
+    return None if record is None else record.provenance
+
+
+def with_provenance(values: mx.array, provenance: Provenance) -> Reduced:
+    return Reduced(values, node_of(values), provenance)
+
+
+def refresh_reduced(x: Reduced) -> None:
+    """Forget how it was made once it is evaluated, and use the heads' outputs if they are stored."""
+    if record_of(x) is None:
+        return
+    provenance = provenance_of(x)
+    if is_evaluated(x):
+        x._forget()
+    elif provenance is not None and all(map(storage.is_stored, provenance.recipe.projections)):
+        recipe = provenance.recipe
+        overwrite(x, with_joint_gradient(recipe, recipe.whole_array()).reshape(x.shape))
+        x._forget()
 
 
 def from_recipe(
@@ -103,10 +92,11 @@ def from_recipe(
     elif recipe.shape[-1] > 1:
         values = values_by_chunks(recipe, valid_rows)
     else:
-        fn = RowFunction(_only_column, needs_float32_sum=["value"], writes_masked_rows=True)
-        logits = recipe if expects_gradient else recipe.as_metric()
-        values = map_rows(fn, [logits], {}, valid_rows=valid_rows)["value"]
-    return Reduced(values.reshape(real.shape), Provenance(recipe, valid_rows))
+        masks = patterns.row_masks(recipe)
+        values = map_rows(
+            _COLUMN, [recipe], {}, valid_rows=valid_rows, masks=masks, is_metric=not expects_gradient
+        )["value"]
+    return with_provenance(values.reshape(real.shape), Provenance(recipe, valid_rows))
 
 
 def _log_probability(match: patterns.LogProbability) -> mx.array:
@@ -121,6 +111,11 @@ def _only_column(logits: Arrays, _: NamedArrays) -> NamedArrays:
     return {"value": mx.contiguous(logits[0].squeeze(1))}  # A view would keep its whole chunk.
 
 
+_COLUMN = RowFunction(
+    _only_column, needs_float32_sum=["value"], writes_masked_rows=True, formula="column"
+)
+
+
 def from_loss(losses: mx.array, logits: Recipe, targets: mx.array) -> mx.array:
     """Give each row's cross-entropy its recipe, so that one read can serve it and a z-loss."""
     row_shape = logits.row_shape
@@ -130,7 +125,8 @@ def from_loss(losses: mx.array, logits: Recipe, targets: mx.array) -> mx.array:
     score = Step(patterns.gather, (widened.node, indices), row_shape)
     recipe = replace(widened, shape=(*losses.shape, 1))
     recipe = recipe.then(Step(mx.array.__sub__, (lse, score)), widened.dtype)
-    return Reduced(losses, Provenance(recipe.cast(losses.dtype).with_scale_and_cap_applied()))
+    recipe = recipe.cast(losses.dtype).with_scale_and_cap_applied()
+    return with_provenance(losses, Provenance(recipe))
 
 
 # The rules for ops on `Reduced` arrays follow. As in ops.py, `real` is MLX's own result, and a rule
@@ -173,7 +169,7 @@ def elementwise(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> 
         return from_recipe(recipe, real, expects_gradient=True, valid_rows=valid_rows)
     if not is_float(real):
         return None
-    return Reduced(real, Provenance(recipe, valid_rows, read_ids.pop()))
+    return with_provenance(real, Provenance(recipe, valid_rows, read_ids.pop()))
 
 
 def reduce(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) -> mx.array | None:
@@ -182,19 +178,14 @@ def reduce(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) 
     assert provenance is not None
     recipe = provenance.recipe
     has_several_values = recipe.shape == x.shape and x.shape[-1] > 1
-    if not has_several_values or x.ndim - 1 not in axes:
-        return None
-    is_of_rows_alone = len(axes) == 1
-    if not is_of_rows_alone and x.itemsize <= 2:  # Two stages would round twice.
+    if not has_several_values or axes != [x.ndim - 1]:
         return None
 
     step = Step(op, (recipe.node, -1, True), recipe.row_shape)
     per_row = replace(recipe, shape=(*x.shape[:-1], 1)).then(step, real.dtype)
     if op.__name__ in ("max", "min"):  # A threshold, such as the least of the top k, is no loss.
-        return Reduced(real, replace(provenance, recipe=per_row)) if is_of_rows_alone else None
-    like = real if is_of_rows_alone else plain_array(x)[..., :1]
-    values = from_recipe(per_row, like, expects_gradient=True, valid_rows=provenance.valid_rows)
-    return values if is_of_rows_alone else op(plain_array(values), axes).reshape(real.shape)
+        return with_provenance(real, replace(provenance, recipe=per_row))
+    return from_recipe(per_row, real, expects_gradient=True, valid_rows=provenance.valid_rows)
 
 
 def cast_or_reshape(real: mx.array, x: Reduced) -> mx.array | None:
@@ -207,4 +198,4 @@ def cast_or_reshape(real: mx.array, x: Reduced) -> mx.array | None:
             return None
         has_last_axis = real.shape[-1:] == (1,)
         recipe = replace(recipe, shape=real.shape if has_last_axis else (*real.shape, 1))
-    return Reduced(real, replace(provenance, recipe=recipe))
+    return with_provenance(real, replace(provenance, recipe=recipe))

@@ -4,7 +4,7 @@ A row function expects each recipe's base. The loop knows only heads, and has th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import mlx.core as mx
 from ..compat.autodiff import Arrays, NamedArrays, with_vjp
 from ..loop.head_call import Projection
 from ..loop.row_function import FusedKernel, GradientRequest, RowFunction, chunk_vjp
-from ..steps import Node, Step, leaves
+from ..steps import Node, Step, all_in_order, leaves
 from .recipe import Operand, Recipe, Shape, cast_float, compute
 
 
@@ -49,6 +49,21 @@ class WithSteps:
             logit_operands=self.operands.keys() if self.projections else (),
             dlogits_bounds=[fn.dlogits_bound(index) for index in direct],
         )
+
+    def formula(self) -> Hashable:
+        """Return `fn.formula` together with the steps, or None if `fn` has none."""
+        if self.fn.formula is None:
+            return None
+        names: dict[Node, Hashable] = {x: ("head", i) for i, x in enumerate(self.projections)}
+        names |= {x: ("operand", name, x.dtype) for name, x in self.operands.items()}
+        steps = []
+        for step in all_in_order(recipe.base for recipe in self.recipes):
+            if step not in names:
+                names[step] = len(steps)
+                args = tuple(names[x] if isinstance(x, Node) else repr(x) for x in step.args)
+                steps.append((step.fn, args, step.row_shape, repr(step.options)))
+        bases = tuple((names[recipe.base], recipe.shape[-1]) for recipe in self.recipes)
+        return self.fn.formula, tuple(steps), bases, self.codebooks, self.total
 
     def _forward(self, logits: Arrays, arrays: NamedArrays) -> NamedArrays:
         outputs = self.fn.forward(*self._arguments(logits, arrays))

@@ -1,6 +1,6 @@
 """How many rows a chunk has, and cutting arrays into chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..compat.arithmetic import ceildiv
@@ -18,10 +18,26 @@ class ChunkSize(NamedTuple):
 
     rows: int
     bytes: int
+    is_default: bool = False  # whether the user has left the choice to us
+
+    @staticmethod
+    def smallest(sizes: Sequence["ChunkSize"]) -> "ChunkSize":
+        rows, n_bytes, are_default = zip(*sizes, strict=True)
+        return ChunkSize(min(rows), min(n_bytes), all(are_default))
+
+    def for_weight_gradient(self, hidden_size: int) -> "ChunkSize":
+        """Return the size for a pass that sums the gradient of a weight (V, hidden_size).
+
+        Each chunk reads and writes that whole sum, so a chunk that is much smaller than the weight
+        is bound by memory traffic, and saves little memory.
+        """
+        if not self.is_default or self.rows >= hidden_size:
+            return self
+        return ChunkSize(hidden_size, self.bytes * hidden_size // self.rows)
 
     def for_float32(self) -> "ChunkSize":
         """Return the size for a pass that widens half-precision logits."""
-        return self._replace(rows=max(self.rows // _FLOAT32_SHRINKAGE, 1))
+        return ChunkSize(max(self.rows // _FLOAT32_SHRINKAGE, 1), self.bytes)
 
 
 def default_chunk_bytes(row_bytes: int, n_logits: int = 1) -> int:

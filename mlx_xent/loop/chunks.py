@@ -38,6 +38,7 @@ def chunked_forward_backward(
         after: Nothing for a read's first pass. A later pass starts after these results of the
             last one. It returns no outputs, except for a user's function, which has to be checked.
     """
+    inputs = _with_chunk_size_for(request, inputs)
     chunks = chunk_slices(inputs.n_rows, inputs.chunk_size.rows)
     chunk_rows = chunks[0].stop
     ballast = mx.stop_gradient(inputs.heads[0].arrays["weight"]) if inputs.heads else None
@@ -100,6 +101,13 @@ def chunked_forward_backward(
     if joined and kernel is not None:
         joined = kernel.finish(joined, inputs.per_row | inputs.shared)
     return joined, sums
+
+
+def _with_chunk_size_for(request: GradientRequest, inputs: PassInputs) -> PassInputs:
+    if request.head is None or inputs.heads[request.head].main_parameter not in request.names:
+        return inputs
+    hidden_size = inputs.heads[request.head].arrays["x"].shape[1]
+    return inputs._replace(chunk_size=inputs.chunk_size.for_weight_gradient(hidden_size))
 
 
 def _with_masked_rows_zeroed(head: Head, arrays: NamedArrays, request: GradientRequest) -> Head:

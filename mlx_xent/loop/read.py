@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from ..compat.arithmetic import accurate_sum
 from ..compat.autodiff import (
+    Arrays,
     NamedArrays,
     float_names,
     not_differentiable,
@@ -17,6 +18,8 @@ from ..compat.autodiff import (
     unprefixed,
 )
 from ..compat.custom_op import custom_op
+from ..compat.graph_state import untraced
+from ..compat.pacing import Pacer, Wait
 from ..compat.random_state import random_key
 from . import user_checks
 from .backward import PendingGradient, ReadBackward
@@ -42,12 +45,15 @@ class Read:
     can_join: bool
     is_float32: bool
 
-    def run(self, precompute: GradientRequest, value_dtype: mx.Dtype, total: bool) -> NamedArrays:
+    def run(
+        self, precompute: GradientRequest, value_dtype: mx.Dtype, total: bool, after: Arrays
+    ) -> NamedArrays:
         """Return the outputs (N, ...), from a forward pass. If `total`, "value" is summed.
 
         The pass also takes the gradients in `precompute`, for a cotangent of 1 on each row's value.
+        It starts when the arrays `after` have been computed, and their chunks freed.
         """
-        inputs = self._constant_inputs()
+        inputs = _waiting_for(after, self._constant_inputs())
         ones = {"value": mx.ones(inputs.n_rows, value_dtype)} if precompute.names else {}
         has_drawn = False
         if self.fn.is_user_function:
@@ -71,7 +77,11 @@ class Read:
         inputs = self.inputs
         groups = [inputs.per_row, inputs.shared, *(head.arrays for head in inputs.heads)]
         groups = [stop_gradients(arrays) for arrays in groups]
-        per_row, shared, *of_heads = not_differentiable(groups, [], FIRST_ORDER_ONLY)
+        groups = not_differentiable(groups, [], FIRST_ORDER_ONLY)
+        if not self.fn.is_user_function:  # user_checks.py needs the marks of tracing.
+            # If a loss is evaluated inside a derivative, MLX keeps every array that is traced.
+            groups = [untraced(arrays) for arrays in groups]
+        per_row, shared, *of_heads = groups
         heads = [head.with_arrays(x) for head, x in zip(inputs.heads, of_heads, strict=True)]
         return inputs._replace(heads=heads, per_row=per_row, shared=shared)
 
@@ -88,6 +98,16 @@ class Read:
 
         arrays = tapped | prefixed("output", outputs)
         return custom_op(identity, refusal(FIRST_ORDER_ONLY), arrays, vjp, tapped)
+
+
+def _waiting_for(work: Arrays, inputs: PassInputs) -> PassInputs:
+    if not work:
+        return inputs
+    pacer = Pacer(inputs.heads[0].arrays["weight"])
+    work = list(untraced(dict(enumerate(work))).values())
+    hidden = pacer.after([head.per_row for head in inputs.heads], work, Wait.FOR_THIS_WORK)
+    heads = [head.with_arrays(x) for head, x in zip(inputs.heads, hidden, strict=True)]
+    return inputs._replace(heads=heads)
 
 
 @dataclass

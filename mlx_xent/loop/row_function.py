@@ -1,6 +1,6 @@
 """What a pass computes from each chunk of logits, and the gradient of that for one chunk."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -45,6 +45,8 @@ class RowFunction(NamedTuple):
             arrays alone. Otherwise its outputs are 0.
         is_user_function: Whether it comes from `map_logits`, and needs loop/user_checks.py.
         sparse_share: If the gradient of "value" may be sparse, the share of exact classes.
+        formula: If given, a promise that any function with an equal one computes the same from the
+            same arguments. The planner can then take both functions' rows in one pass.
     """
 
     forward: Forward
@@ -56,6 +58,7 @@ class RowFunction(NamedTuple):
     writes_masked_rows: bool = False
     is_user_function: bool = False
     sparse_share: float | None = None
+    formula: Hashable = None
 
     def dlogits_bound(self, index: int | None) -> Bound | None:
         """Return the bound for the logits with this index, if there is one."""

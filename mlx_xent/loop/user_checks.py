@@ -64,9 +64,10 @@ def can_precompute(fn: RowFunction, inputs: PassInputs) -> bool:
     untraced inputs: then only a capture can make its result traced. Nothing is computed.
     """
     n = inputs.chunk_size.rows
-    logits = [untraced(head.with_rows(lambda x: x[:n]).logits()) for head in inputs.heads]
+    chunks = [head.with_rows(lambda x: x[:n]).logits() for head in inputs.heads]
+    logits = list(untraced(dict(enumerate(chunks))).values())
     arrays = {name: x[:n] for name, x in inputs.per_row.items()} | inputs.shared
-    arrays = {name: untraced(x) for name, x in arrays.items()}
+    arrays = untraced(arrays)
     with compilation_disabled():
         value = fn.forward(logits, arrays)["value"]
     return value.ndim == 1 and is_float(value) and not is_traced(value)

@@ -88,13 +88,24 @@ class Objective:
         """Whether classes other than the target carry weight."""
         return "probabilities" in self.arrays or self.options.label_smoothing > 0
 
+    @property
+    def can_ignore(self) -> bool:
+        """Whether any label may be IGNORED."""
+        has_rule = self.options.ignore_index is not None or self.options.on_invalid == "ignore"
+        return has_rule and "targets" in self.arrays
+
+    def masks(self) -> list[mx.array]:
+        """Return the weights (*shape), if it has any, but with 1 where a bad target gives NaN."""
+        weights = self.arrays.get("weights")
+        return [] if weights is None else [mx.where(self.labels == INVALID, 1, weights)]
+
     @cached_property
     def labels(self) -> mx.array:
         """Each row's label (*shape), in int32: its target, or ABSENT, IGNORED or INVALID."""
         targets = self.arrays.get("targets")
         if targets is None:
             return mx.broadcast_to(mx.array(ABSENT), self.shape)
-        if self.options.max_rows is not None:
+        if self.can_ignore:
             # Other reads may pick the same rows, and mx.compile can fail to merge equal chains.
             targets = opaque_identity(targets)
         if targets.itemsize < 4:

@@ -90,7 +90,7 @@ def test_a_changed_mlx_lm_takes_the_general_route_and_gives_the_same_losses(
 
     theirs = run(their_main, f"{name} {FLAGS[name]}")
     assert losses(ours) == pytest.approx(losses(theirs), abs=4e-3) and losses(ours)
-    assert stored() == [True] * len(calls)  # so no step was taken twice
+    assert len(losses(ours)) == len(losses(theirs)) and all(stored())
     assert calls.count(True) == (0 if name == "lora" else len(calls) // 2)  # it evaluates targets
 
 

@@ -196,11 +196,18 @@ def closing(result):
 
 def test_the_closing_line_of_run_counts_heads_and_gives_the_peak_memory():
     write("script.py", MODEL + "print(loss())")
-    want, small, large = (python(*x, "script.py") for x in ([], RUN, RUN + CHUNKS))
-    assert small.stdout == want.stdout
-    assert float(large.stdout) == pytest.approx(float(want.stdout), rel=1e-6)
-    assert closing(small)[:2] == [1, 0] and closing(large)[:2] == [1, 1]
-    assert closing(large)[2] < 2 and closing(small)[2] > 4
+    want, one, many = (python(*x, "script.py") for x in ([], RUN, RUN + CHUNKS))
+    for got in one, many:
+        assert float(got.stdout) == pytest.approx(float(want.stdout), rel=1e-6)
+        assert closing(got)[:2] == [1, 1]
+    assert closing(many)[2] < 2 and closing(one)[2] > 4
+
+
+def test_the_closing_line_of_run_shows_a_head_that_was_too_small_to_read_by_chunks():
+    write("script.py", MODEL.replace("mx.arange(256)", "mx.arange(8)") + "print(loss())")
+    got = python(*RUN, "script.py")
+    assert got.stdout == python("script.py").stdout
+    assert closing(got)[:2] == [1, 0]
 
 
 @pytest.mark.parametrize("reset", ["mx.reset_peak_memory", "mx.metal.reset_peak_memory"])

@@ -10,7 +10,7 @@ from mlx_xent.compat import graph_state
 def test_is_traced_follows_a_transforms_arguments(transform):
     def total(x):
         y = 2 * x
-        assert not graph_state.is_traced(graph_state.untraced(y) + mx.ones(2))
+        assert not graph_state.is_traced(graph_state.untraced({"y": y})["y"] + mx.ones(2))
         assert graph_state.is_traced(y) and graph_state.is_traced(y.argmax())
         return y.sum()
 

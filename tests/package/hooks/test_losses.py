@@ -229,7 +229,7 @@ def test_each_spelling_of_cross_entropy_reaches_the_fused_kernels(name, monkeypa
         monkeypatch.setattr(type(backend), method, recording(getattr(type(backend), method)))
     with enabled():
         ops = primitives(step(Model(), FUSED[name]))
-    assert set(shapes) == {(INPUTS.size // CHUNKS, VOCAB)}
+    assert shapes and all(n <= INPUTS.size // CHUNKS and v == VOCAB for n, v in shapes)
     assert not {"LogSumExp", "Softmax", "ScatterAxis"} & set(ops)
 
 
@@ -289,7 +289,7 @@ def test_distillation_takes_stocks_matmuls(as_targets):
         lambda z: (z > 1).sum(),
     ],
 )
-def test_a_metric_beside_the_loss_takes_one_more_matmul(metric):
+def test_a_metric_beside_the_loss_takes_no_more_matmuls(metric):
     model = Model()
 
     def loss():
@@ -297,14 +297,14 @@ def test_a_metric_beside_the_loss_takes_one_more_matmul(metric):
         return nn.losses.cross_entropy(z, TARGETS).mean(), metric(z)
 
     got, want = both(lambda: nn.value_and_grad(model, loss)())
-    assert matmuls(got) == 3 * CHUNKS
+    assert matmuls(got) == 2 * CHUNKS
     assert_same(got, want)
 
 
-@pytest.mark.parametrize(("name", "count"), [("nn.losses", 4), ("a cast", 3)])
-def test_a_trained_head_takes_one_more_matmul_for_a_loss_per_token(name, count):
+@pytest.mark.parametrize("name", ["nn.losses", "a cast"])
+def test_a_trained_head_takes_stocks_matmuls(name):
     got, want = both(lambda: step(Model().unfreeze(), FUSED[name]))
-    assert (matmuls(got), matmuls(want)) == (count * CHUNKS, 3)
+    assert (matmuls(got), matmuls(want)) == (3 * CHUNKS, 3)
     assert_same(got, want)
 
 

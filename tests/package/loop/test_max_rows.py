@@ -35,11 +35,18 @@ def test_max_rows_changes_no_result_of_an_adapter(tuned, wrapper, mode):
 
 
 def test_only_max_rows_rows_are_projected(tuned):
-    def loss(max_rows):
-        options = {"max_logit_bytes": THREE_CHUNKS, "max_rows": max_rows}
-        return linear_cross_entropy(**arrays(), targets=TARGETS, **options)
+    """Without the hooks, a compiled function cannot count the rows for itself."""
+    counts = []
 
-    assert (matmuls(loss(None)), matmuls(loss(COUNTED))) == (3, 1)
+    @mx.compile
+    def loss(targets, max_rows):
+        options = {"max_logit_bytes": THREE_CHUNKS, "max_rows": max_rows}
+        losses = linear_cross_entropy(**arrays(), targets=targets, **options)
+        counts.append(matmuls(losses))
+        return losses
+
+    loss(TARGETS, None), loss(TARGETS, COUNTED)
+    assert counts == [3, 1]
 
 
 @pytest.mark.parametrize("stored", [False, True])

@@ -1,0 +1,116 @@
+"""`Reduced`, the array that a read gives, and the recording of ops on such arrays."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..compat.arrays import ArraySubclass, keep_until_evaluated, overwrite, plain_array
+from ..steps import all_in_order
+from .nodes import Constant, Kind, Op, Source, Use, Value
+
+_PLAIN_TYPES = (numbers.Real, str, type(None), type(...), mx.Dtype)
+
+
+@dataclass(eq=False)
+class Record:
+    """What a `Reduced` array knows. Only the graph of its array keeps this alive.
+
+    Attributes:
+        node: How it is made from reads, for the planner.
+        provenance: How it is made from a head's output, for logits/reduced.py.
+    """
+
+    node: Value | None
+    provenance: Any = None
+
+
+class Reduced(ArraySubclass):
+    """An array like any other, except for the cost of what is made from it.
+
+    logits/dispatch.py adds its operators and methods.
+    """
+
+    _record: Callable[[], Record | None]
+
+    def __init__(self, values: mx.array, node: Value | None = None, provenance: Any = None) -> None:
+        values, self._record = keep_until_evaluated(plain_array(values), Record(node, provenance))
+        super().__init__(values)
+
+    def __copy__(self) -> "Reduced":
+        copy = Reduced.__new__(Reduced)
+        ArraySubclass.__init__(copy, plain_array(self))
+        copy._record = self._record
+        return copy
+
+    def _forget(self) -> None:
+        self._record = lambda: None
+
+    def _take_over(self, other: "Reduced") -> None:
+        """Become `other`, which has the values that an edit in place has given this array."""
+        overwrite(self, other)
+        self._record = other._record
+
+
+def record_of(x: Any) -> Record | None:
+    """Return None for anything but a `Reduced` array that has not been evaluated."""
+    return x._record() if isinstance(x, Reduced) else None
+
+
+def node_of(x: Any) -> Value | None:
+    record = record_of(x)
+    return None if record is None else record.node
+
+
+def from_pass(array: mx.array, node: Value, provenance: Any = None) -> Reduced:
+    """Return an array that a pass has just given for `node`, and tell the reads behind it."""
+    array = node.array = plain_array(array)
+    result = Reduced(array, node, provenance)
+    behind = all_in_order([node], lambda x: x is not node and x.is_planned_sum)
+    for read in {x.read for x in behind if isinstance(x, Source)}:
+        uses = read.first_uses if isinstance(node, Source) else read.later_uses
+        uses.append(Use(array, result._record))
+    return result
+
+
+def record_op(
+    kind: Kind,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    options: Mapping[str, Any],
+    real: mx.array,
+) -> Op | None:
+    """Return the node for `real`, which is `fn(*args, **options)`, or None if we are unsure."""
+    device = mx.default_device()
+    nodes = [node for node in map(node_of, args) if node is not None]
+    if not nodes or any(node.device != device for node in nodes) or not real.size:
+        return None
+    step_args = tuple(map(_as_step_argument, args))
+    options = {name: _as_step_argument(x) for name, x in options.items()}
+    is_unknown = any(x is NotImplemented for x in (*step_args, *options.values()))
+    if is_unknown or any(isinstance(x, Value) for x in options.values()):
+        return None
+    op = Op(kind, fn, step_args, options, real)
+    # Passes over other rows round in another way, which would decide a tie between equal logits.
+    turns_into_integers = kind is Kind.CAST and not op.is_float
+    return None if op.may_tie and (kind is Kind.COMPARISON or turns_into_integers) else op
+
+
+def _as_step_argument(x: Any) -> Any:
+    """Return what later edits do not reach, or NotImplemented for an unknown kind of argument."""
+    if isinstance(x, np.ndarray):
+        x = mx.array(x)
+    if isinstance(x, mx.array):
+        return node_of(x) or Constant(plain_array(x))
+    if isinstance(x, slice):
+        return x if _are_plain([x.start, x.stop, x.step]) else NotImplemented
+    if type(x) in (list, tuple):
+        return type(x)(x) if _are_plain(x) else NotImplemented
+    return x if isinstance(x, _PLAIN_TYPES) else NotImplemented
+
+
+def _are_plain(items: Sequence[Any]) -> bool:
+    return all(isinstance(x, _PLAIN_TYPES) for x in items)
