@@ -1,4 +1,4 @@
-"""Whole LoRA steps through mlx-lm's trainer, with its loss and with ours, on random weights."""
+"""Whole steps of mlx-lm's trainer on random weights: stock, under `enable()`, and with our loss."""
 
 from functools import partial
 from typing import Any
@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 from mlx_lm.tuner.trainer import grad_checkpoint
 
+import mlx_xent
 from mlx_xent.commands import model_workloads
 
 from .support import harness
@@ -19,7 +20,13 @@ RUNS = {
         "Qwen3-0.6B, 4-bit, 1x128",
     ],
     "Metal's limits": ["Qwen3-0.6B, 4-bit, 4x2048, checkpointed"],
-    "Mac-like": ["Qwen3-0.6B, dense, 4x512", "Qwen3-0.6B, dense, 4x512, sparse at 1/8"],
+    "Mac-like": [
+        "Qwen3-0.6B, dense, 4x512",
+        "Qwen3-0.6B, dense, 4x512, a quarter count",
+        "Qwen3-0.6B, dense, 4x512, sparse at 1/8",
+        "270M, dense, 4x1024, full fine-tune",
+        "270M, dense, 4x1024, full fine-tune, a quarter count",
+    ],
 }
 
 
@@ -27,9 +34,9 @@ def rivals(run: str, steps: int) -> dict[str, harness.Rival]:
     name, weights, size, *flags = run.split(", ")
     model = model_workloads.random_model(name, {"dense": None, "4-bit": 4}[weights])
     model.set_dtype(harness.head_dtype())
-    model_workloads.add_lora(model)
-    options: Any = {"max_logit_bytes": harness.chunk_bytes(model.args.vocab_size)}
-    options["sparse_gradient"] = 1 / 8 if "sparse at 1/8" in flags else None
+    if "full fine-tune" not in flags:
+        model_workloads.add_lora(model)
+    options: Any = {"sparse_gradient": 1 / 8 if "sparse at 1/8" in flags else None}
     share = 0.25 if "a quarter count" in flags else 1.0
     layer_class = type(model.layers[0])
 
@@ -48,7 +55,15 @@ def rivals(run: str, steps: int) -> dict[str, harness.Rival]:
             )
         return {"ms": figures["ms"], "peak_gib": figures["peak_bytes"] / 2**30}
 
-    return {"mlx-lm": partial(measure, None), "mlx_xent": partial(measure, options)}
+    def measure_unedited() -> harness.Figures:
+        mlx_xent.enable(**options)
+        try:
+            return measure(None)
+        finally:
+            mlx_xent.disable()
+
+    stock = partial(measure, None)
+    return {"mlx-lm": stock, "unedited": measure_unedited, "`lm.loss`": partial(measure, options)}
 
 
 def main() -> None:
@@ -57,6 +72,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="how many to time in each round")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    harness.use_the_settings_default_chunks()
     results = harness.Results(args)
     for run in args.runs:
         results.race(partial(rivals, run, args.steps), run, args.rounds)

@@ -23,6 +23,7 @@ import mlx.core as mx
 
 from mlx_xent.commands.machine import device_name, version
 from mlx_xent.commands.measure import median_ms, peak_bytes
+from mlx_xent.loop import chunking
 
 ON_GPU = mx.default_device() == mx.gpu
 SECONDS = 0.25 if ON_GPU else 1.0
@@ -51,6 +52,12 @@ def head_dtype() -> mx.Dtype:
 def chunk_bytes(classes: int) -> int | None:
     """Return the size of Metal's chunk of 512 rows, or None in the default setting."""
     return None if setting() == "default" else 512 * classes * head_dtype().size
+
+
+def use_the_settings_default_chunks() -> None:
+    """Outside the default setting, give CUDA the chunks that a Mac has by default."""
+    if setting() != "default":
+        chunking.DEFAULT_ROWS["cuda"] = chunking.DEFAULT_ROWS["metal"]
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:

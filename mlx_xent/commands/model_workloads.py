@@ -26,7 +26,7 @@ _QWEN3 = {
     "max_position_embeddings": 40960,
     "tie_word_embeddings": True,
 }
-# Each model has the settings of its config.json.
+# A named model has the settings of its config.json.
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-0.6B": {
         **_QWEN3,
@@ -44,6 +44,17 @@ MODELS: dict[str, dict[str, Any]] = {
         "hidden_size": 1152,
         "intermediate_size": 6912,
         "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+    },
+    # These are Qwen3's layers at the sizes of Gemma 3 270M, in which the head is half of the work.
+    "270M": {
+        **_QWEN3,
+        "vocab_size": 262144,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 18,
         "num_attention_heads": 4,
         "num_key_value_heads": 1,
         "head_dim": 256,

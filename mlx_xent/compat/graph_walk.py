@@ -84,7 +84,7 @@ def are_surely_equal(a: mx.array, b: mx.array) -> bool:
 
 
 def _gives_equal_arrays(op_names: list[str], shape: tuple[int, ...]) -> bool:
-    """Whether the shape and dtype of a result settle all options of these ops, which do not show."""
+    """Whether a result's shape and dtype settle all options of these ops, which do not show."""
     others = [name for name in op_names if name != "AsType"]
     is_oblong = len(shape) == 2 and shape[0] != shape[1]
     allowed = ("Transpose",) if is_oblong and "Transpose" in others else _RESHAPES

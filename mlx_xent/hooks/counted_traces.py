@@ -101,7 +101,7 @@ class _Traces(NamedTuple):
     layout: Layout
     bounds: list[Parts]
 
-    def count(self, state: State, may_trace: bool) -> Variant:
+    def counting(self, state: State, may_trace: bool) -> Variant:
         return Variant(f"{self.serial_number} count", state, only_counts=True, may_trace=may_trace)
 
     def bounded(self, state: State, bound: Parts) -> Variant:
@@ -136,7 +136,7 @@ class CountedTraces:
         traces = self._by_signature.get(signature)
         if traces is None or not self._history.should_count():
             return None
-        _, counts = _call(call, traces.count(state, may_trace=False))
+        _, counts = _call(call, traces.counting(state, may_trace=False))
         if not counts:  # MLX has wanted a new trace, since the state or the stream has changed.
             del self._by_signature[signature]
             return None
@@ -173,7 +173,7 @@ def _trace_variants(call: Call, first: Variant, traces: _Traces) -> bool:
     assert first.restore_randomness is not None
     state = first.state
     restore_afterwards = [save_tree(state), save_random_key(), save_generators()]
-    variants = [traces.count(state, may_trace=True)]
+    variants = [traces.counting(state, may_trace=True)]
     variants += [traces.bounded(state, bound) for bound in traces.bounds]
     all_counts = []
     for variant in variants:
@@ -224,8 +224,8 @@ def _call_each(functions: list[Restore]) -> None:
 def _are_all_inputs(state: State) -> bool:
     """An output that is no input is a constant, which the first call has changed."""
     inputs = {id(leaf) for leaf in leaves_of(state.inputs)}
-    outputs = [x for x in leaves_of(state.outputs) if isinstance(x, mx.array) or x is mx.random.state]
-    return all(id(leaf) in inputs for leaf in outputs)
+    outputs = leaves_of(state.outputs)
+    return all(id(x) in inputs for x in outputs if isinstance(x, mx.array) or x is mx.random.state)
 
 
 def _signature(arguments: Any) -> Hashable:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
-from ..compat.arrays import ArraySubclass
+from ..compat.arrays import IN_PLACE_OPERATORS, ArraySubclass, plain_array
 from ..compat.functions import TRANSFORMED_TYPE, is_mlx_function
+from ..compat.references import has_no_other_name
 from ..heads import layers
 from ..heads.layers import ORIGINALS
 from ..logits import dispatch, ops
@@ -80,6 +81,8 @@ def _table() -> Iterator[_Entry]:
         yield _Entry(owner, name, _function_hook, has_client)
     for name in _RECORDED_FUNCTIONS:
         yield _Entry(mx, name, _recorded_function_hook, is_searching and is_enabled)
+    for name in "__iadd__", "__isub__":
+        yield _Entry(mx.array, name, _accumulation_hook, is_searching and is_enabled)
     yield _Entry(TRANSFORMED_TYPE, "__call__", transform_hooks.call_hook, has_client)
     for name in transform_hooks.TRANSFORM_NAMES:
         yield _Entry(mx, name, transform_hooks.transform_hook, is_enabled)
@@ -103,7 +106,8 @@ def _update(entry: _Entry) -> None:
 
 def _can_hook(entry: _Entry, current: Function) -> bool:
     """A rule gives MLX's result in the op's place, so it would skip the work of a wrapper."""
-    if entry.make_hook in (_function_hook, _recorded_function_hook, layer_hooks.matmul_hook):
+    of_ops = (_function_hook, _recorded_function_hook, _accumulation_hook, layer_hooks.matmul_hook)
+    if entry.make_hook in of_ops:
         return is_mlx_function(current)
     if entry.make_hook is layer_hooks.layer_hook:
         return layers.kind_of_method(current) is not None
@@ -154,5 +158,27 @@ def _recorded_function_hook(name: str, original: Function) -> Function:
         if Reduced in map(type, arrays):
             return dispatch.apply_recorded_op(name, original, *args, **options)
         return original(*args, **options)
+
+    return hook
+
+
+def _accumulation_hook(name: str, original: Function) -> Function:
+    """Return the hook for `total += loss`, which makes a plain `total` a `Reduced` array.
+
+    A loop over slices or sequences can then be planned as one sum.
+    """
+    pure_name = IN_PLACE_OPERATORS[name]
+
+    def hook(self: mx.array, other: Any) -> Any:
+        if type(other) is not Reduced:
+            return original(self, other)
+        n_references = sys.getrefcount(self)
+        before = plain_array(self)
+        original(self, other)
+        can_replace = has_no_other_name(self, n_references, sys._getframe(1))
+        if type(self) is not mx.array or not can_replace:
+            return self
+        total = dispatch.apply_op(pure_name, getattr(mx.array, pure_name), before, other)
+        return total if (total.shape, total.dtype) == (self.shape, self.dtype) else self
 
     return hook

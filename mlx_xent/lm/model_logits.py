@@ -21,9 +21,9 @@ from ..hooks import layer_hooks
 from ..hooks.candidates import Candidate, CandidateFinder
 from ..hooks.table import set_hooks
 from ..logits.array import Logits, has_head
-from ..plan.recording import Reduced
 from ..logits.settings import Settings
 from ..loop.head_call import HeadCall
+from ..plan.recording import Reduced
 from ..steps import Node
 
 _warned: set[type] = set()  # the classes of the models whose logits were stored

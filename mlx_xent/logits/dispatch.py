@@ -74,8 +74,8 @@ def add_methods() -> None:
     for name in filter(vars(mx.array).__contains__, ONLY_RECORDED):
         setattr(Reduced, name, _method(name, apply_recorded_op))
     # MLX has no reflected `&` and `|`. Python prefers a subclass's to the left operand's own.
-    Reduced.__rand__ = lambda self, other: self & other  # type: ignore[attr-defined]
-    Reduced.__ror__ = lambda self, other: self | other  # type: ignore[attr-defined]
+    for name in "and", "or":
+        setattr(Reduced, f"__r{name}__", _method(f"__{name}__"))
     Reduced.T = property(lambda self: self.transpose())  # type: ignore[assignment, method-assign]
     Reduced.__iter__ = _iterate  # type: ignore[assignment, method-assign]
     Logits.__setitem__ = _assign_to_logits  # type: ignore[assignment, method-assign]

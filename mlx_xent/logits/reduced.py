@@ -54,7 +54,7 @@ def with_provenance(values: mx.array, provenance: Provenance) -> Reduced:
 
 
 def refresh_reduced(x: Reduced) -> None:
-    """Forget how it was made once it is evaluated, and use the heads' outputs if they are stored."""
+    """Forget how it was made once it is evaluated, and use any stored outputs of its heads."""
     if record_of(x) is None:
         return
     provenance = provenance_of(x)
@@ -93,9 +93,11 @@ def from_recipe(
         values = values_by_chunks(recipe, valid_rows)
     else:
         masks = patterns.row_masks(recipe)
-        values = map_rows(
-            _COLUMN, [recipe], {}, valid_rows=valid_rows, masks=masks, is_metric=not expects_gradient
-        )["value"]
+        is_metric = not expects_gradient
+        outputs = map_rows(
+            _COLUMN, [recipe], {}, valid_rows=valid_rows, masks=masks, is_metric=is_metric
+        )
+        values = outputs["value"]
     return with_provenance(values.reshape(real.shape), Provenance(recipe, valid_rows))
 
 

@@ -56,7 +56,7 @@ class WithSteps:
             return None
         names: dict[Node, Hashable] = {x: ("head", i) for i, x in enumerate(self.projections)}
         names |= {x: ("operand", name, x.dtype) for name, x in self.operands.items()}
-        steps = []
+        steps: list[Hashable] = []
         for step in all_in_order(recipe.base for recipe in self.recipes):
             if step not in names:
                 names[step] = len(steps)

@@ -8,6 +8,9 @@ from ..compat.autodiff import NamedArrays
 from ..compat.pacing import platform
 from ..heads.tiles import TILE, slices_of
 
+DEFAULT_ROWS = {"cpu": 512, "metal": 512, "cuda": 2048}
+_FEWEST_DEFAULT_ROWS = 512
+
 _CHUNKS_PER_GROUP = 32
 # A pass in float32 has several arrays for each chunk, so it takes this many times fewer rows.
 _FLOAT32_SHRINKAGE = 4
@@ -42,7 +45,7 @@ class ChunkSize(NamedTuple):
 
 def default_chunk_bytes(row_bytes: int, n_logits: int = 1) -> int:
     """Return a size at which the matmuls outweigh loading the weight, in a pass over `n_logits`."""
-    rows = max(2048 // n_logits, 512) if platform() == "cuda" else 512
+    rows = max(DEFAULT_ROWS[platform()] // n_logits, _FEWEST_DEFAULT_ROWS)
     return max(128 << 20, rows * row_bytes)
 
 

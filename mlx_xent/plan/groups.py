@@ -10,6 +10,8 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import mlx.core as mx
+
 from ..compat.graph_walk import are_surely_equal
 from ..heads.head import PER_ROW
 from ..loop.head_call import HeadCall, Projection
@@ -43,6 +45,15 @@ class Group:
     @property
     def n_rows(self) -> int:
         return self.reads[0].flat.n_rows
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the gradient of one of a head's parameters is expected."""
+        return any(name not in PER_ROW for name in self.expected.names)
+
+    @property
+    def is_float16(self) -> bool:
+        return any(p.call.head.arrays["x"].dtype == mx.float16 for p in self.projections)
 
     @property
     def may_cancel(self) -> bool:

@@ -1,0 +1,211 @@
+"""A `Plan` builds the passes for some results, and replays the recorded ops on their outputs.
+
+It has three parts: which rows are needed (needs.py), which reads share a pass (groups.py), and how
+that pass can take its gradient before the backward pass has given any cotangent (gradients.py).
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from ..compat.autodiff import Arrays, NamedArrays, with_vjp
+from ..loop.row_function import GradientRequest
+from ..steps import all_in_order
+from .counting import Bound, TracedBound, current_counter
+from .gradients import find_gradient, normalize_coefficients
+from .groups import Group, find_groups, find_series
+from .merging import merge_group, merge_series
+from .needs import Need, Needs, all_of, any_of
+from .nodes import Constant, EarlierPass, Op, RecordedRead, Source, Value
+from .row_loss import as_matrix
+from .terms import Terms, reached_by_gradient
+
+
+class Plan:
+    """The passes for some results, of which the `losses` may be differentiated.
+
+    Args:
+        known: The values of the nodes that are to stay as they are.
+    """
+
+    def __init__(
+        self, results: Sequence[Value], losses: Sequence[Value], known: dict[Value, Any]
+    ) -> None:
+        self._losses = losses
+        self._known = known
+        self._order = all_in_order(results, known.__contains__)
+        self._counter = current_counter.get()
+        self._needs = Needs(results, self._order, known, self._counter.can_count)
+        sources = [x for x in self._order if isinstance(x, Source) and x not in known]
+        self.groups = find_groups(sources, reached_by_gradient(losses, self._order, known))
+        self.has_other_pass = False
+
+        self._values = dict(known)
+        # A loss gets the gradient of these sources by way of the carriers, and not through them.
+        self._stopped: set[Value] = set()
+        self._carriers: dict[Value, Arrays] = {}
+        self._loss_values: dict[Value, mx.array] = {}
+
+    def needed_rows(self, group: Group, reads: Sequence[RecordedRead]) -> Need:
+        """Return the rows (N,) that these reads of a group have to project."""
+        sources = [x for x in group.sources if x.read in reads]
+        return any_of(all_of([_by_row(self._needs.of[x]), x.read.needed]) for x in sources)
+
+    def use(self, source: Source, values: mx.array) -> None:
+        self.has_other_pass |= values is not source.array
+        self._values[source] = values.astype(source.dtype).reshape(source.shape)
+
+    def keep_first_passes(self, group: Group) -> None:
+        for read in group.reads:
+            read.earlier_pass = EarlierPass(read.first_outputs, None)
+        for source in group.sources:
+            self._values[source] = source.array
+
+    def build_passes(self, groups: Sequence[Group], may_keep_first: bool) -> None:
+        """Build the passes without a gradient first, since the others may need their values."""
+        all_series = find_series(groups)
+        with_gradient = [series for series in all_series if series[0].expected.names]
+        without_gradient = [series for series in all_series if not series[0].expected.names]
+        group_of = {read: g for series in with_gradient for g in series for read in g.reads}
+        self._terms = Terms(self._losses, self._order, self._known, group_of, _can_fold)
+        for stage in without_gradient, with_gradient:
+            last_outputs: Arrays = []  # Each pass waits for the last, whose chunks are then free.
+            for series in stage:
+                last_outputs = self._build_pass(series, may_keep_first, last_outputs)
+
+    def value(self, node: Value) -> mx.array:
+        """Return a node's values. A gradient through them is right, but may take another pass."""
+        for x in all_in_order([node], self._values.__contains__):
+            if x not in self._values:
+                self._values[x] = self._replay(x, self.value)
+        return self._values[node]
+
+    def loss_value(self, node: Value) -> mx.array:
+        """Return the values of a loss, through which the precomputed gradients flow."""
+        values = self._loss_values
+
+        def is_done(x: Value) -> bool:
+            return x in values or x not in self._terms.varying
+
+        def value_of(x: Value) -> mx.array:
+            return values[x] if x in values else self.value(x)
+
+        for x in itertools.filterfalse(is_done, all_in_order([node], is_done)):
+            y = self.value(x) if isinstance(x, Source) else self._replay(x, value_of)
+            y = mx.stop_gradient(y) if x in self._stopped else y
+            values[x] = _with_carriers(y, self._carriers[x]) if x in self._carriers else y
+        return value_of(node)
+
+    def _replay(self, x: Value, value_of: Any) -> mx.array:
+        if isinstance(x, Constant):
+            return x.array
+        assert isinstance(x, Op)
+        step = self._needs.guarded(x)
+        return step.run([value_of(arg) if isinstance(arg, Value) else arg for arg in step.args])
+
+    def _build_pass(self, series: list[Group], may_keep_first: bool, after: Arrays) -> Arrays:
+        """Give the series' sources their values, and return what the next pass has to wait for."""
+        first = series[0]
+        reads = [read for group in series for read in group.reads]
+        is_narrowed = any(self._needs.of[x] is not None for g in series for x in g.sources)
+        can_keep_first = may_keep_first and len(reads) == 1 and _first_pass_precomputes_all(first)
+        bound = self._bound(series) if is_narrowed or not can_keep_first else None
+        if may_keep_first and _has_too_many_passes(first, bound):
+            can_keep_first, bound = len(series) == 1, None
+        if can_keep_first and bound is None:
+            self.keep_first_passes(first)
+            return after
+
+        gradient = find_gradient(series, self._terms, self._needs, self.value)
+        losses: list[Any] = [(None, {})] * len(series) if gradient is None else gradient.losses
+        flats = [merge_group(g, *loss) for g, loss in zip(series, losses, strict=True)]
+        flat = merge_series(flats)
+        root = None if gradient is None else gradient.root
+        unit = None
+        if root is not None and first.is_float16:
+            unit = normalize_coefficients(flat.per_row)
+        expected = GradientRequest() if gradient is None else first.expected
+        outputs = flat.run(expected, bound, total=root is not None, after=after)
+
+        if root is not None:
+            total = outputs.pop("value")
+            self._carriers.setdefault(root, []).append(total if unit is None else total * unit)
+            self._stopped.update(x for group in series for x in group.sources)
+        parts = _split_rows(outputs, [group.n_rows for group in series])
+        for i, (group, part) in enumerate(zip(series, parts, strict=True)):
+            if gradient is not None and root is None:
+                self._use_value(group, gradient.terms[i][0], part)
+            for source in group.sources:
+                self.use(source, part[group.reads.index(source.read), source.name])
+        if len(series) == 1:
+            _offer_to_later_sums(first, parts[0], bound)
+        return list(outputs.values())
+
+    def _use_value(self, group: Group, term: Value, outputs: NamedArrays) -> None:
+        """Lead the gradient of a group's one term into the pass's output "value"."""
+        value = outputs.pop("value")
+        if isinstance(term, Source):
+            key = group.reads.index(term.read), term.name
+            outputs[key] = value.reshape(outputs[key].shape)
+        else:
+            self._carriers[term] = [value]
+            self._stopped.update(group.sources)
+
+    def _bound(self, series: list[Group]) -> Bound | None:
+        needs = [self.needed_rows(group, group.reads) for group in series]
+        if all(need is None for need in needs):
+            return None
+        pairs = zip(series, needs, strict=True)
+        masks = [mx.ones(group.n_rows, mx.bool_) if need is None else need for group, need in pairs]
+        return self._counter.bound(mx.concatenate(masks))
+
+
+def _can_fold(group: Group) -> bool:
+    """In float16 a gradient needs a bound (heads/float16.py), which a term's own steps lack."""
+    return not group.is_float16
+
+
+def _by_row(need: Need) -> Need:
+    return need if need is None or need.ndim == 1 else as_matrix(need).any(1)
+
+
+def _first_pass_precomputes_all(group: Group) -> bool:
+    """Whether the first pass of a group's one read has all the gradients that are expected."""
+    is_of_value = [x.name for x in group.differentiated] == ["value"]
+    has_them = is_of_value and group.reads[0].flat.fn.has_value and not group.is_trained
+    return has_them or not group.expected.names
+
+
+def _has_too_many_passes(group: Group, bound: Bound | None) -> bool:
+    """Whether one more pass would bring the sums of a read past the rows of its first pass."""
+    if isinstance(bound, TracedBound):  # A plan must be the same for each bound of a trace.
+        return False
+    n_rows = group.n_rows if bound is None else bound.n_rows
+    return any(0 < read.rows_projected > group.n_rows - n_rows for read in group.reads)
+
+
+def _offer_to_later_sums(group: Group, outputs: NamedArrays, bound: Bound | None) -> None:
+    for i, read in enumerate(group.reads):
+        its_outputs = {name: y for (number, name), y in outputs.items() if number == i}
+        read.earlier_pass = EarlierPass(its_outputs, bound)
+        if bound is not None and not isinstance(bound, TracedBound):
+            read.rows_projected += bound.n_rows
+
+
+def _split_rows(outputs: NamedArrays, sizes: list[int]) -> list[NamedArrays]:
+    if len(sizes) == 1:
+        return [dict(outputs)]
+    starts = list(itertools.accumulate(sizes[:-1]))
+    parts = {name: mx.split(y, starts) for name, y in outputs.items()}
+    return [{name: parts[name][i] for name in outputs} for i in range(len(sizes))]
+
+
+def _with_carriers(y: mx.array, carriers: Arrays) -> mx.array:
+    """Return `y`, whose cotangent also goes to each of the carriers, which have its size."""
+
+    def vjp(inputs: Any, cotangent: mx.array, _: mx.array) -> Arrays:
+        return [cotangent.astype(x.dtype).reshape(x.shape) for x in inputs]
+
+    return with_vjp(lambda y, *_: y, vjp)(y, *carriers)
