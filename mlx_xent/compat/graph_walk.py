@@ -16,6 +16,8 @@ import mlx.core as mx
 # A line of the text starts an op, names one of its inputs, or names one of its outputs.
 _LINE = re.compile(r'^(?:\{ \d+ \[label ="([^"]*)"|"(\w+)" -> \d+$|\d+ -> "(\w+)"$)', re.MULTILINE)
 
+_COLLECTIVE = re.compile(r'(?:AllReduce|AllGather|ReduceScatter|Send|Recv)", shape')
+
 # MLX walks the graph by recursion, and the usual stack overflows at a chain of 65,000 ops.
 _STACK_BYTES = 256 << 20
 _stack_size_lock = threading.Lock()
@@ -56,6 +58,11 @@ class Graph:
                 found |= new
                 waiting += new
         return found
+
+
+def has_collective(arrays: Sequence[mx.array]) -> bool:
+    """Whether evaluating these arrays would exchange data with other ranks."""
+    return bool(_COLLECTIVE.search(_export({f"x{i}": x for i, x in enumerate(arrays)})))
 
 
 def is_same_node(a: mx.array, b: mx.array) -> bool:

@@ -127,8 +127,7 @@ class WrappedFunction:
         if bypass is None:
             return call_in_scope(self._scope_without_packing(), self.fn, args, options)
         if self.transform.name == "checkpoint":
-            args, options = split_arguments(unpack(arguments))
-            return _packed_result(call_in_scope(next(bypass.scopes), self.fn, args, options))
+            return self._run_in_checkpoint(arguments, next(bypass.scopes))
         if bypass == _INNER:
             return self._run_inside_transform(arguments)
         variant = current_variant.get()
@@ -160,9 +159,16 @@ class WrappedFunction:
         can_pack = bypass is not None and isinstance(result, tuple) and not holds_logits(losses)
         return _packed_result(result) if can_pack else result
 
+    def _run_in_checkpoint(self, arguments: Arguments, scope: Scope) -> Any:
+        """The second call is inside a derivative of MLX's own, of all these arguments."""
+        counter = current_counter.get()
+        args, options = split_arguments(unpack(arguments))
+        with counting_by(counter if scope.will_repeat else Counter(counter.find_trace)):
+            return _packed_result(call_in_scope(scope, self.fn, args, options))
+
     def _run_in_trace(self, arguments: Arguments, trace: Trace) -> Any:
         args, options = split_arguments(unpack(arguments))
-        with counting_by(Counter(lambda: trace)):
+        with counting_by(Counter(lambda: trace, differentiated=())):
             result = self.fn(*args, **options)
             plan_results(recorded_arrays(result), losses=[])
         return _packed_result(result)

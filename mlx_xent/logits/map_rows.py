@@ -174,6 +174,8 @@ class _ReadBuilder:
         needed = self._needed_rows(masks) if max_rows is None else None
         valid_rows = flat.per_row.get("valid_rows")
         bound = None if needed is None else current_counter.get().bound(needed)
+        if bound is not None and flat.follows_a_collective([]):
+            bound = None
         if max_rows is not None and max_rows < self.n_rows and valid_rows is not None:
             bound = Bound(valid_rows, max_rows)
         outputs = flat.run(flat.expected_gradients(), bound, self.total, after=[])

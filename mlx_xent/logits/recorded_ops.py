@@ -4,6 +4,7 @@ MLX's own op gives the result. Any op that is not here costs nothing more, but i
 passes that its arguments had: all rows, unless they had been summed before.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -106,7 +107,7 @@ def _record(
     if kind is Kind.JOIN:
         arrays, *others = args
         options = options | dict(zip(["axis"], others, strict=False))
-        return record_op(kind, _join, (op, *arrays), options, real)
+        return record_op(kind, functools.partial(_join, op), arrays, options, real)
     if op.__name__ == "__getitem__":
         x, index = args
         items = index if isinstance(index, tuple) else (index,)

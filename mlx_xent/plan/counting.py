@@ -15,7 +15,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.arithmetic import ceildiv
+from ..compat.arithmetic import ceildiv, is_float
 from ..compat.arrays import keep_until_evaluated
 from ..compat.graph_state import is_evaluated, is_traced, try_to_evaluate
 from ..compat.graph_walk import Graph
@@ -50,7 +50,7 @@ class Bound:
         if needed is None:
             return False
         is_missing = mx.logical_and(needed, ~self.counted).any()
-        return not is_traced(is_missing) and try_to_evaluate(is_missing) and not is_missing.item()
+        return try_to_evaluate(is_missing) and not is_missing.item()
 
 
 @dataclass(eq=False)
@@ -120,51 +120,56 @@ class Counter:
 
     Attributes:
         find_trace: It returns the trace that `mx.compile` is making under the hooks, if any.
-        differentiated: A tree of the arguments that are being differentiated.
+        differentiated: A tree of the arguments that are being differentiated, or None if there may
+            be a derivative that the hooks have not seen.
         has_lost_marks: Whether an inner derivative may have cleared their marks of tracing.
     """
 
     find_trace: Callable[[], Trace | None] = lambda: None
-    differentiated: Any = ()
+    differentiated: Any = None
     has_lost_marks: bool = False
 
     def inside_derivative(self, arguments: Any) -> "Counter":
-        return Counter(self.find_trace, (self.differentiated, arguments), self.has_lost_marks)
+        is_known = self is OUTSIDE_TRANSFORMS or self.differentiated is not None
+        differentiated = (self.differentiated, arguments) if is_known else None
+        return Counter(self.find_trace, differentiated, self.has_lost_marks)
 
     def can_count(self, mask: mx.array) -> bool:
         """Whether rows may be dropped where `mask` is 0.
 
-        They may not if it is differentiated, since the gradient of a 0 is that row's loss.
+        They may not if it is differentiated, since the gradient of a 0 is that row's loss. Nor if
+        it has lost its mark, since evaluating it would then cut the derivative's graph.
         """
-        if self._marks_tell:
-            if is_traced(mask):
-                return False
-            if is_evaluated(mask):
-                return True
-        graph = Graph(mask, () if self._marks_tell else self._differentiated_arrays)
+        may_be_differentiated = self.has_lost_marks or (is_float(mask) and is_traced(mask))
+        if may_be_differentiated and self.differentiated is None:
+            return False
+        if not may_be_differentiated and not is_traced(mask) and is_evaluated(mask):
+            return True
+        graph = Graph(mask, self._differentiated_arrays if may_be_differentiated else ())
         is_cheap = all(name in _CHEAP_OPS or _is_fused(name) for name in graph.op_names())
         return is_cheap and not graph.has_marked()
 
-    def is_differentiated(self, x: mx.array) -> bool:
-        """Whether the gradient of `x` will be wanted. A wrong answer costs only time."""
-        if self._marks_tell:
-            return is_traced(x)
+    def is_differentiated(self, x: mx.array, is_likely: bool) -> bool:
+        """Whether the gradient of `x` will be wanted. A wrong answer costs only time.
+
+        Every argument of a derivative is traced, so only the graph can tell. Outside a trace,
+        reading a model's whole graph in every step is not worth it for what `is_likely` anyway.
+        """
+        if not is_traced(x):
+            return False
+        if self.differentiated is None or (is_likely and self.find_trace() is None):
+            return True
         return Graph(x, self._differentiated_arrays).has_marked(unless_behind=["StopGradient"])
 
     def bound(self, counted: mx.array) -> Bound | None:
         """Return a bound for these rows (N,), or None for all. They must be fit for `can_count`."""
         counted = mx.stop_gradient(counted)
         count = counted.sum()
-        if not is_traced(count) and try_to_evaluate(count):
+        if try_to_evaluate(count):
             n_kept = max(int(count), 1)
             return Bound(counted, n_kept) if n_kept < len(counted) else None
         trace = self.find_trace()
         return None if trace is None else trace.bound(counted)
-
-    @property
-    def _marks_tell(self) -> bool:
-        """Whether just the differentiated arrays are traced. Under `mx.compile` all inputs are."""
-        return not self.has_lost_marks and self.find_trace() is None
 
     @functools.cached_property
     def _differentiated_arrays(self) -> list[mx.array]:

@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from ..compat.arithmetic import is_float, nan_where
 from ..compat.autodiff import Arrays, NamedArrays, float_names, opaque_identity
+from ..compat.graph_walk import has_collective
 from ..heads import float16
 from ..heads.head import PER_ROW
 from ..loop import user_checks
@@ -94,6 +95,16 @@ class FlatRead:
             return outputs
         overflow = bound.overflow()
         return {name: invalid_if(overflow, y) for name, y in outputs.items()}
+
+    def follows_a_collective(self, other_inputs: Arrays) -> bool:
+        """Whether one of its inputs waits for other ranks, so that it must not drop any row.
+
+        MLX orders independent collectives by the shape of the graph between them and the results.
+        If one rank had fewer chunks there than another, they could meet in different collectives.
+        """
+        of_heads = [x for each in self.projections for x in each.call.head.arrays.values()]
+        inputs = [*of_heads, *self.per_row.values(), *self.shared.values(), *other_inputs]
+        return has_collective(inputs)
 
     def as_read(self) -> Read:
         heads = [projection.head(self.chunk_size.bytes) for projection in self.projections]

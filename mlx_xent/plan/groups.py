@@ -62,6 +62,10 @@ class Group:
         flats = [(x.read.flat, x.name) for x in self.differentiated]
         return is_half and any(f.is_float32 or name in f.fn.needs_float32_sum for f, name in flats)
 
+    def values_of_reads(self) -> list[Source]:
+        """Return the sources whose gradient a first pass can precompute."""
+        return [x for x in self.sources if x.name == "value" and x.read.flat.fn.has_value]
+
     def heads_of(self, read: RecordedRead) -> list[int]:
         """Return where the read's projections are among the group's."""
         return [self.projections.index(projection) for projection in read.flat.projections]

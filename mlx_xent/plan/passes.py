@@ -11,6 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..compat.autodiff import Arrays, NamedArrays, with_vjp
+from ..heads.head import PER_ROW
 from ..loop.row_function import GradientRequest
 from ..steps import all_in_order
 from .counting import Bound, TracedBound, current_counter
@@ -63,7 +64,7 @@ class Plan:
         for source in group.sources:
             self._values[source] = source.array
 
-    def build_passes(self, groups: Sequence[Group], may_keep_first: bool) -> None:
+    def build_passes(self, groups: Sequence[Group], is_final: bool) -> None:
         """Build the passes without a gradient first, since the others may need their values."""
         all_series = find_series(groups)
         with_gradient = [series for series in all_series if series[0].expected.names]
@@ -73,7 +74,7 @@ class Plan:
         for stage in without_gradient, with_gradient:
             last_outputs: Arrays = []  # Each pass waits for the last, whose chunks are then free.
             for series in stage:
-                last_outputs = self._build_pass(series, may_keep_first, last_outputs)
+                last_outputs = self._build_pass(series, is_final, last_outputs)
 
     def value(self, node: Value) -> mx.array:
         """Return a node's values. A gradient through them is right, but may take another pass."""
@@ -105,14 +106,14 @@ class Plan:
         step = self._needs.guarded(x)
         return step.run([value_of(arg) if isinstance(arg, Value) else arg for arg in step.args])
 
-    def _build_pass(self, series: list[Group], may_keep_first: bool, after: Arrays) -> Arrays:
+    def _build_pass(self, series: list[Group], is_final: bool, after: Arrays) -> Arrays:
         """Give the series' sources their values, and return what the next pass has to wait for."""
         first = series[0]
         reads = [read for group in series for read in group.reads]
         is_narrowed = any(self._needs.of[x] is not None for g in series for x in g.sources)
-        can_keep_first = may_keep_first and len(reads) == 1 and _first_pass_precomputes_all(first)
+        can_keep_first = len(reads) == 1 and _first_pass_has_the_gradients(first)
         bound = self._bound(series) if is_narrowed or not can_keep_first else None
-        if may_keep_first and _has_too_many_passes(first, bound):
+        if not is_final and _has_too_many_passes(first, bound):
             can_keep_first, bound = len(series) == 1, None
         if can_keep_first and bound is None:
             self.keep_first_passes(first)
@@ -126,6 +127,11 @@ class Plan:
         unit = None
         if root is not None and first.is_float16:
             unit = normalize_coefficients(flat.per_row)
+        # If the gradient needs another pass, any constant may come before that.
+        is_all_precomputed = root is not None or (gradient is not None and not first.is_trained)
+        constants = [] if is_all_precomputed or not first.differentiated else self._constants()
+        if bound is not None and flat.follows_a_collective(constants):
+            bound = None
         expected = GradientRequest() if gradient is None else first.expected
         outputs = flat.run(expected, bound, total=root is not None, after=after)
 
@@ -153,6 +159,9 @@ class Plan:
             self._carriers[term] = [value]
             self._stopped.update(group.sources)
 
+    def _constants(self) -> Arrays:
+        return [x.array for x in self._order if isinstance(x, Constant)]
+
     def _bound(self, series: list[Group]) -> Bound | None:
         needs = [self.needed_rows(group, group.reads) for group in series]
         if all(need is None for need in needs):
@@ -171,11 +180,18 @@ def _by_row(need: Need) -> Need:
     return need if need is None or need.ndim == 1 else as_matrix(need).any(1)
 
 
-def _first_pass_precomputes_all(group: Group) -> bool:
-    """Whether the first pass of a group's one read has all the gradients that are expected."""
-    is_of_value = [x.name for x in group.differentiated] == ["value"]
-    has_them = is_of_value and group.reads[0].flat.fn.has_value and not group.is_trained
-    return has_them or not group.expected.names
+def _first_pass_has_the_gradients(group: Group) -> bool:
+    """Whether the first pass of a group's one read has precomputed just what is expected."""
+    (read,) = group.reads
+    if any(x.array is None for x in group.sources):  # It has given only their total.
+        return False
+    of_first_pass = read.flat.expected_gradients()
+    names = {name for name in of_first_pass.names if name in PER_ROW and read.flat.fn.has_value}
+    if not group.expected.names:
+        return not names
+    is_of_value = group.differentiated == group.values_of_reads()
+    is_of_same_head = group.expected.head == of_first_pass.head
+    return is_of_value and is_of_same_head and set(group.expected.names) == names
 
 
 def _has_too_many_passes(group: Group, bound: Bound | None) -> bool:

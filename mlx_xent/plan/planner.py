@@ -36,11 +36,13 @@ def plan_sum(op: Op, may_be_loss: bool) -> mx.array | None:
     plan = Plan([op], [op], known)
     groups = [group for group in plan.groups if not _use_earlier_passes(plan, group)]
     for group in groups:
+        # A later sum may share this pass, and be differentiated even if this one is not.
+        group.differentiated = group.differentiated or group.values_of_reads()[:1]
         group.expect_gradients(None)
         if not may_be_loss:
             names = [name for name in group.expected.names if name in PER_ROW]
             group.expected = group.expected._replace(names=names)
-    plan.build_passes(groups, may_keep_first=True)
+    plan.build_passes(groups, is_final=False)
     return plan.loss_value(op) if plan.has_other_pass else None
 
 
@@ -62,7 +64,7 @@ def plan_results(results: Sequence[Reduced], losses: Sequence[Reduced]) -> None:
     differentiated_names = functools.cache(_differentiated_names)
     for group in plan.groups:
         group.expect_gradients(differentiated_names)
-    plan.build_passes(plan.groups, may_keep_first=False)
+    plan.build_passes(plan.groups, is_final=True)
     for x, node in recorded:
         overwrite(x, plan.loss_value(node) if id(x) in loss_ids else plan.value(node))
 
@@ -120,4 +122,5 @@ def _values_to_keep(results: Sequence[Value]) -> dict[Value, Any]:
 def _differentiated_names(call: HeadCall) -> Collection[str]:
     counter = current_counter.get()
     arrays = call.head.arrays
-    return [name for name in float_names(arrays) if counter.is_differentiated(arrays[name])]
+    likely = PER_ROW if call.will_be_differentiated else ()
+    return [k for k in float_names(arrays) if counter.is_differentiated(arrays[k], k in likely)]

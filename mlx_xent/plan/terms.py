@@ -22,6 +22,7 @@ from ..steps import Node, all_in_order
 from .nodes import ELEMENTWISE_KINDS, Kind, Op, RecordedRead, Source, Value
 
 _ALWAYS_LINEAR = (Kind.ADD, Kind.RESHAPE, Kind.JOIN, Kind.SUM)
+_SCALING_KINDS = (Kind.MULTIPLY, Kind.DIVIDE, Kind.CAST)
 
 
 def reached_by_gradient(
@@ -126,8 +127,11 @@ class Terms:
         assert isinstance(x, Op)
         if len(self.roots[x]) > 1 and math.prod(x.shape) == 1:  # All of them come through here.
             self.roots[x] = {x}
+        # A factor of the whole root, such as one over the tokens of all ranks, can come afterwards.
+        only_scales = x.kind in _SCALING_KINDS and self.roots[x] == {x} and math.prod(x.shape) == 1
+        is_inside_root = x in self._linear and not only_scales
         for each in self._with_gradient.intersection(x.inputs):
-            self.roots[each] |= self.roots[x] if x in self._linear else {each}
+            self.roots[each] |= self.roots[x] if is_inside_root else {each}
 
 
 def _passes_gradient(op: Op) -> bool:
