@@ -124,6 +124,8 @@ class WrappedFunction:
         arguments = join_arguments(args, options)
         if self.transform.name in DERIVATIVES:
             return self._run_in_derivative(arguments, bypass)
+        if self.transform.name == "jvp":
+            _note_inner_derivative(self.fn)
         if bypass is None:
             return call_in_scope(self._scope_without_packing(), self.fn, args, options)
         if self.transform.name == "checkpoint":
@@ -144,11 +146,8 @@ class WrappedFunction:
         primals = [x for key, x in arguments.items() if is_vjp or key in differentiated]
         arguments = arguments if bypass is None else arguments | bypass.arguments
 
-        outer_counter = current_counter.get()
-        is_our_own = defining_module(self.fn).startswith("mlx_xent.")
-        if outer_counter is not OUTSIDE_TRANSFORMS and not is_our_own:
-            outer_counter.has_lost_marks = True
-        with counting_by(outer_counter.inside_derivative(primals)):
+        _note_inner_derivative(self.fn)
+        with counting_by(current_counter.get().inside_derivative(primals)):
             result = call_in_scope(scope, self.fn, *split_arguments(arguments))
             # All results of a vjp get a cotangent, and otherwise only the first.
             losses = result[:1] if isinstance(result, tuple) and not is_vjp else result
@@ -223,6 +222,13 @@ def recorded_arrays(tree: Any) -> list[Reduced]:
     arrays = [x for x in leaves_of(tree) if type(x) is Reduced]
     refresh(*arrays)
     return [x for x in arrays if node_of(x) is not None]
+
+
+def _note_inner_derivative(fn: Function) -> None:
+    """It clears the marks of tracing from what `fn` captures. Our own functions capture nothing."""
+    counter = current_counter.get()
+    if counter is not OUTSIDE_TRANSFORMS and not defining_module(fn).startswith("mlx_xent."):
+        counter.has_lost_marks = True
 
 
 def _first_array(tree: Any) -> mx.array | None:

@@ -11,7 +11,7 @@ import mlx.core as mx
 
 from ..compat.arithmetic import is_float
 from ..compat.arrays import IN_PLACE_OPERATORS, plain_array
-from ..plan.recording import Reduced
+from ..plan.recording import Reduced, values_of
 from ..steps import MAX_STEPS, Step
 from . import indexing, ops, storage
 from .array import Logits, has_head, is_shard, refresh
@@ -60,8 +60,14 @@ def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> A
 
 def apply_recorded_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Return `op(*args, **options)`, for an op that only a `Reduced` array knows."""
-    refresh(*args[0] if isinstance(args[0], list | tuple) else args)
-    return recorded(name, op, op(*args, **options), args, options)
+    first, *others = args
+    if isinstance(first, list | tuple):
+        refresh(*first)
+        real = op([values_of(x) for x in first], *others, **options)
+    else:
+        refresh(first)
+        real = op(values_of(first), *others, **options)
+    return recorded(name, op, real, args, options)
 
 
 def add_methods() -> None:
@@ -86,7 +92,7 @@ def add_methods() -> None:
 
 
 def _plain_values(x: Any) -> Any:
-    return x._values() if isinstance(x, Logits) else plain_array(x)
+    return x._values() if isinstance(x, Logits) else values_of(x)
 
 
 def _is_worth_keeping(recipe: Recipe) -> bool:

@@ -87,7 +87,9 @@ def shard_statistics(recipe: Recipe, objective: Objective, shard: Shard) -> Stat
         rows = kernel_input.rows(mx.stop_gradient(logits[0]), arrays)
         return statistics_and_gradient(rows, {})[0]
 
-    statistics = kernel_input.map_rows(RowFunction(forward, has_value=False), recipe, {})
+    # A row that does not count still has statistics, which are not 0.
+    fn = RowFunction(forward, has_value=False, writes_masked_rows=True)
+    statistics = kernel_input.map_rows(fn, recipe, {})
     return Statistics(**{name: mx.stop_gradient(x) for name, x in statistics.items()})
 
 
@@ -180,7 +182,7 @@ class _KernelInput:
             per_row,
             shared,
             valid_rows=self.valid_rows,
-            masks=self.masks,
+            masks=[] if fn.writes_masked_rows else self.masks,
             max_rows=self.max_rows,
             total=total,
         )

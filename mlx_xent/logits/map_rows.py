@@ -183,7 +183,7 @@ class _ReadBuilder:
         # A user's function must not be called more often, and a group's passes have collectives.
         can_plan = max_rows is None and flat.can_join and not flat.fn.is_user_function
         if can_plan and self.n_rows:
-            outputs = self._recorded(flat, needed, outputs)
+            outputs = self._recorded(flat, needed, bound, outputs)
         return {
             name: y.reshape(self.leading + y.shape[1 + len(self.codebooks) :]) if y.ndim else y
             for name, y in outputs.items()
@@ -201,12 +201,14 @@ class _ReadBuilder:
         return all_of(needs)
 
     def _recorded(
-        self, flat: FlatRead, needed: mx.array | None, outputs: NamedArrays
+        self, flat: FlatRead, needed: mx.array | None, bound: Bound | None, outputs: NamedArrays
     ) -> NamedArrays:
         """Return the outputs as arrays that the planner can replace."""
         has_stored_logits = functools.partial(_is_any_stored, self.projections)
         of_rows = {name: y for name, y in outputs.items() if y.ndim}
-        read = RecordedRead(flat, needed, self.with_steps.formula, has_stored_logits, of_rows)
+        n_first_rows = (bound and bound.known_rows) or self.n_rows
+        formula = self.with_steps.formula
+        read = RecordedRead(flat, n_first_rows, needed, formula, has_stored_logits, of_rows)
         recorded: NamedArrays = {}
         for name, y in outputs.items():
             source = Source(read, name, y.shape or (self.n_rows,), y.dtype)

@@ -63,14 +63,11 @@ def recorded(
             return from_pass(result, node, record.provenance)
         return result
 
-    if node.kind is Kind.SUM and node.inputs[0].has_rows:
+    if node.kind is Kind.SUM and node.inputs[0].reads_of_rows:
         planned = plan_sum(node, may_be_loss=current_scope.get().is_in_derivative)
         if planned is not None:
             return from_pass(planned, node)
-    if record is None:
-        return Reduced(result, node)
-    record.node = node
-    return result
+    return Reduced(result, node, None if record is None else record.provenance)
 
 
 def _is_better_planned(node: Op, provenance: Provenance | None) -> bool:

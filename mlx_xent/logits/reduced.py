@@ -13,11 +13,11 @@ import mlx.core as mx
 
 from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float
-from ..compat.arrays import overwrite, plain_array
+from ..compat.arrays import overwrite
 from ..compat.autodiff import Arrays, NamedArrays
 from ..compat.graph_state import is_evaluated
 from ..loop.row_function import RowFunction
-from ..plan.recording import Reduced, node_of, record_of
+from ..plan.recording import Reduced, node_of, record_of, values_of
 from ..steps import MAX_STEPS, Step
 from . import patterns, storage
 from .loss import mlx_loss, mlx_loss_of_masked_rows, wrapped_targets
@@ -155,7 +155,7 @@ def elementwise(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> 
             return provenance.recipe.node
         if not isinstance(x, mx.array):
             return x
-        return recipe.operand(plain_array(x)[..., None] if lacks_last_axis else plain_array(x))
+        return recipe.operand(values_of(x)[..., None] if lacks_last_axis else values_of(x))
 
     step = Step(op, tuple(map(as_node, args)))
     if step.depth > MAX_STEPS:

@@ -45,6 +45,11 @@ class Bound:
     counted: mx.array  # (N,) booleans
     n_rows: int
 
+    @property
+    def known_rows(self) -> int | None:
+        """The `n_rows` on which a plan may depend."""
+        return self.n_rows
+
     def covers(self, needed: mx.array | None) -> bool:
         """Whether the pass has these rows (N,) too, or all rows if that is None."""
         if needed is None:
@@ -67,6 +72,11 @@ class TracedBound(Bound):
     """A bound that was chosen without seeing the mask's values."""
 
     slot: Slot
+
+    @property
+    def known_rows(self) -> None:
+        """Every trace has to make the same plan, whatever its bounds."""
+        return None
 
     def overflow(self) -> mx.array:
         """Return whether more rows count than fit, which the choice of the trace rules out."""

@@ -41,16 +41,19 @@ class RecordedRead:
     """A read, and what has become of it so far.
 
     Attributes:
+        n_first_rows: How many rows its first pass projects, as far as that is known.
         needed: If given, the rows (N,) outside which all outputs are 0 and may be left out.
         find_formula: It returns the `formula` of its function with the steps of its recipes.
         has_stored_logits: It tells whether the program has taken one of its heads' outputs.
         first_outputs: Those of the first pass, each (N, ...). A total's "value" is not among them.
         first_uses: Those outputs, as the program got them.
         later_uses: The sums and other results of it for which a pass was built.
+        leases: Weak references to those of the arrays that have its rows (recording.py).
         rows_projected: By the passes for those sums, as far as that is known.
     """
 
     flat: FlatRead
+    n_first_rows: int
     needed: mx.array | None
     find_formula: Callable[[], Hashable]
     has_stored_logits: Callable[[], bool]
@@ -58,6 +61,7 @@ class RecordedRead:
     earlier_pass: EarlierPass | None = None
     first_uses: list[Use] = field(default_factory=list)
     later_uses: list[Use] = field(default_factory=list)
+    leases: list[Any] = field(default_factory=list)
     rows_projected: int = 0
 
 
@@ -93,14 +97,14 @@ class Value(Node):
 
     Attributes:
         device: The default device when it was made, on which alone it is replayed.
-        has_rows: Whether it is made from the rows of a read by ops that are no sums.
+        reads_of_rows: The reads from whose rows it is made by ops that are no sums.
         is_row_wise: Whether it is made from them by element-wise ops and reshapes alone.
         may_be_logits: Whether some of its elements may be logits themselves, as a maximum is.
         may_tie: Whether those may have met the same logits from another computation.
         array: Its values, if a pass was built for this very node.
     """
 
-    has_rows = False
+    reads_of_rows: frozenset[RecordedRead] = frozenset()
     is_row_wise = False
     may_be_logits = False
     may_tie = False
@@ -133,7 +137,6 @@ class Constant(Value):
 class Source(Value):
     """One output of a read, shaped (N, ...)."""
 
-    has_rows = True
     is_row_wise = True
 
     def __init__(
@@ -141,6 +144,7 @@ class Source(Value):
     ) -> None:
         super().__init__(shape, dtype)
         self.read = read
+        self.reads_of_rows = frozenset([read])
         self.name = name
         self.array = read.first_outputs.get(name)
         self.may_be_logits = self.is_float and read.flat.fn.kernel is None
@@ -164,7 +168,7 @@ class Op(Step, Value):
         self.kind = kind
         if kind is Kind.SUM:
             return
-        self.has_rows = any(x.has_rows for x in self.inputs)
+        self.reads_of_rows = frozenset().union(*(x.reads_of_rows for x in self.inputs))
         if kind in ELEMENTWISE_KINDS or kind is Kind.RESHAPE:
             self.is_row_wise = all(x.is_row_wise or isinstance(x, Constant) for x in self.inputs)
         self.may_be_logits = self.is_float and any(x.may_be_logits for x in self.inputs)

@@ -14,7 +14,7 @@ from ..compat.autodiff import Arrays, NamedArrays, with_vjp
 from ..heads.head import PER_ROW
 from ..loop.row_function import GradientRequest
 from ..steps import all_in_order
-from .counting import Bound, TracedBound, current_counter
+from .counting import Bound, current_counter
 from .gradients import find_gradient, normalize_coefficients
 from .groups import Group, find_groups, find_series
 from .merging import merge_group, merge_series
@@ -115,7 +115,8 @@ class Plan:
         bound = self._bound(series) if is_narrowed or not can_keep_first else None
         if not is_final and _has_too_many_passes(first, bound):
             can_keep_first, bound = len(series) == 1, None
-        if can_keep_first and bound is None:
+        drops_no_more = bound is None or bound.known_rows == reads[0].n_first_rows
+        if can_keep_first and drops_no_more:
             self.keep_first_passes(first)
             return after
 
@@ -196,9 +197,7 @@ def _first_pass_has_the_gradients(group: Group) -> bool:
 
 def _has_too_many_passes(group: Group, bound: Bound | None) -> bool:
     """Whether one more pass would bring the sums of a read past the rows of its first pass."""
-    if isinstance(bound, TracedBound):  # A plan must be the same for each bound of a trace.
-        return False
-    n_rows = group.n_rows if bound is None else bound.n_rows
+    n_rows = group.n_rows if bound is None else bound.known_rows or 0
     return any(0 < read.rows_projected > group.n_rows - n_rows for read in group.reads)
 
 
@@ -206,8 +205,7 @@ def _offer_to_later_sums(group: Group, outputs: NamedArrays, bound: Bound | None
     for i, read in enumerate(group.reads):
         its_outputs = {name: y for (number, name), y in outputs.items() if number == i}
         read.earlier_pass = EarlierPass(its_outputs, bound)
-        if bound is not None and not isinstance(bound, TracedBound):
-            read.rows_projected += bound.n_rows
+        read.rows_projected += (bound and bound.known_rows) or 0
 
 
 def _split_rows(outputs: NamedArrays, sizes: list[int]) -> list[NamedArrays]:

@@ -23,7 +23,7 @@ from .counting import current_counter
 from .groups import Group
 from .nodes import Op, RecordedRead, Source, Use, Value
 from .passes import Plan
-from .recording import Reduced, node_of
+from .recording import Reduced, are_rows_taken, node_of
 
 
 def plan_sum(op: Op, may_be_loss: bool) -> mx.array | None:
@@ -75,7 +75,7 @@ def _is_planned_sum(x: Value) -> bool:
 
 def _use_earlier_passes(plan: Plan, group: Group) -> bool:
     """Serve a group from passes that will run anyway, if they have all the rows that it needs."""
-    if any(_first_pass_is_fixed(read) for read in group.reads):
+    if any(_first_pass_is_fixed(read) or are_rows_taken(read) for read in group.reads):
         plan.keep_first_passes(group)
         return True
     for read in group.reads:

@@ -1,6 +1,7 @@
 """`Reduced`, the array that a read gives, and the recording of ops on such arrays."""
 
 import numbers
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from ..compat.arrays import ArraySubclass, keep_until_evaluated, overwrite, plain_array
 from ..steps import all_in_order
-from .nodes import Constant, Kind, Op, Source, Use, Value
+from .nodes import Constant, Kind, Op, RecordedRead, Source, Use, Value
 
 _PLAIN_TYPES = (numbers.Real, str, type(None), type(...), mx.Dtype)
 
@@ -35,24 +36,68 @@ class Reduced(ArraySubclass):
     """
 
     _record: Callable[[], Record | None]
+    _unleased: mx.array | None  # the same values, for the ops that are recorded
 
     def __init__(self, values: mx.array, node: Value | None = None, provenance: Any = None) -> None:
-        values, self._record = keep_until_evaluated(plain_array(values), Record(node, provenance))
-        super().__init__(values)
+        unleased, record = keep_until_evaluated(values_of(values), Record(node, provenance))
+        super().__init__(unleased)
+        self._become(unleased, record)
 
     def __copy__(self) -> "Reduced":
         copy = Reduced.__new__(Reduced)
-        ArraySubclass.__init__(copy, plain_array(self))
-        copy._record = self._record
+        ArraySubclass.__init__(copy, values_of(self))
+        copy._become(values_of(self), self._record)
         return copy
+
+    def _become(self, unleased: mx.array, record: Callable[[], Record | None]) -> None:
+        """Stand for `unleased`, behind a new lease if it has the rows of any read."""
+        self._record = record
+        self._unleased = unleased
+        node = node_of(self)
+        if node is None or not node.reads_of_rows:
+            overwrite(self, unleased)
+            return
+        leased, lease = keep_until_evaluated(unleased, _Lease(weakref.ref(self)))
+        overwrite(self, leased)
+        for read in node.reads_of_rows:
+            read.leases.append(lease)
 
     def _forget(self) -> None:
         self._record = lambda: None
+        self._unleased = None
 
     def _take_over(self, other: "Reduced") -> None:
         """Become `other`, which has the values that an edit in place has given this array."""
-        overwrite(self, other)
-        self._record = other._record
+        self._become(values_of(other), other._record)
+
+
+@dataclass(eq=False)
+class _Lease:
+    """Shows whether an unknown op has taken an array, as the `Lease` of a `Logits` does."""
+
+    owner: "weakref.ref[Reduced]"
+
+
+def are_rows_taken(read: RecordedRead) -> bool:
+    """Whether an op that is not recorded has any values of the read's first pass."""
+    leases, read.leases = read.leases, []
+    for lease in leases:
+        owner = _owner(lease)
+        if owner is not None and record_of(owner) is not None:
+            owner._become(values_of(owner), owner._record)  # It lets go of the old lease.
+    still_held = [lease for lease in leases if lease() is not None]
+    read.leases += still_held
+    return bool(still_held)
+
+
+def _owner(reference: "weakref.ref[_Lease]") -> Reduced | None:
+    lease = reference()
+    return None if lease is None else lease.owner()
+
+
+def values_of(x: Any) -> Any:
+    """Return a plain array for an op that is recorded, which must not seem to have taken `x`."""
+    return plain_array(x if record_of(x) is None else x._unleased)
 
 
 def record_of(x: Any) -> Record | None:
@@ -67,7 +112,7 @@ def node_of(x: Any) -> Value | None:
 
 def from_pass(array: mx.array, node: Value, provenance: Any = None) -> Reduced:
     """Return an array that a pass has just given for `node`, and tell the reads behind it."""
-    array = node.array = plain_array(array)
+    array = node.array = values_of(array)
     result = Reduced(array, node, provenance)
     behind = all_in_order([node], lambda x: x is not node and x.is_planned_sum)
     for read in {x.read for x in behind if isinstance(x, Source)}:
