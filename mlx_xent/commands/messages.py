@@ -24,6 +24,11 @@ def heads_and_peak_memory(peak_bytes: int) -> str:
     return f"{n_seen} {noun} seen, {n_chunked} read by chunks; {peak_memory(peak_bytes)}"
 
 
+def stock_peak_memory(peak_bytes: int) -> str:
+    """Return the closing line of a program that ran with `--off`."""
+    return f"off; {peak_memory(peak_bytes)}"
+
+
 def peak_memory(peak_bytes: int) -> str:
     if peak_bytes >= 2**30:
         return f"peak memory {peak_bytes / 2**30:.2f} GiB."

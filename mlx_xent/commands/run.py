@@ -16,6 +16,9 @@ from ..hooks.enable import enable
 from . import interpreter, loss_options, messages
 
 HELP = "Run a Python program, unedited, under mlx_xent.enable()."
+_USAGE = (
+    "%(prog)s [--off] [--max-logit-bytes N] [--sparse-gradient S] (SCRIPT | -m MODULE) [ARGS...]"
+)
 
 
 def run(words: list[str]) -> int:
@@ -23,9 +26,11 @@ def run(words: list[str]) -> int:
     parser = _make_parser()
     start = _start_of_program_arguments(words)
     args = parser.parse_args(words[:start])
-    enable(**loss_options.from_args(parser, args))
+    options = loss_options.from_args(parser, args)
+    if not args.off:
+        enable(**options)
     # Exit handlers run last to first, after the program's threads have ended, so this line is last.
-    atexit.register(_print_closing_line, os.getpid(), _track_peak_memory())
+    atexit.register(_print_closing_line, os.getpid(), _track_peak_memory(), args.off)
 
     if args.script is None:
         interpreter.run_module(args.module, words[start:])
@@ -37,9 +42,12 @@ def run(words: list[str]) -> int:
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m mlx_xent run",
-        usage="%(prog)s [--max-logit-bytes N] [--sparse-gradient S] (SCRIPT | -m MODULE) [ARGS...]",
+        usage=_USAGE,
         description=HELP,
         epilog="All that follows SCRIPT or MODULE goes to the program.",
+    )
+    parser.add_argument(
+        "--off", action="store_true", help="run on stock MLX and print the peak, for comparison"
     )
     loss_options.add_arguments(parser)
     program = parser.add_mutually_exclusive_group(required=True)
@@ -59,8 +67,9 @@ def _start_of_program_arguments(words: list[str]) -> int:
             return index + 2
         if flag.startswith("-m"):  # The name is attached, as in `-mmodule`.
             return index + 1
-        # Each of our flags takes a value, after "=" or as the next word.
-        index += 1 if "=" in flag else 2
+        # Each of our other flags takes a value, after "=" or as the next word.
+        is_off = len(flag) > 2 and "--off".startswith(flag)
+        index += 1 if is_off or "=" in flag else 2
     return index + 1
 
 
@@ -114,11 +123,12 @@ def _track_peak_memory() -> Callable[[], int]:
     return update_peak
 
 
-def _print_closing_line(main_pid: int, get_peak_bytes: Callable[[], int]) -> None:
+def _print_closing_line(main_pid: int, get_peak_bytes: Callable[[], int], is_off: bool) -> None:
     if os.getpid() != main_pid:  # A forked child inherits the exit handlers.
         return
     interpreter.flush_output()
     # The line goes to the file descriptor, since the program may replace or close `sys.stderr`.
     with contextlib.suppress(OSError):
-        summary = messages.heads_and_peak_memory(get_peak_bytes())
+        describe = messages.stock_peak_memory if is_off else messages.heads_and_peak_memory
+        summary = describe(get_peak_bytes())
         os.write(2, f"{messages.PREFIX}{summary}\n".encode())

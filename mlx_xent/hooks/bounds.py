@@ -10,6 +10,8 @@ from ..plan.counting import PARTS
 Parts = tuple[int, ...]
 
 _REMEMBERED_CALLS = 32
+# If this many of the last calls had new shapes, a trace is made only for the call at hand.
+_MOST_CALLS, _LAST_CALLS = 10, 12
 _QUANTILES = (0.25, 0.6, 0.9)
 # After this many counted calls in a row have dropped no row, counting pauses.
 _PATIENCE = 4
@@ -23,9 +25,13 @@ class History:
 
     def __init__(self) -> None:
         self._counts: deque[Parts] = deque(maxlen=_REMEMBERED_CALLS)
+        self._were_new: deque[bool] = deque(maxlen=_LAST_CALLS)
         self._calls_in_vain = 0
         self._calls_to_skip = 0
         self._next_pause = _SHORTEST_PAUSE
+
+    def note_call(self, is_new_signature: bool) -> None:
+        self._were_new.append(is_new_signature)
 
     def add(self, counts: Parts) -> None:
         self._counts.append(counts)
@@ -33,6 +39,8 @@ class History:
     def choose_bounds(self) -> list[Parts]:
         """Return up to three bounds for the shapes of the last call, with the lowest first."""
         last = self._counts[-1]
+        if sum(self._were_new) >= _MOST_CALLS:  # This one may never come again either.
+            return [last] if min(last) < PARTS else []
         seen = [counts for counts in self._counts if len(counts) == len(last)]
         # The last call says most about its own shapes, and the next may have a few more rows.
         samples = [*seen, last, *(tuple(min(n + 1, PARTS) for n in counts) for counts in seen)]

@@ -108,6 +108,10 @@ class _Traces(NamedTuple):
         parts = dict(zip(self.layout, bound, strict=True))
         return Variant(f"{self.serial_number} {bound}", state, parts)
 
+    def with_room_for(self, state: State, counts: Parts) -> Variant | None:
+        fitting = (bound for bound in self.bounds if all(map(int.__ge__, bound, counts)))
+        return next((self.bounded(state, bound) for bound in fitting), None)
+
 
 class CountedTraces:
     """The variants of one function.
@@ -119,53 +123,72 @@ class CountedTraces:
     def __init__(self) -> None:
         self.n_extra_traces = 0
         self._history = History()
-        self._by_signature: dict[Hashable, _Traces] = {}
+        self._signatures: dict[Hashable, _Traces | None] = {}  # those whose traces had counts
+        self._may_count = True  # Most compiled functions have no head, and must not pay for one.
 
     def call(self, call: Call, arguments: Any, state: State) -> Any:
         """Return the function's result for these arguments, which `call` passes to it."""
-        bounded = self._choose(call, arguments, state) if self._by_signature else None
-        variant = bounded or Variant(_ALL_ROWS, state)
-        result, counts = _call(call, variant)
-        if bounded is None and variant.layout:
-            self._after_new_trace(call, _signature(arguments), variant, counts)
-        return result
+        signature = _signature(arguments) if self._may_count else None
+        self._history.note_call(is_new_signature=signature not in self._signatures)
+        bounded = self._choose(call, signature, state)
+        if bounded is not None:
+            return _call(call, bounded)[0]
 
-    def _choose(self, call: Call, arguments: Any, state: State) -> Variant | None:
+        is_new = self._may_count and signature not in self._signatures
+        restore_state = save_tree(state) if is_new else None
+        first = Variant(_ALL_ROWS, state)
+        result, counts = _call(call, first)
+        if first.layout is not None:
+            self._may_count = bool(first.layout or self._signatures)
+        if not first.layout:
+            return result
+
+        bounded = self._after_new_trace(call, _signature(arguments), first, counts)
+        if bounded is None or restore_state is None:
+            return result
+        restore_state()  # The first result is still lazy, so this call too can drop its rows.
+        return _call(call, bounded)[0]
+
+    def _choose(self, call: Call, signature: Hashable, state: State) -> Variant | None:
         """Count, and return the lowest bounded variant that has room."""
-        signature = _signature(arguments)
-        traces = self._by_signature.get(signature)
+        traces = self._signatures.get(signature)
         if traces is None or not self._history.should_count():
             return None
         _, counts = _call(call, traces.counting(state, may_trace=False))
         if not counts:  # MLX has wanted a new trace, since the state or the stream has changed.
-            del self._by_signature[signature]
+            del self._signatures[signature]
             return None
         parts = _in_parts(counts, traces.layout)
         if parts is None:
             return None
         self._history.add(parts)
-        bound = next((each for each in traces.bounds if all(map(int.__ge__, each, parts))), None)
-        self._history.note_outcome(has_dropped_rows=bound is not None)
-        return None if bound is None else traces.bounded(state, bound)
+        bounded = traces.with_room_for(state, parts)
+        self._history.note_outcome(has_dropped_rows=bounded is not None)
+        return bounded
 
     def _after_new_trace(
         self, call: Call, signature: Hashable, first: Variant, counts: Arrays
-    ) -> None:
+    ) -> Variant | None:
+        """Trace the other variants, and return the lowest that has room for these counts."""
         assert first.layout is not None
-        self._by_signature.pop(signature, None)
+        self._signatures.pop(signature, None)
         parts = _in_parts(counts, first.layout)
         if parts is None:
-            return
+            return None
         self._history.add(parts)
-        if first.restore_randomness is None or not _are_all_inputs(first.state):
-            return
+        if first.restore_randomness is None:
+            return None
+        self._signatures[signature] = None
         bounds = self._history.choose_bounds()
-        if not bounds or self.n_extra_traces + 1 + len(bounds) > MAX_EXTRA_TRACES:
-            return
+        is_within_limit = self.n_extra_traces + 1 + len(bounds) <= MAX_EXTRA_TRACES
+        if not bounds or not is_within_limit or not _are_all_inputs(first.state):
+            return None
         self.n_extra_traces += 1 + len(bounds)
         traces = _Traces(next(_serial_numbers), first.layout, bounds)
-        if _trace_variants(call, first, traces):
-            self._by_signature[signature] = traces
+        if not _trace_variants(call, first, traces):
+            return None
+        self._signatures[signature] = traces
+        return traces.with_room_for(first.state, parts)
 
 
 def _trace_variants(call: Call, first: Variant, traces: _Traces) -> bool:

@@ -143,7 +143,9 @@ class ProcessFinder:
         row_bytes = output.shape[-1] * output.itemsize
         chunk_bytes = self.settings.max_logit_bytes or default_chunk_bytes(row_bytes)
         fits_in_a_chunk = output.nbytes <= max(chunk_bytes, row_bytes)
-        return fits_in_a_chunk and output.nbytes < max(_MIN_ROWS * row_bytes, _MIN_BYTES)
+        is_small = output.nbytes < max(_MIN_ROWS * row_bytes, _MIN_BYTES)
+        is_one_position = output.ndim > 2 and output.shape[-2] == 1  # as when a batch generates
+        return fits_in_a_chunk and (is_small or is_one_position)
 
 
 def _widths_near(vocabulary_size: int) -> range:

@@ -96,6 +96,11 @@ class FlatRead:
         overflow = bound.overflow()
         return {name: invalid_if(overflow, y) for name, y in outputs.items()}
 
+    def of_stored_logits(self) -> NamedArrays:
+        """Return the outputs (N, ...) from its heads' whole outputs, which takes no pass."""
+        logits = [projection.whole_output() for projection in self.projections]
+        return self.fn.forward(logits, self.per_row | self.shared)
+
     def follows_a_collective(self, other_inputs: Arrays) -> bool:
         """Whether one of its inputs waits for other ranks, so that it must not drop any row.
 

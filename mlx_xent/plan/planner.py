@@ -96,14 +96,30 @@ def _first_pass_is_fixed(read: RecordedRead) -> bool:
 
 
 def _values_to_keep(results: Sequence[Value]) -> dict[Value, Any]:
-    """Return the nodes whose passes the program holds by some other way, with their values."""
+    """Return the nodes that need no new pass, with their values.
+
+    The program holds their passes by some other way, or has stored their logits after all.
+    """
 
     def is_held(use: Use) -> bool:
         return use.record() is not None or is_evaluated(use.array)
 
     @functools.cache
+    def uses_stored_logits(read: RecordedRead) -> bool:
+        """In half precision, several reads' gradients have to meet in a pass of their own."""
+        flat = read.flat
+        is_half = any(p.call.head.dtype.size <= 2 for p in flat.projections)
+        may_cancel = is_half and (flat.is_float32 or bool(flat.fn.needs_float32_sum))
+        is_free = not any(map(is_held, (*read.first_uses, *read.later_uses)))
+        is_stored = len(flat.projections) == 1 and read.has_stored_logits()
+        return is_stored and is_free and not may_cancel
+
+    of_stored_logits = functools.cache(lambda read: read.flat.of_stored_logits())
+
+    @functools.cache
     def holds_later_pass(read: RecordedRead) -> bool:
-        return read.has_stored_logits() or any(map(is_held, read.later_uses))
+        is_fixed_by_storage = read.has_stored_logits() and not uses_stored_logits(read)
+        return is_fixed_by_storage or any(map(is_held, read.later_uses))
 
     kept: dict[Value, Any] = {}
     behind_later_pass: set[Value] = set()
@@ -112,6 +128,8 @@ def _values_to_keep(results: Sequence[Value]) -> dict[Value, Any]:
             behind_later_pass.update([x] if holds_later_pass(x.read) else [])
             if x in behind_later_pass or any(map(is_held, x.read.first_uses)):
                 kept[x] = x.array
+            elif uses_stored_logits(x.read):
+                kept[x] = of_stored_logits(x.read)[x.name].astype(x.dtype)
         elif isinstance(x, Op) and not behind_later_pass.isdisjoint(x.inputs):
             behind_later_pass.add(x)
             if x.array is not None:

@@ -298,3 +298,11 @@ def test_run_hooks_each_rank_under_mlx_launch_and_keeps_the_loss(tmp_path):
         assert Path(f"got{rank}").exists(), output
         got, want = (json.loads(Path(f"{name}{rank}").read_text()) for name in ("got", "want"))
         assert got == [pytest.approx(want[0], rel=1e-6), 2, True]
+
+
+def test_run_with_off_leaves_mlx_alone_and_gives_the_peak_memory():
+    write("script.py", MODEL + "import sys; print(loss(), is_hooked(), sys.argv)")
+    got = python(*RUN, "--off", "script.py", "--off")
+    assert got.stdout == python("script.py", "--off").stdout and "False" in got.stdout
+    closing_line = re.fullmatch(r"mlx_xent: off; peak memory ([\d.]+) MiB.\n", got.stderr)
+    assert float(closing_line[1]) > 4
