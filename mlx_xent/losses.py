@@ -72,7 +72,8 @@ def cross_entropy(
         group: The ranks over which the class axis is split, in rank order. Class indices
             and class weights are those of the whole axis.
         max_rows: An upper bound on the rows that count. Of a `Logits`, only that many are
-            projected. If more count, the result is NaN.
+            projected. If more count, the result is NaN. It is needed only in a function that is
+            compiled without `enable()`, since the rows are counted anywhere else.
 
     Returns:
         The loss in float32, or in float64 for float64 logits.

@@ -1,7 +1,7 @@
 """The `lora` command: it runs mlx-lm's, and passes `lm.loss` and our batches to its trainer.
 
-Our loss and batches skip the rows that do not count. `enable()` cannot know which those are, so
-the command has a special route (see `routes`).
+Our batches say how many rows count, so each step gets the bound that it needs from one trace.
+`enable()` has to trace several bounds ahead, so the command has a special route (see `routes`).
 """
 
 import argparse

@@ -3,8 +3,8 @@
 The general route runs the command under `enable()`, and works on any version of mlx-lm.
 
 A special route, which `lora` and `dwq` have, replaces some functions in the command's module. It
-can skip padding, which `enable()` cannot, but it relies on mlx-lm's code. So that code is checked
-against fingerprints first, and the command falls back to the general route if it has changed.
+saves `lora` its extra traces and `dwq` its stored logits, but it relies on mlx-lm's code. So that
+code is checked against fingerprints first, and the general route is taken if it has changed.
 """
 
 import ast

@@ -48,7 +48,8 @@ class Logits(ArraySubclass):
             head and the same `hidden`, whose gradient is summed over them. By default, an
             `AllToShardedLinear`'s own group.
         max_logit_bytes: The size of one chunk of logits, which holds at least one row.
-            By default that of 512 rows, or 2048 on CUDA, and at least 128 MiB.
+            By default that of 512 rows, or 2048 on CUDA, and at least 128 MiB. For a trained
+            weight's gradient it is at least as many rows as the hidden size.
         precompute: Which gradients the forward pass takes while a chunk is at hand: "none",
             "hidden" or "all". It changes cost, and no exact result. By default "none" for an array
             or after `.eval()`, else "hidden" and those of the head's trainable parameters.
