@@ -81,7 +81,7 @@ def _table() -> Iterator[_Entry]:
         yield _Entry(owner, name, _function_hook, has_client)
     for name in _RECORDED_FUNCTIONS:
         yield _Entry(mx, name, _recorded_function_hook, is_searching and is_enabled)
-    for name in "__iadd__", "__isub__":
+    for name in "__iadd__", "__isub__", "__imul__":
         yield _Entry(mx.array, name, _accumulation_hook, is_searching and is_enabled)
     yield _Entry(TRANSFORMED_TYPE, "__call__", transform_hooks.call_hook, has_client)
     for name in transform_hooks.TRANSFORM_NAMES:

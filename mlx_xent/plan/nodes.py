@@ -10,9 +10,9 @@ the graph on the outputs of better passes, and the first ones are then never eva
 """
 
 import enum
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
 
@@ -22,23 +22,25 @@ from .counting import Bound
 from .flat_read import FlatRead
 
 
-class EarlierPass(NamedTuple):
+@dataclass(eq=False)
+class EarlierPass:
     """A pass that is likely to be evaluated, so that a later sum had better share it."""
 
     outputs: NamedArrays  # each (N, ...)
     bound: Bound | None
 
 
-class Use(NamedTuple):
-    """An array that a pass has given to the program."""
-
-    array: mx.array
-    record: Callable[[], Any]  # It gives None once the program has nothing that is made from it.
+# This is a weak reference to the record of an array that a pass has given to the program. It gives
+# None once that is evaluated, or the program has nothing that is made from it.
+Use = Callable[[], Any]
 
 
 @dataclass(eq=False)
 class RecordedRead:
     """A read, and what has become of it so far.
+
+    MLX's graph holds this object, and Python cannot collect a cycle through that graph. So it holds
+    no array that may have been made from its own outputs, except by a weak reference.
 
     Attributes:
         n_first_rows: How many rows its first pass projects, as far as that is known.
@@ -58,7 +60,7 @@ class RecordedRead:
     find_formula: Callable[[], Hashable]
     has_stored_logits: Callable[[], bool]
     first_outputs: NamedArrays
-    earlier_pass: EarlierPass | None = None
+    earlier_pass: Callable[[], EarlierPass | None] = lambda: None
     first_uses: list[Use] = field(default_factory=list)
     later_uses: list[Use] = field(default_factory=list)
     leases: list[Any] = field(default_factory=list)
@@ -102,6 +104,7 @@ class Value(Node):
         may_be_logits: Whether some of its elements may be logits themselves, as a maximum is.
         may_tie: Whether those may have met the same logits from another computation.
         array: Its values, if a pass was built for this very node.
+        passes: Those passes, for as long as later sums may share them.
     """
 
     reads_of_rows: frozenset[RecordedRead] = frozenset()
@@ -109,6 +112,7 @@ class Value(Node):
     may_be_logits = False
     may_tie = False
     array: mx.array | None = None
+    passes: Sequence[EarlierPass] = ()
 
     def __init__(self, shape: tuple[int, ...], dtype: mx.Dtype) -> None:
         self.shape = shape

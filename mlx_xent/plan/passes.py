@@ -5,7 +5,8 @@ that pass can take its gradient before the backward pass has given any cotangent
 """
 
 import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -42,6 +43,7 @@ class Plan:
         sources = [x for x in self._order if isinstance(x, Source) and x not in known]
         self.groups = find_groups(sources, reached_by_gradient(losses, self._order, known))
         self.has_other_pass = False
+        self.new_passes: list[EarlierPass] = []
 
         self._values = dict(known)
         # A loss gets the gradient of these sources by way of the carriers, and not through them.
@@ -60,7 +62,7 @@ class Plan:
 
     def keep_first_passes(self, group: Group) -> None:
         for read in group.reads:
-            read.earlier_pass = EarlierPass(read.first_outputs, None)
+            read.earlier_pass = _holding(EarlierPass(read.first_outputs, None))
         for source in group.sources:
             self._values[source] = source.array
 
@@ -147,7 +149,8 @@ class Plan:
             for source in group.sources:
                 self.use(source, part[group.reads.index(source.read), source.name])
         if len(series) == 1:
-            _offer_to_later_sums(first, parts[0], bound)
+            has_constants = bool(after) or any(arrays for _, arrays in losses)
+            self._offer_to_later_sums(first, parts[0], bound, has_constants)
         return list(outputs.values())
 
     def _use_value(self, group: Group, term: Value, outputs: NamedArrays) -> None:
@@ -159,6 +162,17 @@ class Plan:
         else:
             self._carriers[term] = [value]
             self._stopped.update(group.sources)
+
+    def _offer_to_later_sums(
+        self, group: Group, outputs: NamedArrays, bound: Bound | None, has_constants: bool
+    ) -> None:
+        """A constant may be made from a read's own outputs, so the read cannot hold such a pass."""
+        for i, read in enumerate(group.reads):
+            its_outputs = {name: y for (number, name), y in outputs.items() if number == i}
+            new_pass = EarlierPass(its_outputs, bound)
+            self.new_passes.append(new_pass)
+            read.earlier_pass = weakref.ref(new_pass) if has_constants else _holding(new_pass)
+            read.rows_projected += (bound and bound.known_rows) or 0
 
     def _constants(self) -> Arrays:
         return [x.array for x in self._order if isinstance(x, Constant)]
@@ -201,11 +215,8 @@ def _has_too_many_passes(group: Group, bound: Bound | None) -> bool:
     return any(0 < read.rows_projected > group.n_rows - n_rows for read in group.reads)
 
 
-def _offer_to_later_sums(group: Group, outputs: NamedArrays, bound: Bound | None) -> None:
-    for i, read in enumerate(group.reads):
-        its_outputs = {name: y for (number, name), y in outputs.items() if number == i}
-        read.earlier_pass = EarlierPass(its_outputs, bound)
-        read.rows_projected += (bound and bound.known_rows) or 0
+def _holding(earlier_pass: EarlierPass) -> Callable[[], EarlierPass]:
+    return lambda: earlier_pass
 
 
 def _split_rows(outputs: NamedArrays, sizes: list[int]) -> list[NamedArrays]:

@@ -43,6 +43,7 @@ def plan_sum(op: Op, may_be_loss: bool) -> mx.array | None:
             names = [name for name in group.expected.names if name in PER_ROW]
             group.expected = group.expected._replace(names=names)
     plan.build_passes(groups, is_final=False)
+    op.passes = plan.new_passes
     return plan.loss_value(op) if plan.has_other_pass else None
 
 
@@ -78,21 +79,22 @@ def _use_earlier_passes(plan: Plan, group: Group) -> bool:
     if any(_first_pass_is_fixed(read) or are_rows_taken(read) for read in group.reads):
         plan.keep_first_passes(group)
         return True
+    outputs_of = {}
     for read in group.reads:
-        if read.earlier_pass is None:
+        earlier = read.earlier_pass()
+        if earlier is None:
             return False
-        bound = read.earlier_pass.bound
-        if bound is not None and not bound.covers(plan.needed_rows(group, [read])):
+        if earlier.bound is not None and not earlier.bound.covers(plan.needed_rows(group, [read])):
             return False
+        outputs_of[read] = earlier.outputs
     for source in group.sources:
-        assert source.read.earlier_pass is not None
-        plan.use(source, source.read.earlier_pass.outputs[source.name])
+        plan.use(source, outputs_of[source.read][source.name])
     return True
 
 
 def _first_pass_is_fixed(read: RecordedRead) -> bool:
     """Stored logits may be compared with its values, which another pass would round differently."""
-    return read.has_stored_logits() or any(is_evaluated(use.array) for use in read.first_uses)
+    return read.has_stored_logits() or any(map(is_evaluated, read.first_outputs.values()))
 
 
 def _values_to_keep(results: Sequence[Value]) -> dict[Value, Any]:
@@ -100,41 +102,45 @@ def _values_to_keep(results: Sequence[Value]) -> dict[Value, Any]:
 
     The program holds their passes by some other way, or has stored their logits after all.
     """
-
-    def is_held(use: Use) -> bool:
-        return use.record() is not None or is_evaluated(use.array)
-
-    @functools.cache
-    def uses_stored_logits(read: RecordedRead) -> bool:
-        """In half precision, several reads' gradients have to meet in a pass of their own."""
-        flat = read.flat
-        is_half = any(p.call.head.dtype.size <= 2 for p in flat.projections)
-        may_cancel = is_half and (flat.is_float32 or bool(flat.fn.needs_float32_sum))
-        is_free = not any(map(is_held, (*read.first_uses, *read.later_uses)))
-        is_stored = len(flat.projections) == 1 and read.has_stored_logits()
-        return is_stored and is_free and not may_cancel
-
-    of_stored_logits = functools.cache(lambda read: read.flat.of_stored_logits())
-
-    @functools.cache
-    def holds_later_pass(read: RecordedRead) -> bool:
-        is_fixed_by_storage = read.has_stored_logits() and not uses_stored_logits(read)
-        return is_fixed_by_storage or any(map(is_held, read.later_uses))
+    order = all_in_order(results)
+    built = [x for x in order if isinstance(x, Op) and x.array is not None]
+    evaluated = [x for x in built if x.array is not None and is_evaluated(x.array)]
+    in_evaluated = {x.read for x in all_in_order(evaluated) if isinstance(x, Source)}
 
     kept: dict[Value, Any] = {}
     behind_later_pass: set[Value] = set()
-    for x in all_in_order(results):
+    of_stored_logits = functools.cache(lambda read: read.flat.of_stored_logits())
+    for x in order:
         if isinstance(x, Source):
-            behind_later_pass.update([x] if holds_later_pass(x.read) else [])
-            if x in behind_later_pass or any(map(is_held, x.read.first_uses)):
+            read = x.read
+            holds_later = read in in_evaluated or _is_any_alive(read.later_uses)
+            is_first_evaluated = any(map(is_evaluated, read.first_outputs.values()))
+            holds_first = is_first_evaluated or _is_any_alive(read.first_uses)
+            is_stored = read.has_stored_logits()
+            if is_stored and not (holds_later or holds_first) and _can_use_stored_logits(read):
+                kept[x] = of_stored_logits(read)[x.name].astype(x.dtype)
+            elif is_stored or holds_later:
                 kept[x] = x.array
-            elif uses_stored_logits(x.read):
-                kept[x] = of_stored_logits(x.read)[x.name].astype(x.dtype)
+                behind_later_pass.add(x)
+            elif holds_first:
+                kept[x] = x.array
         elif isinstance(x, Op) and not behind_later_pass.isdisjoint(x.inputs):
             behind_later_pass.add(x)
             if x.array is not None:
                 kept[x] = x.array
     return kept
+
+
+def _is_any_alive(uses: Sequence[Use]) -> bool:
+    return any(use() is not None for use in uses)
+
+
+def _can_use_stored_logits(read: RecordedRead) -> bool:
+    """In half precision, gradients that may cancel have to meet in a pass of their own."""
+    flat = read.flat
+    is_half = any(projection.call.head.dtype.size <= 2 for projection in flat.projections)
+    may_cancel = is_half and (flat.is_float32 or bool(flat.fn.needs_float32_sum))
+    return len(flat.projections) == 1 and not may_cancel
 
 
 def _differentiated_names(call: HeadCall) -> Collection[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..compat.arrays import ArraySubclass, keep_until_evaluated, overwrite, plain_array
 from ..steps import all_in_order
-from .nodes import Constant, Kind, Op, RecordedRead, Source, Use, Value
+from .nodes import Constant, Kind, Op, RecordedRead, Source, Value
 
 _PLAIN_TYPES = (numbers.Real, str, type(None), type(...), mx.Dtype)
 
@@ -117,7 +117,7 @@ def from_pass(array: mx.array, node: Value, provenance: Any = None) -> Reduced:
     behind = all_in_order([node], lambda x: x is not node and x.is_planned_sum)
     for read in {x.read for x in behind if isinstance(x, Source)}:
         uses = read.first_uses if isinstance(node, Source) else read.later_uses
-        uses.append(Use(array, result._record))
+        uses.append(result._record)
     return result
 
 
