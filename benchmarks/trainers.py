@@ -25,11 +25,13 @@ MODELS = {"smol": "SmolLM2-135M", "vision": "random Qwen2-VL"}  # by their folde
 
 def jobs(smol: str, vision: str) -> list[Job]:
     return [
-        Job("mlx_lm_lora.train", "sft", smol, steps=3, sequences=8, words=110),
-        Job("mlx_lm_lora.train", "dpo", smol, steps=3, sequences=4, words=110),
-        Job("mlx_lm_lora.train", "grpo", smol, steps=3, sequences=8, words=90),
-        Job("mlx_vlm.train", "sft", vision, steps=4, sequences=8, words=60),
-        Job("mlx_vlm.train", "dpo", vision, steps=4, sequences=8, words=60),
+        Job("mlx_lm.lora", "sft", smol, steps=16, sequences=2, words=24),
+        Job("mlx_lm_lora.train", "sft", smol, steps=16, sequences=2, words=24),
+        # It pads to a batch's longest sequence, so a shape seldom comes twice in an epoch.
+        Job("mlx_lm_lora.train", "dpo", smol, steps=12, sequences=2, words=16, epochs=2),
+        Job("mlx_lm_lora.train", "grpo", smol, steps=3, sequences=4, words=40),
+        Job("mlx_vlm.train", "sft", vision, steps=32, sequences=4, words=16),
+        Job("mlx_vlm.train", "dpo", vision, steps=32, sequences=4, words=16),
         Job("mlx_lm generate", "generate", smol, steps=32, words=64),
         Job("mlx_vlm.generate", "generate", vision, steps=512, words=64, max_logit_bytes=1 << 20),
     ]
@@ -42,14 +44,17 @@ def figures(job: Job, runs: list[Outcome]) -> dict[str, Any]:
     }
     if job.mode == "generate":
         return row | {"tokens_per_s": [run.tokens_per_s() for run in runs]}
-    return row | {"losses": [round(loss, 7) for loss in runs[0].curve()]}
+    return row | {
+        "head_work": runs[0].head_work,
+        "losses": [round(loss, 7) for loss in runs[0].curve()],
+    }
 
 
 def measure(job: Job, repeats: int, scratch: str) -> dict[str, Any]:
     runs: dict[str, list[Outcome]] = {"stock": [], "run": []}
     for _ in range(repeats):
         for side, done in runs.items():
-            done.append(launch(job, Path(tempfile.mkdtemp(dir=scratch)), hooked=side == "run"))
+            done.append(launch(job, Path(tempfile.mkdtemp(dir=scratch)), side))
         apart = compare(job, runs["stock"][-1], runs["run"][-1])
     row = vars(job) | {"model": MODELS[Path(job.model).name]}
     row |= {name: float(f"{value:.2g}") for name, value in apart.items()}

@@ -55,16 +55,20 @@ def vision_model() -> nn.Module:
     return qwen2_vl.Model(config)
 
 
-def save(folder: Path, vision: bool) -> Path:
-    """The tokenizer has a token for each character, and no two ids with the same text."""
+def save(folder: Path, vision: bool, **changes: Any) -> Path:
+    """The tokenizer has a token for each character, and no two ids with the same text.
+
+    `changes` are to the language model's configuration.
+    """
     folder.mkdir()
     mx.random.seed(0)
-    model = vision_model() if vision else language_model()
+    model = vision_model() if vision else language_model(**changes)
     model.save_weights(str(folder / "model.safetensors"))
-    (folder / "config.json").write_text(json.dumps(QWEN2_VL if vision else LLAMA))
+    sizes = QWEN2_VL if vision else LLAMA | changes
+    (folder / "config.json").write_text(json.dumps(sizes))
 
     tokens = [*SPECIAL, *string.printable]
-    tokens += [f"<{i}>" for i in range(len(tokens), VOCAB)]
+    tokens += [f"<{i}>" for i in range(len(tokens), sizes["vocab_size"])]
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges=[]))
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.decoder = decoders.Fuse()

@@ -1,6 +1,7 @@
 """The command lines of other people's programs, and the files that they load."""
 
 import json
+import math
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,13 +27,20 @@ class Job:
     model: str
     steps: int = 1  # or tokens to generate
     sequences: int = 1
-    words: int = 8  # in a prompt, and as many in an answer
+    words: int = 8  # the median of a prompt, and of an answer
+    spread: float = 0.5  # the standard deviation of their lengths' logarithms
+    epochs: int = 1
+    adapted_layers: int = 2  # of a text model
     max_logit_bytes: int | None = None
     flags: str = ""  # any others
 
     @property
     def has_images(self) -> bool:
         return self.program.startswith("mlx_vlm")
+
+    @property
+    def vocabulary_size(self) -> int:
+        return json.loads(Path(self.model, "config.json").read_text())["vocab_size"]
 
     def arguments(self) -> list[str]:
         flags = ["-m", *self.program.split(), "--model", self.model, *self.flags.split()]
@@ -42,12 +50,18 @@ class Job:
             # Greedy, a random model soon repeats one token.
             flags += ["--temperature" if self.has_images else "--temp", "0.2", "--seed", "0"]
             return [*flags, "--max-tokens", str(self.steps)]
-        flags += f"--train-mode {self.mode} --iters {self.steps} --data data".split()
-        flags += f"--batch-size {self.sequences} --learning-rate 1e-4".split()
-        flags += ["--steps-per-report", "1", "--wandb", "none"]
+        flags += f"--iters {self.steps} --batch-size {self.sequences} --data data".split()
+        flags += ["--learning-rate", "1e-5", "--steps-per-report", "1"]
+        flags += [] if self.has_images else ["--train", "--num-layers", str(self.adapted_layers)]
+        if self.program == "mlx_lm.lora":
+            return [*flags, "--mask-prompt", "--report-to", "wandb"]
+        flags += ["--train-mode", self.mode, "--wandb", "none"]
+        # The other modes never count a prompt.
+        if self.mode == "sft":
+            flags += ["--train-on-completions" if self.has_images else "--mask-prompt"]
         if self.has_images:
             return [*flags, "--output-path", "adapters"]
-        flags += ["--train", "--num-layers", "2", "--config", "config.yaml"]
+        flags += ["--config", "config.yaml"]
         if self.mode == "grpo":
             flags += ["--reward-functions-file", "reward.py", "--reward-functions", "checksum"]
             flags += ["--group-size", "2", "--max-completion-length", "16"]
@@ -59,11 +73,13 @@ class Job:
         Image.frombytes("RGB", (56, 56), rng.randbytes(56 * 56 * 3)).save(data / "image.png")
         (folder / "reward.py").write_text(REWARD)
         (folder / "config.yaml").write_text("fuse: false")
-        rows = (json.dumps(self._row(rng)) for _ in range(self.steps * self.sequences))
+        n_rows = self.steps // self.epochs * self.sequences
+        rows = (json.dumps(self._row(rng)) for _ in range(n_rows))
         (data / "train.jsonl").write_text("\n".join(rows))
 
     def _row(self, rng: random.Random) -> dict[str, Any]:
-        prompt, good, bad = (_text(rng, self.words) for _ in range(3))
+        lengths = (self.words * rng.lognormvariate(0, self.spread) for _ in range(3))
+        prompt, good, bad = (_text(rng, math.ceil(length)) for length in lengths)
         turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": good}]
         rows: dict[str, dict[str, Any]] = {
             "sft": {"messages": turns},

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 import mlx_lm
@@ -18,6 +19,7 @@ from .trainer_jobs import Job
 
 # Python loads the modules of this folder into each program, by way of PYTHONPATH.
 OUTSIDE = Path(__file__).resolve().parent / "outside"
+CAN_COUNT_WORK = sys.platform == "linux" and mx.default_device() == mx.cpu
 # On the CPU, MLX's own float32 cross-entropy is off by 1e-4 for a token of SmolLM2. After three
 # steps of Adam, that puts its adapters 0.6% from those of a float64 loss.
 LOSS_TOLERANCE = 1e-3
@@ -31,10 +33,14 @@ class Outcome:
     stderr: str
     cpu_s: float
     peak_bytes: int
+    head_work: int  # the multiplications in the heads' matmuls, or 0 where they cannot be counted
+
+    def reports(self) -> list[dict[str, Any]]:
+        lines = (self.folder / "reports.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
 
     def curve(self, name: str = "loss") -> list[float]:
-        lines = (self.folder / "reports.jsonl").read_text().splitlines()
-        return [json.loads(line)[f"train_{name}"] for line in lines]
+        return [report[f"train_{name}"] for report in self.reports()]
 
     def text(self) -> str:
         return self.stdout.split("==========")[1]
@@ -44,21 +50,38 @@ class Outcome:
         return float(rate)
 
 
-def launch(job: Job, folder: Path, hooked: bool) -> Outcome:
-    """Run the job in a process and a new folder of its own."""
+def launch(job: Job, folder: Path, route: str, package: Path | None = None) -> Outcome:
+    """Run the job in a process and a new folder of its own.
+
+    Args:
+        route: "stock", or the command of mlx_xent to go through: "run" or "lora".
+        package: A folder with another version of mlx_xent.
+    """
     job.write_inputs(folder)
     command = [sys.executable]
-    if hooked:
-        command += ["-m", "mlx_xent", "run"]
+    if route != "stock":
+        command += ["-m", "mlx_xent", route]
         command += ["--max-logit-bytes", str(job.max_logit_bytes)] if job.max_logit_bytes else []
-    path = os.pathsep.join(filter(None, [str(OUTSIDE), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "MEASURE_THIS_PROCESS": "1"}
-    command += job.arguments()
+    command += job.arguments()[2:] if route == "lora" else job.arguments()
+    environment = os.environ | {"MEASURE_WITH_VOCABULARY": str(job.vocabulary_size)}
+    _prepend(environment, "PYTHONPATH", OUTSIDE, package)
+    if CAN_COUNT_WORK:
+        # LD_PRELOAD cannot hold a path with a space, so it gets the name alone.
+        library = folder / "libhead_work.so"
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", OUTSIDE / "head_work.c", "-o", library], check=True
+        )
+        _prepend(environment, "LD_PRELOAD", library.name)
+        _prepend(environment, "LD_LIBRARY_PATH", folder)
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr}")
     cost = json.loads((folder / "cost.json").read_text())
     return Outcome(folder, done.stdout, done.stderr, **cost)
+
+
+def _prepend(environment: dict[str, str], name: str, *paths: Path | str | None) -> None:
+    environment[name] = os.pathsep.join(str(x) for x in [*paths, environment.get(name)] if x)
 
 
 def compare(job: Job, stock: Outcome, ours: Outcome) -> dict[str, float]:

@@ -20,6 +20,9 @@ from tests.package.support.memory import settled_memory
 
 BATCH, LENGTH, PROMPT = 2, 97, 9
 ROWS = BATCH * (LENGTH - 1)
+PADDING = 5
+UNPADDED_ROWS = ROWS - PADDING
+ANSWER_ROWS = UNPADDED_ROWS - BATCH * (PROMPT - 1)
 CHUNK_ROWS = 8
 
 
@@ -29,7 +32,7 @@ def tokens(seed=0, batch=BATCH):
 
 def lengths():
     """The last sequence is padded."""
-    return mx.array([LENGTH] * (BATCH - 1) + [LENGTH - 5])
+    return mx.array([LENGTH] * (BATCH - 1) + [LENGTH - PADDING])
 
 
 def answers():
@@ -150,14 +153,13 @@ def _leaves(tree):
     return {name: np.array(x) for name, x in tree_flatten([tree])}
 
 
-def head_matmuls(model, loss, *others):
-    """Those of a step on stock MLX, and for each chunk under `enable()`."""
-    mx.eval(model, others)
+def check_head_work(model, loss, n_matmuls, rows=ANSWER_ROWS, arguments=()):
+    """Stock MLX takes `n_matmuls` for its heads. Ours takes as many, of just `rows` rows each."""
+    mx.eval(model, arguments)
 
-    def in_chunks(n):
-        with enabled(ROWS // n):
-            return matmuls(nn.value_and_grad(model, loss)())
+    def count():
+        return matmuls(nn.value_and_grad(model, loss)(*arguments))
 
-    each = (in_chunks(6) - in_chunks(3)) / 3
-    elsewhere = in_chunks(3) - 3 * each
-    return matmuls(nn.value_and_grad(model, loss)()) - elsewhere, each
+    elsewhere = count() - n_matmuls
+    with enabled(chunk_rows=1):
+        assert count() - elsewhere == n_matmuls * rows

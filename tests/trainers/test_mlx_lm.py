@@ -11,11 +11,12 @@ from mlx_lm.quant import dwq, dynamic_quant
 from mlx_lm.tuner import losses, trainer
 
 from .harness import (
+    ANSWER_ROWS,
     BATCH,
     LENGTH,
     PROMPT,
     check,
-    head_matmuls,
+    check_head_work,
     inner,
     lengths,
     partly_greedy,
@@ -34,9 +35,14 @@ def test_mlx_lms_sft_loss_is_unchanged_and_logit_free(head, tied):
     check(model, lambda: trainer.default_loss(model, tokens(), SPANS))
 
 
-def test_mlx_lms_sft_loss_takes_no_more_matmuls():
+@pytest.mark.parametrize(("is_trained", "n_matmuls"), [(False, 2), (True, 3)])
+def test_mlx_lms_sft_loss_projects_only_the_rows_that_count(is_trained, n_matmuls):
     model = policy()
-    assert head_matmuls(model, lambda: trainer.default_loss(model, tokens(), SPANS)) == (2, 2)
+    if is_trained:
+        model.lm_head.unfreeze()
+    # Its mask keeps the first token of the padding.
+    work = {"n_matmuls": n_matmuls, "rows": ANSWER_ROWS + 1}
+    check_head_work(model, trainer.default_loss, arguments=(model, tokens(), SPANS), **work)
 
 
 @pytest.mark.parametrize("module", [perplexity, dynamic_quant], ids=lambda m: m.__name__)

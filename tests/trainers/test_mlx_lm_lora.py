@@ -19,17 +19,19 @@ from mlx_lm_lora.trainer import sft_trainer as sft
 from mlx_lm_lora.trainer import xpo_trainer as xpo
 
 from .harness import (
+    ANSWER_ROWS,
     BATCH,
     LENGTH,
     PROMPT,
     ROWS,
+    UNPADDED_ROWS,
     VOCAB,
     answers,
     assert_logit_free,
     assert_same,
     check,
+    check_head_work,
     enabled,
-    head_matmuls,
     imported_again,
     inner,
     lengths,
@@ -45,10 +47,14 @@ SPANS = mx.stack([mx.full(BATCH, PROMPT), lengths()], axis=1)
 REWARDS = mx.array([1.0, -0.5])
 
 
-def rollouts(prompt=PROMPT):
+def unpadded(batch):
+    return [row[:n] for row, n in zip(batch, lengths().tolist(), strict=True)]
+
+
+def rollouts():
     return {
-        "batch": [CHOSEN[:, :prompt].tolist()],
-        "completions": [row[prompt:n] for row, n in zip(CHOSEN, lengths().tolist(), strict=True)],
+        "batch": [CHOSEN[:, :PROMPT].tolist()],
+        "completions": [row[PROMPT:] for row in unpadded(CHOSEN)],
         "batch_indices": list(range(BATCH)),
     }
 
@@ -64,8 +70,8 @@ def dpo_loss(model, ref_model):
     return inner(dpo.train_dpo, "loss_wrapper", model=model, ref_model=ref_model, **given)(*PAIRS)
 
 
-def grpo_loss(model, ref_model, module=grpo, prompt=PROMPT):
-    return module.grpo_loss(model, ref_model, advantages=REWARDS, **rollouts(prompt))
+def grpo_loss(model, ref_model, module=grpo):
+    return module.grpo_loss(model, ref_model, advantages=REWARDS, **rollouts())
 
 
 def dsla_loss(model, ref_model, kind):
@@ -79,12 +85,14 @@ def ftpo_loss(model, ref_model):
 
 
 def online_loss(model, ref_model, objective, **options):
-    scores = online_dpo._score_preference_batch(model, ref_model, [*CHOSEN], [*REJECTED], "ipo")
+    pairs = unpadded(CHOSEN), unpadded(REJECTED)
+    scores = online_dpo._score_preference_batch(model, ref_model, *pairs, "ipo")
     return objective(*scores, beta=0.1, **options)
 
 
 def reinforce_loss(model, ref_model, objective=reinforce.rlhf_reinforce_loss):
-    return reinforce._rlhf_loss_from_sequences(model, ref_model, [*CHOSEN], REWARDS, 0.1, objective)
+    sequences = unpadded(CHOSEN)
+    return reinforce._rlhf_loss_from_sequences(model, ref_model, sequences, REWARDS, 0.1, objective)
 
 
 def kl_penalty(model, ref_model):
@@ -158,15 +166,32 @@ def test_mlx_lm_loras_klpo_loss_is_unchanged_and_two_estimators_are_logit_free(
     model, given = policy(), rollouts()
     records = [record(completion) for completion in given["completions"]]
     given |= {"rollout_records": records, "rewards": REWARDS, "kl_estimator": estimator}
-    check(model, lambda: klpo.klpo_loss(model, route=route, **given), records, stores=stores)
+    loss = partial(klpo.klpo_loss, model, route=route, **given)
+    check(model, loss, records, stores=stores)
+    if not stores and (estimator, route) != ("topk", "sequence"):  # whose KL term has no mask
+        check_head_work(model, loss, n_matmuls=2)
 
 
 @pytest.mark.parametrize(
-    ("loss", "count"), [(sft_loss, 2), (dpo_loss, 6), (partial(grpo_loss, prompt=1), 3)]
+    ("name", "n_matmuls", "rows"),
+    [
+        # These masks keep the first token of the padding.
+        *((name, 2, ANSWER_ROWS + 1) for name in ("SFT", "DFT", "chunked NLL")),
+        *((name, 6, ANSWER_ROWS) for name in ("DPO", "DSLA, dpo")),
+        *((name, 4, ANSWER_ROWS) for name in ("CPO", "DSLA, orpo")),
+        *((name, 3, ANSWER_ROWS) for name in ("GRPO", "KL")),
+        # These score their prompts too.
+        *((name, 3, 2 * UNPADDED_ROWS) for name in ("online DPO", "XPO", "PPO")),
+        ("REINFORCE", 3, UNPADDED_ROWS),
+        # These report a mean over all rows.
+        ("ORPO", 4, ROWS),
+        ("REINFORCE from logits", 3, ROWS),
+    ],
 )
-def test_mlx_lm_loras_losses_take_no_more_matmuls_with_a_frozen_head(loss, count):
+def test_mlx_lm_loras_losses_project_only_the_rows_that_count(name, n_matmuls, rows):
     model, ref_model = policy(), reference()
-    assert head_matmuls(model, partial(loss, model, ref_model), ref_model) == (count, count)
+    loss = (MAIN | OTHERS)[name]
+    check_head_work(model, loss, n_matmuls=n_matmuls, rows=rows, arguments=(model, ref_model))
 
 
 @pytest.mark.parametrize("imported", ["before enable", "after enable"])

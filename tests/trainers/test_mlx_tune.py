@@ -9,9 +9,10 @@ from mlx_tune import cpt_trainer, llm_jepa, losses, rl_trainers
 from .harness import (
     LENGTH,
     PROMPT,
+    UNPADDED_ROWS,
     answers,
     check,
-    head_matmuls,
+    check_head_work,
     inner,
     lengths,
     policy,
@@ -78,7 +79,11 @@ def test_mlx_tunes_log_probabilities_are_unchanged_and_logit_free():
     check(model, lambda: losses.compute_log_probs(model, CHOSEN, answers()), differentiate=False)
 
 
-@pytest.mark.parametrize(("name", "count"), [("SFT", 2), ("DPO", 4), ("GRPO", 2)])
-def test_mlx_tunes_losses_take_no_more_matmuls_with_a_frozen_head(name, count):
-    model = policy()
-    assert head_matmuls(model, partial(MAIN[name], model)) == (count, count)
+@pytest.mark.parametrize(
+    ("name", "n_matmuls"),
+    [("SFT", 2), ("DPO", 4), ("ORPO", 4), ("GRPO", 2), ("SimPO", 4), ("KTO", 2), ("CPT", 2)],
+)
+def test_mlx_tunes_losses_project_no_padding(name, n_matmuls):
+    model, loss = policy(), (MAIN | OTHERS)[name]
+    # Their masks keep the prompts, and the first token of the padding.
+    check_head_work(model, loss, n_matmuls=n_matmuls, rows=UNPADDED_ROWS, arguments=(model,))

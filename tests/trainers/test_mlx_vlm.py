@@ -26,6 +26,7 @@ from mlx_vlm.trainer.vlm.preference.loss import dpo_vlm_loss, orpo_vlm_loss
 from benchmarks.support.tiny_models import IMAGE, START, TEXT, VIDEO, vision_model
 
 from .harness import (
+    ANSWER_ROWS,
     BATCH,
     LENGTH,
     PROMPT,
@@ -33,7 +34,7 @@ from .harness import (
     adapted,
     answers,
     check,
-    head_matmuls,
+    check_head_work,
     inner,
     partly_greedy,
     tokens,
@@ -150,15 +151,18 @@ def test_mlx_vlms_token_accuracy_is_unchanged_and_logit_free():
     assert metrics["token_accuracy"] > 0
 
 
-@pytest.mark.parametrize(("loss", "count"), [(dpo_loss, 6), (partial(rollout_loss, start=0), 3)])
-def test_mlx_vlms_dpo_and_grpo_take_no_more_matmuls_with_a_frozen_head(loss, count):
+@pytest.mark.parametrize(
+    ("name", "n_matmuls", "rows"),
+    [
+        ("SFT", 2, ANSWER_ROWS),  # with its accuracy
+        ("DPO", 6, ANSWER_ROWS),
+        ("ORPO", 4, ANSWER_ROWS),
+        ("GRPO", 3, ROWS - BATCH * PROMPT),  # It slices the prompts off, and has no padding.
+    ],
+)
+def test_mlx_vlms_main_losses_project_only_the_rows_that_count(name, n_matmuls, rows):
     model, reference = models()
-    assert head_matmuls(model, partial(loss, model, reference), reference) == (count, count)
-
-
-def test_the_accuracy_beside_mlx_vlms_sft_takes_one_more_matmul():
-    model, _ = models()
-    assert head_matmuls(model, partial(sft_loss, model, None)) == (2, 3)
+    check_head_work(model, MAIN[name], n_matmuls=n_matmuls, rows=rows, arguments=(model, reference))
 
 
 def test_mlx_vlms_ppo_loss_is_unchanged_and_stores_its_logits():

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.support import tiny_models
 from benchmarks.support.trainer_jobs import Job
-from benchmarks.support.trainer_runs import compare, launch
+from benchmarks.support.trainer_runs import CAN_COUNT_WORK, compare, launch
 
 CHUNK = 16 * tiny_models.VOCAB * 4
 
@@ -14,7 +14,7 @@ CHUNK = 16 * tiny_models.VOCAB * 4
 def both_ways(folder, program, mode, **options):
     model = tiny_models.save(folder / "model", vision=program.startswith("mlx_vlm"))
     job = Job(program, mode, str(model), max_logit_bytes=CHUNK, **options)
-    stock, ours = launch(job, folder / "stock", False), launch(job, folder / "ours", True)
+    stock, ours = launch(job, folder / "stock", "stock"), launch(job, folder / "ours", "run")
     compare(job, stock, ours)
     assert "RuntimeWarning: mlx_xent" not in ours.stderr
     return stock, ours
@@ -23,6 +23,7 @@ def both_ways(folder, program, mode, **options):
 @pytest.mark.parametrize(
     ("program", "mode", "flags"),
     [
+        ("mlx_lm.lora", "sft", ""),
         ("mlx_lm_lora.train", "sft", ""),
         ("mlx_lm_lora.train", "sft", "--qat-enable"),  # which begins after the first step
         ("mlx_lm_lora.train", "dpo", ""),
@@ -31,11 +32,13 @@ def both_ways(folder, program, mode, **options):
         ("mlx_vlm.train", "dpo", ""),
     ],
 )
-def test_a_training_program_gives_the_same_results_through_run_in_half_the_memory(
+def test_a_training_program_gives_the_same_results_through_run_with_less_memory_and_work(
     tmp_path, program, mode, flags
 ):
-    stock, ours = both_ways(tmp_path, program, mode, steps=2, sequences=3, flags=flags)
+    stock, ours = both_ways(tmp_path, program, mode, steps=3, sequences=3, flags=flags)
     assert ours.peak_bytes < stock.peak_bytes / 2
+    if CAN_COUNT_WORK:
+        assert 0 < ours.head_work < 0.8 * stock.head_work
     assert re.search(r"([12]) heads? seen, \1 read by chunks", ours.stderr)
 
 

@@ -1,8 +1,8 @@
 """One of two data-parallel ranks, whose masks differ. Saves its results in a folder.
 
 MLX orders independent collectives by the shape of the whole graph, and two ranks that project
-different numbers of rows have different graphs. So each gradient has a sum of its own, and most sums
-have the same size as another: if the ranks disagree, they get wrong values and no error.
+different numbers of rows have different graphs. So each gradient has a sum of its own, and most
+sums have the same size as another: if the ranks disagree, they get wrong values and no error.
 """
 
 import pickle
