@@ -41,7 +41,14 @@ def cross_entropy(*args, **options):
     return nn.losses.cross_entropy(*args, **options)
 
 
+def masked_in_place(logits, targets, mask):
+    weights = mask.astype(mx.float32)
+    weights *= cross_entropy(logits, targets)
+    return weights.sum()
+
+
 MASKINGS = {
+    "product in place": masked_in_place,
     "product": lambda z, t, m: (cross_entropy(z, t) * m).sum(),
     "product with floats": lambda z, t, m: (m.astype(mx.float32) * cross_entropy(z, t)).mean(),
     "where": lambda z, t, m: mx.where(m, cross_entropy(z, t), 0).sum(),

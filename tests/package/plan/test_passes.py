@@ -52,11 +52,27 @@ def with_z_loss_and_accuracy(model, inputs, targets, mask):
     return loss + 0.01 * z_loss, loss, ((logits.argmax(-1) == targets) * mask).sum()
 
 
+def with_unused_reads(model, inputs, targets, mask):
+    logits, teacher_logits = model(inputs), TEACHER(inputs)
+    products = mx.softmax(teacher_logits, -1) * nn.log_softmax(logits)
+    losses = mlx_xent.kl_div(logits, teacher_logits, mask=mask)
+    losses = losses - (products * mask[..., None]).sum(-1)
+    _unused = (products.sum(-1) + losses / 4) * losses.sum()
+    return mx.where(mask, losses, 0).sum()
+
+
+def with_a_sum_among_its_own_rows(model, inputs, targets, mask):
+    losses = token_losses(model, inputs, targets)
+    mean = (losses * mask).sum() / mask.sum()
+    return ((losses - mx.array([mean])) ** 2 * mask).sum(), (losses * mean).sum()
+
+
 TEACHER = make_model(seed=1)
+WEIGHTED_SUMS = [masked_loss, distillation, with_z_loss_and_accuracy, with_unused_reads]
 
 
 @EVERY_HEAD
-@pytest.mark.parametrize("loss", [masked_loss, distillation, with_z_loss_and_accuracy])
+@pytest.mark.parametrize("loss", WEIGHTED_SUMS)
 def test_a_weighted_sum_of_losses_takes_stocks_matmuls_on_the_rows_that_count(loss, trained):
     work, stock_work = work_of(loss, trained)
     assert work == stock_work * COUNT
@@ -210,7 +226,7 @@ def test_a_trained_heads_default_chunk_grows_with_its_hidden_size(trained, size,
     assert matmuls(result) == (2 + trained) * n_chunks
 
 
-@pytest.mark.parametrize("loss", [masked_loss, distillation, with_z_loss_and_accuracy, by_slices])
+@pytest.mark.parametrize("loss", [*WEIGHTED_SUMS, with_a_sum_among_its_own_rows, by_slices])
 @pytest.mark.parametrize("is_training", [False, True], ids=["evaluation", "training"])
 def test_a_step_leaves_no_array_for_the_garbage_collector(loss, is_training):
     model = make_model(trained=True)
