@@ -64,7 +64,7 @@ def save(folder: Path, vision: bool, **changes: Any) -> Path:
     mx.random.seed(0)
     model = vision_model() if vision else language_model(**changes)
     model.save_weights(str(folder / "model.safetensors"))
-    sizes = QWEN2_VL if vision else LLAMA | changes
+    sizes: dict[str, Any] = QWEN2_VL if vision else LLAMA | changes
     (folder / "config.json").write_text(json.dumps(sizes))
 
     tokens = [*SPECIAL, *string.printable]

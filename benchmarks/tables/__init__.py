@@ -33,6 +33,7 @@ TABLES: dict[str, tuple[Callable[[list[Result]], str], list[str]]] = {
     "graph": (timings.graph, ["graph"]),
     "trainers": (trainers.training, ["trainers"]),
     "generation": (trainers.generation, ["trainers"]),
+    "long-run": (trainers.long_run, ["long-run"]),
     "sparse-error": (sparse.gradient_errors, ["sparse"]),
     "sparse-curves": (sparse.loss_curves, ["sparse"]),
     "sharded": (timings.sharded, ["sharded-2", "sharded-3"]),

@@ -1,8 +1,9 @@
-"""Lays out the results of `benchmarks.trainers`.
+"""Lays out the results of `benchmarks.trainers` and `benchmarks.long_run`.
 
-Each cell has the figure on stock MLX, and then the one through `python -m mlx_xent run`.
+A cell with two figures has the one on stock MLX, and then the one through `python -m mlx_xent run`.
 """
 
+import re
 import statistics
 
 from ..support.result_files import Result
@@ -11,16 +12,17 @@ from .markdown import markdown
 
 def training(results: list[Result]) -> str:
     table = [["", "steps x batch", "last loss", "losses apart", "adapters apart"]]
-    table[0] += ["CPU time, s", "peak, MiB"]
+    table[0] += ["head work", "CPU time, s", "peak, MiB"]
     for result in results:
         if result["mode"] != "generate":
             sides = result["stock"], result["run"]
             table.append(
                 [
                     _name(result, result["mode"].upper()),
-                    f"{result['steps']} x {result['sequences']}",
+                    _size(result),
                     " / ".join(f"{side['losses'][-1]:.5f}" for side in sides),
                     *(f"{result[key]:.1e}" for key in ("losses_apart", "adapters_apart")),
+                    f"{sides[1]['head_work'] / sides[0]['head_work']:.2f}",
                     *(_pair(sides, key) for key in ("cpu_s", "peak_mib")),
                 ]
             )
@@ -37,10 +39,28 @@ def generation(results: list[Result]) -> str:
     return markdown(table)
 
 
+def long_run(results: list[Result]) -> str:
+    table = [["", "CPU time, s: median (range)", "head work", "peak, MiB", "losses apart"]]
+    table[0] += ["traces", "tracing, s", "heap growth, MiB"]
+    formats = {"head_work": ".2f", "peak_mib": ".0f", "losses_apart": ".1e", "traces": ".0f"}
+    formats |= {"tracing_s": ".1f", "heap_growth_mib": ".0f"}
+    for result in results:
+        route = result["route"]
+        name = "stock MLX" if route == "stock" else re.sub(r"^\w+", r"`\g<0>`", route)
+        cells = [format(result[key], spec) if result[key] else "" for key, spec in formats.items()]
+        table.append([name, _spread(result["cpu_s"]), *cells])
+    return markdown(table)
+
+
 def _name(result: Result, *details: str) -> str:
     chunk = result["max_logit_bytes"]
     flag = [f"`--max-logit-bytes {chunk}`"] if chunk else []
     return ", ".join([f"`{result['program']}`", *details, result["model"], *flag])
+
+
+def _size(result: Result) -> str:
+    epochs = f", {result['epochs']} epochs" if result["epochs"] > 1 else ""
+    return f"{result['steps']} x {result['sequences']}{epochs}"
 
 
 def _pair(sides: tuple[Result, Result], key: str) -> str:
