@@ -10,7 +10,8 @@ one more argument, the name of a *variant*, and so get several traces of each si
 A later call runs the count, and then the lowest variant that has room.
 
 A trace freezes Python's values. So all variants are traced during the call in which stock MLX
-traces, from the same random key, and are thrown away if anything about them is unexpected.
+traces, from the same random key and the same Python state (hooks/side_effects.py). They are thrown
+away if anything about them is unexpected.
 """
 
 import functools
@@ -28,6 +29,7 @@ from ..compat.graph_state import is_traced, try_to_evaluate
 from ..compat.state import Restore, save_generators, save_random_key, save_tree
 from ..compat.trees import leaves_of
 from ..plan.counting import PARTS, Trace
+from . import side_effects
 from .bounds import History, Parts
 
 # Each trace takes time and memory, so a function gets this many beyond those of stock MLX.
@@ -56,6 +58,8 @@ class Variant:
         may_trace: Whether the function's Python may run. If not, the call gives no counts.
         layout: It is None unless the Python ran.
         restore_randomness: It is None unless the Python ran, and can be run again alike.
+        watches: Whether a run of the Python should set `find_changes`.
+        find_changes: It tells what has changed in Python since before the run.
     """
 
     name: str
@@ -65,11 +69,15 @@ class Variant:
     may_trace: bool = True
     layout: Layout | None = None
     restore_randomness: Restore | None = None
+    watches: bool = False
+    find_changes: Callable[[], side_effects.Changes] | None = None
 
-    def trace(self, run: Callable[[Trace], Any]) -> tuple[Any, Arrays]:
-        """Run the function's Python for `mx.compile`, and return its result and its counts."""
+    def trace(self, function: Any, run: Callable[[Trace], Any]) -> tuple[Any, Arrays]:
+        """Call `run`, which runs `function` for `mx.compile`. Return its result and its counts."""
         if not self.may_trace:
             return None, []
+        if self.watches:
+            self.find_changes = side_effects.watch(function, self.state)
         restore_state = save_tree(self.state) if self.only_counts else None
         shapes_before = _shapes(self.state.inputs)
         restore_randomness = _save_randomness(self.state.inputs)
@@ -136,7 +144,7 @@ class CountedTraces:
 
         is_new = self._may_count and signature not in self._signatures
         restore_state = save_tree(state) if is_new else None
-        first = Variant(_ALL_ROWS, state)
+        first = Variant(_ALL_ROWS, state, watches=self._may_count)
         result, counts = _call(call, first)
         if first.layout is not None:
             self._may_count = bool(first.layout or self._signatures)
@@ -176,32 +184,38 @@ class CountedTraces:
         if parts is None:
             return None
         self._history.add(parts)
-        if first.restore_randomness is None:
+        if first.restore_randomness is None or first.find_changes is None:
             return None
         self._signatures[signature] = None
         bounds = self._history.choose_bounds()
         is_within_limit = self.n_extra_traces + 1 + len(bounds) <= MAX_EXTRA_TRACES
         if not bounds or not is_within_limit or not _are_all_inputs(first.state):
             return None
+        changes = first.find_changes()
+        if not changes.can_be_undone():
+            return None
         self.n_extra_traces += 1 + len(bounds)
         traces = _Traces(next(_serial_numbers), first.layout, bounds)
-        if not _trace_variants(call, first, traces):
+        if not _trace_variants(call, first, traces, changes):
             return None
         self._signatures[signature] = traces
         return traces.with_room_for(first.state, parts)
 
 
-def _trace_variants(call: Call, first: Variant, traces: _Traces) -> bool:
+def _trace_variants(
+    call: Call, first: Variant, traces: _Traces, changes: side_effects.Changes
+) -> bool:
     """Make the extra traces and leave all as it was. Return whether they agree with the first."""
     assert first.restore_randomness is not None
     state = first.state
-    restore_afterwards = [save_tree(state), save_random_key(), save_generators()]
+    restore_afterwards = [save_tree(state), save_random_key(), save_generators(), changes.redo]
     variants = [traces.counting(state, may_trace=True)]
     variants += [traces.bounded(state, bound) for bound in traces.bounds]
     all_counts = []
     for variant in variants:
         try:
             first.restore_randomness()
+            changes.undo()
             _, counts = _call(call, variant)
             all_counts.append([count.item() for count in counts])
         except Exception:  # The function cannot be run again, which stock MLX does not ask of it.

@@ -134,7 +134,7 @@ class WrappedFunction:
             return self._run_inside_transform(arguments)
         variant = current_variant.get()
         assert variant is not None
-        return variant.trace(lambda trace: self._run_in_trace(arguments, trace))
+        return variant.trace(self.fn, lambda trace: self._run_in_trace(arguments, trace))
 
     def _run_in_derivative(self, arguments: Arguments, bypass: _Bypass | None) -> Any:
         finder = layer_hooks.process_finder

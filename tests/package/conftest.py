@@ -15,8 +15,8 @@ EVERY = [*REAL, *([] if HAS_GPU else ["simulator"])]
 
 
 @pytest.fixture
-def compiled_caps():
-    """For a test of a model whose cap is compiled."""
+def hooked_compiled_calls():
+    """For a test that needs the hook on calling a compiled function, such as a step or a cap."""
     if sys.version_info < (3, 12) and mx.__version__.startswith("0.32.2"):
         pytest.skip("here Python calls a compiled function past its __call__")
 

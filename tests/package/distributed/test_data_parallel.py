@@ -31,6 +31,7 @@ def test_ranks_whose_counts_differ_get_the_results_of_stock_mlx(ranks, case, way
 
 @compiled_or_not
 @pytest.mark.parametrize("case", ["trained head", "frozen head"])
+@pytest.mark.usefixtures("hooked_compiled_calls")
 def test_each_rank_projects_fewer_rows_in_steps_where_the_other_takes_all(ranks, case, way):
     first, second = (np.array(rank[case][way]["matmuls"]) for rank in ranks)
     all_rows = first.max()

@@ -10,7 +10,7 @@ from mlx_xent import Logits, lm
 
 from ..support.enabled import INPUTS, TARGETS, Model, assert_same, both
 
-pytestmark = pytest.mark.usefixtures("tuned", "compiled_caps")
+pytestmark = pytest.mark.usefixtures("tuned", "hooked_compiled_calls")
 
 Pair = collections.namedtuple("Pair", "first second")
 

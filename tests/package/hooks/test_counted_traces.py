@@ -29,6 +29,8 @@ from ..support.planned import (
     with_work,
 )
 
+pytestmark = pytest.mark.usefixtures("hooked_compiled_calls")
+
 
 def rows_projected(run, matmuls_a_row=2):
     """Check that `run` gives stock's results, and return how many rows each call projects."""
@@ -238,22 +240,21 @@ def test_two_passes_of_one_step_each_get_their_own_bound():
     assert rows_projected(run) == [2 + 8, 2 + 8, 4 + 10, 2 * ROWS]
 
 
-def test_shapes_that_come_after_the_cap_on_traces_project_all_rows(monkeypatch):
+def test_shapes_that_come_after_the_cap_on_traces_project_all_rows(monkeypatch, capsys):
     monkeypatch.setattr(counted_traces, "MAX_EXTRA_TRACES", 3)
-    runs = []
 
     def loss(*args):
-        runs.append(args[1].shape)
+        print(args[1].shape)
         return masked_loss(*args)
 
     def run():
-        runs.clear()
+        capsys.readouterr()
         evaluate = mx.compile(functools.partial(loss, make_model()))
         shapes = [(2, 8), (4, 4), (2, 8), (4, 4)]
         return [with_work(evaluate(*make_batch(4, shape=shape))) for shape in shapes]
 
     assert rows_projected(run, matmuls_a_row=1) == [4, ROWS, 4, ROWS]
-    assert runs == [(2, 8)] * (1 + 3) + [(4, 4)]
+    assert capsys.readouterr().out.splitlines() == ["(2, 8)"] * (1 + 3) + ["(4, 4)"]
 
 
 def test_a_step_that_was_traced_under_the_hooks_works_after_they_are_gone():
@@ -278,23 +279,22 @@ def test_per_row_losses_that_go_into_the_state_have_every_row():
     assert rows_projected(run, matmuls_a_row=1) == [ROWS] * 3
 
 
-def test_a_mask_from_the_model_does_not_run_the_model_for_a_count():
+def test_a_mask_from_the_model_does_not_run_the_model_for_a_count(capsys):
     """A count that ran the scorer would be a trace more, and so a run more of its Python."""
-    runs = []
 
     def run():
         model, scorer = make_model(), nn.Linear(16, 1, bias=False)
 
         def loss(model, inputs, targets, _):
-            runs.append(None)
+            print("run")
             is_hard = scorer(model.hidden(inputs)).squeeze(-1) > 0
             return masked_loss(model, inputs, targets, is_hard)
 
-        runs.clear()
+        capsys.readouterr()
         step = make_step(model, loss, compiled=True)
         return [with_work(step(*make_batch(0, i))) for i in range(3)]
 
     got, want, work, stock_work = on_both(run)
     assert_same(got, want)
     assert work == [n - 2 + 2 * ROWS for n in stock_work]
-    assert len(runs) == 1
+    assert capsys.readouterr().out == "run\n"

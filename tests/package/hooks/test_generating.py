@@ -24,7 +24,7 @@ def generate(model):
         model(INPUTS[:, :1])
 
 
-def test_a_compiled_helper_follows_a_recipe_from_before_or_after_generating(compiled_caps):
+def test_a_compiled_helper_follows_a_recipe_from_before_or_after_generating(hooked_compiled_calls):
     model = Model()
     normalizer = mx.compile(lambda z: mx.logsumexp(z, -1), shapeless=True)
     with enabled():
@@ -34,7 +34,7 @@ def test_a_compiled_helper_follows_a_recipe_from_before_or_after_generating(comp
         assert matmuls(normalizer(Logits(hidden, model.head, max_logit_bytes=CHUNK))) == CHUNKS
 
 
-def test_generating_does_not_trace_a_compiled_function_again(compiled_caps):
+def test_generating_does_not_trace_a_compiled_function_again(hooked_compiled_calls):
     def run():
         model, x = Model(), mx.zeros(4)
         drawing = mx.compile(lambda x: x + mx.random.normal(x.shape))
@@ -45,7 +45,7 @@ def test_generating_does_not_trace_a_compiled_function_again(compiled_caps):
     assert_same(*both(run))
 
 
-def test_a_callable_that_has_every_attribute_can_be_compiled(compiled_caps):
+def test_a_callable_that_has_every_attribute_can_be_compiled(hooked_compiled_calls):
     class Doubler(dict):
         __getattr__ = dict.get
 
@@ -57,7 +57,7 @@ def test_a_callable_that_has_every_attribute_can_be_compiled(compiled_caps):
         assert mx.compile(Doubler())(mx.ones(1)) == 2
 
 
-def test_the_hooks_come_back_after_ctrl_c(compiled_caps):
+def test_the_hooks_come_back_after_ctrl_c(hooked_compiled_calls):
     with enabled():
         generate(model := Model())
         with patch.object(

@@ -116,7 +116,7 @@ def step(model, loss, inputs=INPUTS, targets=TARGETS, mask=MASK):
 
 def skip_compiled(name, request):
     if name in ("by hand", "LogSoftmax", "log of softmax"):
-        request.getfixturevalue("compiled_caps")
+        request.getfixturevalue("hooked_compiled_calls")
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -152,7 +152,7 @@ def test_a_frozen_head_takes_two_matmuls_and_one_without_a_gradient(name, reques
         assert matmuls(EVERY[name](model.train()(INPUTS), TARGETS, MASK)) == CHUNKS
 
 
-def test_a_mask_does_not_cost_float16_a_matmul(compiled_caps):
+def test_a_mask_does_not_cost_float16_a_matmul(hooked_compiled_calls):
     with enabled(CHUNK // 2):
         assert matmuls(step(Model(dtype=mx.float16), by_hand)) == 2 * CHUNKS
 

@@ -31,7 +31,7 @@ from ..support.memory import settled_memory
 
 pytestmark = pytest.mark.usefixtures("tuned")
 strict = pytest.mark.filterwarnings("error:mlx_xent")
-crossing = pytest.mark.usefixtures("compiled_caps")
+crossing = pytest.mark.usefixtures("hooked_compiled_calls")
 
 Pair = collections.namedtuple("Pair", "first second")
 WRAPS = {"compile": lambda f: mx.compile(f), "checkpoint": lambda f: mx.checkpoint(f)}

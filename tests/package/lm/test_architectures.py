@@ -53,7 +53,7 @@ eager_and_compiled = pytest.mark.parametrize("compiled", [False, slow(True)])
 def strict(request):
     """Falling back is an error unless a test expects it."""
     if "name" in request.fixturenames and request.getfixturevalue("name") in COMPILED_CAP:
-        request.getfixturevalue("compiled_caps")
+        request.getfixturevalue("hooked_compiled_calls")
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "mlx_xent")
         yield

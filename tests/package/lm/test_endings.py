@@ -115,7 +115,7 @@ def test_a_known_ending_is_logit_free_and_keeps_the_loss_and_gradients(
     tuned, name, compiled, request
 ):
     if "compiled" in name:
-        request.getfixturevalue("compiled_caps")
+        request.getfixturevalue("hooked_compiled_calls")
     finish, scale, softcap = ENDINGS[name]
     model = Model(finish)
     found = lm.logits(model, BATCH)

@@ -71,7 +71,7 @@ def test_a_models_write_to_its_logits_through_a_numpy_view_is_kept(edit, in_deri
     assert_near(got, to_numpy(run(lambda: model(BATCH))), 1e-6)
 
 
-def test_a_compiled_ending_edits_only_its_own_copy(compiled_caps):
+def test_a_compiled_ending_edits_only_its_own_copy(hooked_compiled_calls):
     @mx.compile
     def halved(z):
         z /= 2
@@ -153,7 +153,7 @@ def test_a_compiled_helper_inside_the_model_stays_compiled():
     assert compiled and set(compiled) <= set(primitives(lm.logits(model, BATCH).hidden))
 
 
-def test_a_compiled_ending_with_state_is_not_run_again(compiled_caps):
+def test_a_compiled_ending_with_state_is_not_run_again(hooked_compiled_calls):
     state = [mx.array(2.0)]
     model = Model(lambda m, h, _: ending(m.head(h)))
     ending = mx.compile(lambda z: z * state[0], inputs=state)
@@ -161,7 +161,7 @@ def test_a_compiled_ending_with_state_is_not_run_again(compiled_caps):
         assert_near(lm.logits(model, BATCH), to_numpy(model(BATCH)), 1e-6)
 
 
-def test_a_compiled_ending_keeps_what_it_traced(compiled_caps):
+def test_a_compiled_ending_keeps_what_it_traced(hooked_compiled_calls):
     cap = 3.0
     ending = mx.compile(lambda z: cap * mx.tanh(z / cap))
     model = Model(lambda m, h, _: ending(m.head(h)))

@@ -153,6 +153,7 @@ def test_the_gradient_of_a_weight_of_zero_is_its_rows_loss(weighting, compiled):
 
 
 @EVERY_MODE
+@pytest.mark.usefixtures("hooked_compiled_calls")
 def test_a_weight_of_zero_among_the_parameters_gets_its_gradient(compiled):
     def loss(model, inputs, targets, mask):
         return (token_losses(model, inputs, targets) * model.row_weights * mask).sum()
@@ -286,6 +287,7 @@ def test_our_own_functions_need_no_bound_on_the_rows_even_without_the_hooks(func
     assert matmuls(function(by_chunks(hidden), teacher)) == COUNT
 
 
+@pytest.mark.usefixtures("hooked_compiled_calls")
 def test_our_own_loss_needs_no_bound_on_the_rows_in_a_step_that_is_compiled_under_the_hooks():
     def loss(model, inputs, targets, mask):
         targets = mx.where(mask, targets, -100)

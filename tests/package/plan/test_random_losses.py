@@ -33,6 +33,7 @@ def steps(loss, seed, counts, compiled=False, dtype=mx.float32, rounded_to=None)
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(25) if seed % 5 != 4])
+@pytest.mark.usefixtures("hooked_compiled_calls")
 def test_a_random_weighted_sum_takes_at_most_stocks_matmuls_on_the_rows_that_count(seed):
     counts = 4, 7
     got, want, work, stock_work = on_both(lambda: steps(RandomLoss(seed, "linear"), seed, counts))
@@ -42,6 +43,7 @@ def test_a_random_weighted_sum_takes_at_most_stocks_matmuls_on_the_rows_that_cou
 
 
 @pytest.mark.parametrize("seed", [1, 4, *MANY])
+@pytest.mark.usefixtures("hooked_compiled_calls")
 def test_a_compiled_random_weighted_sum_takes_at_most_stocks_matmuls_on_its_bound(seed):
     run = functools.partial(steps, RandomLoss(seed, "linear"), seed, (4, 4, 3), compiled=True)
     got, want, work, stock_work = on_both(run)
