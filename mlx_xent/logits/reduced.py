@@ -137,6 +137,9 @@ def from_loss(losses: mx.array, logits: Recipe, targets: mx.array) -> mx.array:
 
 def elementwise(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> mx.array | None:
     """Follow an element-wise op. If it brings two reads together, a single one replaces them."""
+    # As an operand, another kind of read would be hidden from the planner, and keep its first pass.
+    if any(node_of(x) and not provenance_of(x) for x in args):
+        return None
     arrays = [x for x in args if provenance_of(x)]
     provenances = [provenance for provenance in map(provenance_of, arrays) if provenance]
     widest = max((p.recipe for p in provenances), key=lambda recipe: len(recipe.projections))

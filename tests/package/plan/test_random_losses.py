@@ -32,7 +32,7 @@ def steps(loss, seed, counts, compiled=False, dtype=mx.float32, rounded_to=None)
     return [with_work(step(*random_batch(count, i))) for i, count in enumerate(counts)]
 
 
-@pytest.mark.parametrize("seed", [seed for seed in range(25) if seed % 5 != 4])
+@pytest.mark.parametrize("seed", [seed for seed in range(30) if seed % 5 != 4])
 @pytest.mark.usefixtures("hooked_compiled_calls")
 def test_a_random_weighted_sum_takes_at_most_stocks_matmuls_on_the_rows_that_count(seed):
     counts = 4, 7
