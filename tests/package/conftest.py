@@ -1,5 +1,6 @@
 import functools
 import sys
+import threading
 
 import mlx.core as mx
 import pytest
@@ -19,6 +20,12 @@ def hooked_compiled_calls():
     """For a test that needs the hook on calling a compiled function, such as a step or a cap."""
     if sys.version_info < (3, 12) and mx.__version__.startswith("0.32.2"):
         pytest.skip("here Python calls a compiled function past its __call__")
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """An earlier test may have left a thread, beside which a step's changes are not undone."""
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
 
 
 @pytest.fixture(autouse=True)

@@ -29,7 +29,7 @@ from ..support.planned import (
     with_work,
 )
 
-pytestmark = pytest.mark.usefixtures("hooked_compiled_calls")
+pytestmark = pytest.mark.usefixtures("hooked_compiled_calls", "alone")
 
 
 def rows_projected(run, matmuls_a_row=2):

@@ -145,12 +145,6 @@ def rows_projected(start):
     return [n // 2 for n in work[:3]]
 
 
-@pytest.fixture
-def alone(monkeypatch):
-    """The test runner may have a thread of its own."""
-    monkeypatch.setattr(threading, "active_count", lambda: 1)
-
-
 @pytest.mark.parametrize(
     "start",
     [
