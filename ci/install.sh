@@ -26,10 +26,10 @@ site_packages() {
 commands() (
   export MLX_XENT_CACHE=$scratch/cache-$1 MLX_DISABLE_COMPILE=1 HF_HOME=$scratch/hf HF_HUB_OFFLINE=1
   export PYTHONWARNINGS=error:mlx_xent # such as that of a fallback
-  python -m mlx_xent run --max-logit-bytes 65536 -m mlx_lm lora --model model --data data \
+  mlx_xent run --max-logit-bytes 64K -m mlx_lm lora --model model --data data \
     --adapter-path "unedited-$1" --train --iters 1 --batch-size 2 --num-layers 1 2>&1 |
     tee run.log
-  grep -q '1 head seen, 1 read by chunks' run.log
+  grep -q 'logits: not stored' run.log
   test -s "unedited-$1/adapters.safetensors"
   python -m mlx_xent lora --model model --data data --adapter-path "adapters-$1" \
     --train --iters 1 --batch-size 2 --num-layers 1

@@ -1,6 +1,7 @@
 """Fused and logit-free cross-entropy, and whatever else comes from logits, for MLX."""
 
 from . import lm, sharded
+from .accounting.report import report
 from .divergences import js_div, kl_div
 from .hooks.enable import disable, enable
 from .logits import Logits
@@ -21,6 +22,7 @@ __all__ = [
     "lm",
     "map_logits",
     "nll_loss",
+    "report",
     "sharded",
     "take",
     "token_stats",

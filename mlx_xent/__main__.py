@@ -1,4 +1,4 @@
-"""The entry point of `python -m mlx_xent`, which hands the command line to one of `commands/`."""
+"""The `mlx_xent` command and `python -m mlx_xent`, which hand their words to one of `commands/`."""
 
 import argparse
 import sys
@@ -32,7 +32,7 @@ def _parse_and_run(command: str, mlx_lm_commands: list[str]) -> int:
 
     listing = ", ".join(mlx_lm_commands) or "none, since it is not installed"
     parser = argparse.ArgumentParser(
-        "python -m mlx_xent",
+        "mlx_xent",
         description="Fused and logit-free cross-entropy for MLX.",
         epilog=f"Any of mlx-lm's commands runs under mlx_xent.enable(). It has {listing}.",
     )

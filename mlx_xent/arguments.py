@@ -8,6 +8,7 @@ Otherwise it raises a ValueError that names the argument, what it got and what i
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -50,6 +51,12 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
         needs = f"at least {low}" if high == math.inf else f"in [{low}, {high}]"
         reject(name, f"is {value}", needs)
     return int(value)
+
+
+def widths(name: str, value: Any) -> set[int]:
+    """Check for a positive integer, or several."""
+    is_several = isinstance(value, Iterable) and not isinstance(value, str | mx.array)
+    return {integer(name, each, 1) for each in (value if is_several else [value])}
 
 
 def axis(value: Any, ndim: int) -> int:

@@ -31,7 +31,11 @@ class Step(Node):
 
     Attributes:
         row_shape: If given, a recipe's logits are reshaped to `(n, *row_shape)` for this call.
+        selected_from: If given, a step with more rows, and the function that takes this one's
+            values from that one's.
     """
+
+    selected_from: tuple[Node, Callable[[Any], Any]] | None = None
 
     def __init__(
         self,

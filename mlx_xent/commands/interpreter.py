@@ -33,6 +33,7 @@ _HIDDEN_PATHS = (
 def run_module(module: str, arguments: list[str]) -> None:
     """Do what `python -m module arguments` does."""
     sys.argv[:] = ["-m", *arguments]  # runpy puts the module's path in place of "-m".
+    _start_path_with(os.getcwd())
     _run_in_new_main(functools.partial(_run_module_as_main, module))
 
 
@@ -70,19 +71,25 @@ def _run_in_new_main(run_program: Callable[[], None]) -> None:
 def _run_path(script: str) -> None:
     # The interpreter makes the path absolute, but does not normalize it.
     path = os.getcwd() if script == "." else os.path.join(os.getcwd(), script)
-    # `python -m mlx_xent` has put the current folder first in `sys.path`, unless -P or -I forbade
-    # it. The script's location takes that place. Python 3.10 has no -P.
-    starts_with_cwd = not getattr(sys.flags, "safe_path", sys.flags.isolated)
     is_folder_or_zip = pkgutil.get_importer(path) is not None
     if is_folder_or_zip:
-        if starts_with_cwd:
-            del sys.path[0]
-        sys.path.insert(0, path)
+        if not _start_path_with(path):
+            sys.path.insert(0, path)
         _run_module_as_main("__main__", alter_argv=False)
     else:
-        if starts_with_cwd:
-            sys.path[0] = os.path.dirname(os.path.realpath(path))
+        _start_path_with(os.path.dirname(os.path.realpath(path)))
         _run_file(path)
+
+
+def _start_path_with(folder: str) -> bool:
+    """Replace the entry that Python has put first in `sys.path` for us. Return whether it had.
+
+    That is the current folder, or the folder of the `mlx_xent` command, unless -P or -I forbade it.
+    """
+    has_entry = not getattr(sys.flags, "safe_path", sys.flags.isolated)  # Python 3.10 has no -P.
+    if has_entry:
+        sys.path[0] = folder
+    return has_entry
 
 
 def _run_file(path: str) -> None:

@@ -18,7 +18,7 @@ HELP = "Run mlx_lm.lora, with its flags and config files, on the logit-free loss
 
 
 def run(flags: list[str]) -> int:
-    parser = argparse.ArgumentParser("python -m mlx_xent lora", add_help=False, allow_abbrev=False)
+    parser = argparse.ArgumentParser("mlx_xent lora", add_help=False, allow_abbrev=False)
     loss_options.add_arguments(parser)
     args, mlx_lm_flags = parser.parse_known_args(flags)
     options = loss_options.from_args(parser, args)

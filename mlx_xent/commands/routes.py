@@ -21,8 +21,7 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-import mlx.core as mx
-
+from ..accounting.report import report
 from ..hooks.enable import disable, enable
 from . import messages
 from .machine import version
@@ -78,7 +77,7 @@ def run_mlx_lm(
 
     with contextlib.ExitStack() as stack:
         stack.callback(disable)
-        argv = [f"python -m mlx_xent {command}", command, *flags]
+        argv = [f"mlx_xent {command}", command, *flags]
         stack.enter_context(patch.object(sys, "argv", argv))
 
         is_special_route = False
@@ -88,11 +87,9 @@ def run_mlx_lm(
                 is_special_route = True
             except _MlxLmChanged as change:
                 fall_back(command, str(change), **options)
-        if is_special_route:
-            messages.say("the logit-free loss is on.")
-        else:
-            enable()
-            messages.say("the logit-free loss is on, by the general route.")
+        enable()  # A special route needs the hooks only for its report.
+        route = "" if is_special_route else ", by the general route"
+        messages.say(f"the logit-free loss is on{route}.")
 
         try:
             runpy.run_module("mlx_lm", run_name="__main__")
@@ -103,10 +100,7 @@ def run_mlx_lm(
                 f"{command} reads this data with `datasets`: run `pip install datasets`."
             )
 
-    if is_special_route:
-        messages.say(messages.peak_memory(mx.get_peak_memory()))
-    else:
-        messages.say(messages.heads_and_peak_memory(mx.get_peak_memory()))
+    print(report(), file=sys.stderr)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""The `run` command: it calls `enable()`, runs the user's program, and prints a closing line."""
+"""The `run` command: it calls `enable()`, runs the user's program, and prints the report."""
 
 import argparse
 import atexit
@@ -12,12 +12,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..accounting import report
 from ..hooks.enable import enable
-from . import interpreter, loss_options, messages
+from . import interpreter, loss_options
 
 HELP = "Run a Python program, unedited, under mlx_xent.enable()."
 _USAGE = (
-    "%(prog)s [--off] [--max-logit-bytes N] [--sparse-gradient S] (SCRIPT | -m MODULE) [ARGS...]"
+    "%(prog)s [--off] [--classes N] [--max-logit-bytes SIZE] [--sparse-gradient S] "
+    "(SCRIPT | -m MODULE) [ARGS...]"
 )
 
 
@@ -28,9 +30,9 @@ def run(words: list[str]) -> int:
     args = parser.parse_args(words[:start])
     options = loss_options.from_args(parser, args)
     if not args.off:
-        enable(**options)
-    # Exit handlers run last to first, after the program's threads have ended, so this line is last.
-    atexit.register(_print_closing_line, os.getpid(), _track_peak_memory(), args.off)
+        enable(**options, classes=args.classes)
+    # Exit handlers run last to first, after the program's threads have ended, so this one is last.
+    atexit.register(_print_report, os.getpid(), _track_peak_memory(), args.off)
 
     if args.script is None:
         interpreter.run_module(args.module, words[start:])
@@ -41,13 +43,20 @@ def run(words: list[str]) -> int:
 
 def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m mlx_xent run",
+        prog="mlx_xent run",
         usage=_USAGE,
         description=HELP,
         epilog="All that follows SCRIPT or MODULE goes to the program.",
     )
     parser.add_argument(
         "--off", action="store_true", help="run on stock MLX and print the peak, for comparison"
+    )
+    parser.add_argument(
+        "--classes",
+        type=_widths,
+        action="extend",
+        metavar="N",
+        help="the width of a head that is not found otherwise; several may be given, as 1024,2048",
     )
     loss_options.add_arguments(parser)
     program = parser.add_mutually_exclusive_group(required=True)
@@ -56,6 +65,13 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     program.add_argument("-m", dest="module", help="a module or package, as for `python -m`")
     return parser
+
+
+def _widths(text: str) -> list[int]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer, or a list of them")
+    return [int(word) for word in words]
 
 
 def _start_of_program_arguments(words: list[str]) -> int:
@@ -123,12 +139,12 @@ def _track_peak_memory() -> Callable[[], int]:
     return update_peak
 
 
-def _print_closing_line(main_pid: int, get_peak_bytes: Callable[[], int], is_off: bool) -> None:
+def _print_report(main_pid: int, get_peak_bytes: Callable[[], int], is_off: bool) -> None:
     if os.getpid() != main_pid:  # A forked child inherits the exit handlers.
         return
     interpreter.flush_output()
-    # The line goes to the file descriptor, since the program may replace or close `sys.stderr`.
+    peak = report.peak_memory(get_peak_bytes())
+    lines = [f"off; {peak}"] if is_off else [*report.lines_of_heads(), peak]
+    # It goes to the file descriptor, since the program may replace or close `sys.stderr`.
     with contextlib.suppress(OSError):
-        describe = messages.stock_peak_memory if is_off else messages.heads_and_peak_memory
-        summary = describe(get_peak_bytes())
-        os.write(2, f"{messages.PREFIX}{summary}\n".encode())
+        os.write(2, os.fsencode(report.as_text(lines) + "\n"))

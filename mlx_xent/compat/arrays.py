@@ -5,8 +5,10 @@ slice points the object to a new node, so every name of that object sees the edi
 """
 
 import copy
+import functools
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -54,6 +56,27 @@ class ArraySubclass(mx.array):
 
     def __reduce_ex__(self, _: Any) -> Any:
         return copy.copy, (plain_array(self),)
+
+
+class LiveArrays(threading.local):
+    """A set of this thread's array objects that keeps none alive. Arrays have no hash."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, weakref.ref[Any]] = {}
+
+    def add(self, x: mx.array) -> None:
+        # The callback is not Python code, in which a Ctrl-C would be lost.
+        self._by_id[id(x)] = weakref.ref(x, functools.partial(self._by_id.pop, id(x)))
+
+    def discard(self, x: mx.array) -> None:
+        self._by_id.pop(id(x), None)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_id)
+
+    def __iter__(self) -> Iterator[Any]:
+        arrays = [reference() for reference in self._by_id.copy().values()]
+        return (x for x in arrays if x is not None)
 
 
 def keep_until_evaluated(

@@ -16,6 +16,7 @@ TRANSFORMED_TYPE: Any = type(mx.compile(lambda: None))
 
 _IMMUTABLE = (int, float, str, type(None), mx.Dtype)
 _PURE_BUILTINS = {"abs", "float", "int", "isinstance", "len", "max", "min", "range"}
+_PURE_BUILTINS |= {"TypeError", "ValueError"}
 _PURE_MODULES = {id(mx), id(math)}
 
 
@@ -47,6 +48,11 @@ def state_of_compiled(compiled: Any) -> tuple[Any, Any]:
     """Return the `inputs` and `outputs` that `mx.compile` was given, as `unwrap_transform` can."""
     inputs, outputs, _ = gc.get_referents(compiled)[-3:]
     return inputs, outputs
+
+
+def has_only_random_state(compiled: Any) -> bool:
+    """Whether it was compiled with the random state and nothing else, as sampling filters are."""
+    return all(x is mx.random.state for x in state_of_compiled(compiled))
 
 
 def is_mlx_function(function: Any) -> bool:

@@ -65,6 +65,14 @@ def has_collective(arrays: Sequence[mx.array]) -> bool:
     return bool(_COLLECTIVE.search(_export({f"x{i}": x for i, x in enumerate(arrays)})))
 
 
+def are_behind(arrays: Sequence[mx.array], results: Sequence[mx.array]) -> list[bool]:
+    """Return whether evaluating the results needs each array. No array may lead to another."""
+    named = {f"x{i}": x for i, x in enumerate(results)}
+    text = _export(named | {f"wanted{i}": x for i, x in enumerate(arrays)})
+    inputs = set(re.findall(r'^"wanted(\d+)" -> ', text, re.MULTILINE))
+    return [str(i) in inputs for i in range(len(arrays))]
+
+
 def is_same_node(a: mx.array, b: mx.array) -> bool:
     """Whether two Python objects point to one node, which the text then gives only one name."""
     return '"a"' not in _export({"a": a, "b": b})

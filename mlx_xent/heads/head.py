@@ -8,12 +8,13 @@ DoRA has gain = magnitude / norms (V,), where the norms are constants.
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
 
+from ..accounting.observer import Observer
 from ..compat.autodiff import NamedArrays
 from ..compat.pacing import Pacer, Wait
 from . import float16, sparse
@@ -33,6 +34,7 @@ class Head:
     quantization: dict[str, Any] | None = None  # group_size, bits and mode
     trainable: Collection[str] = ()  # the names of the parameters that are not frozen
     prepared_weight: Weight | None = None  # from `prepared_for_pass`
+    observer: Observer | None = None  # of this call, under `enable()`
 
     @property
     def classes(self) -> int:
@@ -69,15 +71,29 @@ class Head:
     def prepared_for_pass(self, chunk_rows: int, chunk_bytes: int, pacer: Pacer) -> "Head":
         """Return the same head, with a quantized weight dequantized if that pays for its rows."""
         weight = self.weight.prepared_for_pass(self.arrays["x"], chunk_rows, chunk_bytes, pacer)
-        return Head(self.arrays, self.quantization, self.trainable, weight)
+        return replace(self, prepared_weight=weight)
 
     def with_arrays(self, arrays: NamedArrays) -> "Head":
         """Return the same head, with these arrays in place of those of their names."""
-        return Head(self.arrays | arrays, self.quantization, self.trainable, self.prepared_weight)
+        others = self.quantization, self.trainable, self.prepared_weight, self.observer
+        return Head(self.arrays | arrays, *others)
 
     def with_rows(self, select: Callable[[mx.array], mx.array]) -> "Head":
         """Return the same head, for the rows that `select` takes from an array."""
         return self.with_arrays({name: select(x) for name, x in self.per_row.items()})
+
+    def metered(self, n_rows: int, is_repeat: bool) -> "Head":
+        """Return the head of a pass's first chunk, whose logits book those of all `n_rows`."""
+        if self.observer is None:
+            return self
+        x = self.arrays["x"]
+        return self.with_arrays(
+            {"x": self.observer.before_projecting(x, n_rows, len(x), is_repeat)}
+        )
+
+    def gradients_with_a_matmul(self, names: Collection[str]) -> list[str]:
+        """Return those of the named gradients that take a matmul of the weight's full size."""
+        return [name for name in ("x", self.main_parameter) if name in names]
 
     def with_dora_norms(self, max_bytes: int | None) -> "Head":
         """Add the norm of each row of DoRA's adapted weight, a block of classes at a time."""

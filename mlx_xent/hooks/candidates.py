@@ -19,10 +19,9 @@ from .. import arguments
 from ..compat.arrays import IN_PLACE_OPERATORS, ArraySubclass, plain_array
 from ..compat.graph_state import is_evaluated
 from ..heads import layers
-from ..logits.array import Logits, has_head, recipe_of_call
+from ..logits.array import Logits, has_head, new_call, recipe_of_call
 from ..logits.dispatch import METHOD_NAMES
 from ..logits.settings import Settings
-from ..loop.head_call import HeadCall
 from ..steps import MAX_STEPS, Node, Step, replay
 
 Function = Callable[..., Any]
@@ -89,7 +88,7 @@ class CandidateFinder:
 
         def as_logits() -> Logits:
             head = layers.take_apart(hidden, snapshot, None)
-            call = HeadCall.create(head, hidden, layer, getattr(snapshot, "training", False))
+            call = new_call(head, hidden, layer, getattr(snapshot, "training", False))
             settings = self._settings._replace(group=group)
             return Logits.from_recipe(recipe_of_call(call, settings, output))
 

@@ -4,19 +4,22 @@ import dataclasses
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from .. import arguments
+from ..accounting import ledger
+from ..accounting.places import current_stack
+from ..accounting.usage import Omission, stats_of
 from ..heads import layers
-from ..logits.array import Logits, recipe_of_call
+from ..logits.array import Logits, new_call, recipe_of_call
 from ..logits.scope import current_scope
 from ..logits.settings import Settings
 from ..loop.chunking import default_chunk_bytes
-from ..loop.head_call import HeadCall
-from . import layer_hooks, stats, transform_hooks
+from . import layer_hooks, transform_hooks
 from .table import ENABLE, HEAD_SEARCH, set_hooks
 
 # A head may be padded, or an embedding have more tokens, by one part in this many.
@@ -30,7 +33,12 @@ _MIN_BYTES = 256 << 10
 _CALLS_UNTIL_GENERATING = 8
 
 
-def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None = None) -> None:
+def enable(
+    *,
+    max_logit_bytes: int | None = None,
+    sparse_gradient: float | None = None,
+    classes: int | Iterable[int] | None = None,
+) -> None:
     """From now on, a model's head gives a `Logits`, and MLX's functions follow its recipe.
 
     So a loss that is written with them stores no logits. Results stay MLX's, except for rounding:
@@ -38,16 +46,22 @@ def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None 
 
     Args:
         max_logit_bytes: As in `Logits`. A head with very few logits is left alone.
-        sparse_gradient: As in `Logits`. In a second call, None keeps the first one's options.
+        sparse_gradient: As in `Logits`.
+        classes: The width of a head that would not be found otherwise, or several widths. For each
+            of these options, None in a second call keeps what the first one gave.
 
     Example:
         >>> mlx_xent.enable()
         >>> loss = nn.losses.cross_entropy(model(inputs), targets).mean()
     """
     settings = Settings(max_logit_bytes=max_logit_bytes, sparse_gradient=sparse_gradient).checked()
+    named_widths = None if classes is None else arguments.widths("classes", classes)
     finder = layer_hooks.process_finder or ProcessFinder()
+    if named_widths is not None:
+        finder.name_widths(named_widths)
     finder.settings = finder.settings._replace(**settings.given())
     layer_hooks.process_finder = finder
+    ledger.is_on = True
     set_hooks(ENABLE, is_needed=True)
     finder.note_activity(is_single_token=False)
 
@@ -55,6 +69,7 @@ def enable(*, max_logit_bytes: int | None = None, sparse_gradient: float | None 
 def disable() -> None:
     """Put back every name that `enable` has replaced. What was made meanwhile stays valid."""
     layer_hooks.process_finder = None
+    ledger.is_on = False
     set_hooks(HEAD_SEARCH, is_needed=False)
     set_hooks(ENABLE, is_needed=False)
     transform_hooks.recompiled.clear()
@@ -69,11 +84,16 @@ class ProcessFinder:
     def __init__(self) -> None:
         self.settings = Settings()
         self.widths: Container[int] = range(sys.maxsize)
+        self._named_widths: set[int] = set()
         self._vocabulary_sizes: set[int] = set()
         self._last_embedding: Callable[[], Any] = lambda: None
         self._single_token_calls: dict[int, int] = {}  # in a row, by thread
         # This is whether layers are hooked, and how many modules had been imported by then.
         self._hook_state: tuple[bool, int] | None = None
+
+    def name_widths(self, widths: set[int]) -> None:
+        self._named_widths = widths
+        self._update_widths()
 
     def on_embedding(self, embedding: nn.Module, ids: Any) -> None:
         self._last_embedding = weakref.ref(embedding)
@@ -81,7 +101,7 @@ class ProcessFinder:
         if size not in self._vocabulary_sizes:
             # Other threads may be looking at these sets, so they are replaced and not edited.
             self._vocabulary_sizes = self._vocabulary_sizes | {size}
-            self.widths = {width for n in self._vocabulary_sizes for width in _widths_near(n)}
+            self._update_widths()
         has_one_position = getattr(ids, "shape", (0,))[-1:] in ((), (1,))
         self.note_activity(has_one_position and not current_scope.get().is_in_derivative)
 
@@ -101,42 +121,52 @@ class ProcessFinder:
             self._hook_state = state
 
     def on_layer(self, output: mx.array, hidden: mx.array, layer: Any, snapshot: Any) -> mx.array:
-        matches_an_embedding = self._vocabulary_sizes or layers.method_name(layer) == "as_linear"
-        if not matches_an_embedding and output.shape[-1] < _MIN_WIDENING * hidden.shape[-1]:
-            return output
-        if not layers.has_all_classes(layer):
+        is_tied = layers.method_name(layer) == "as_linear"
+        if not self._is_head(output, hidden, is_tied) or not layers.has_all_classes(layer):
             return output
         return self._as_logits(output, hidden, snapshot, layer, owner=layer)
 
     def on_matmul(self, output: mx.array, hidden: mx.array, matrix: mx.array) -> mx.array:
-        embedding = self._last_embedding()
-        if embedding is None:
+        if not self._is_head(output, hidden, is_tied=False):
             return output
-        return self._as_logits(output, hidden, matrix.T, matrix.T, owner=embedding)
+        return self._as_logits(output, hidden, matrix.T, matrix.T, owner=self._last_embedding())
+
+    def _update_widths(self) -> None:
+        near = {width for n in self._vocabulary_sizes for width in _widths_near(n)}
+        self.widths = near | self._named_widths if near else range(sys.maxsize)
+
+    def _is_head(self, output: mx.array, hidden: mx.array, is_tied: bool) -> bool:
+        """The output has one of our `widths`."""
+        classes, hidden_size = output.shape[-1], hidden.shape[-1]
+        if classes in self._named_widths:
+            return True
+        if self._vocabulary_sizes or is_tied:
+            return classes > hidden_size
+        return classes >= _MIN_WIDENING * hidden_size
 
     def _as_logits(
-        self, output: mx.array, hidden: mx.array, snapshot: Any, layer: Any, owner: nn.Module
+        self, output: mx.array, hidden: mx.array, snapshot: Any, layer: Any, owner: Any
     ) -> mx.array:
         """Return the output as a `Logits`, if going by chunks would save anything.
 
-        `layer` is a module or a weight. `owner` is the module that stands for it in the stats and
-        in the model: the layer itself, or the last embedding.
+        `layer` is a module or a weight. `owner` is the module that stands for it in the report and
+        in the model: the layer itself, the last embedding, or None.
         """
-        if output.shape[-1] <= hidden.shape[-1]:
-            return output
-        head_stats = stats.stats_of(owner)
-        if self._is_too_small(output) or current_scope.get().is_plain:
+        is_too_small = self._is_too_small(output)
+        if is_too_small or current_scope.get().is_plain:
+            why = Omission.SMALL if is_too_small else Omission.PLAIN
+            stats = stats_of(owner, hidden.shape[-1], output.shape[-1])
+            stats.note_omitted(why, output.nbytes, current_stack())
             return output
 
         head = layers.take_apart(hidden, snapshot, None)
         if not isinstance(layer, nn.Module):  # Nothing says whether a bare weight is frozen.
             head = dataclasses.replace(head, trainable=())
-        observer = stats.CallObserver(head_stats)
-        call = HeadCall.create(head, hidden, layer, _will_be_differentiated(owner), observer)
+        call = new_call(head, hidden, layer, _will_be_differentiated(owner), owner)
         recipe = recipe_of_call(call, self.settings, output)
         if (recipe.shape, recipe.dtype) != (output.shape, output.dtype):
             return output
-        return Logits.from_recipe(recipe, output)
+        return Logits.from_recipe(recipe)
 
     def _is_too_small(self, output: mx.array) -> bool:
         """Whether it fits in a chunk, and leaving out its masked rows would not pay either."""
@@ -153,11 +183,13 @@ def _widths_near(vocabulary_size: int) -> range:
     return range(vocabulary_size - slack, vocabulary_size + slack + 1)
 
 
-def _will_be_differentiated(layer: nn.Module) -> bool:
+def _will_be_differentiated(layer: nn.Module | None) -> bool:
     """Guess whether a gradient will come back to this call, so that precomputing it pays."""
     scope = current_scope.get()
     if scope.updated_modules is None or scope.will_repeat:
         return False
+    if layer is None:
+        return True
     if not scope.updated_modules:
         return layer.training
     # A reference model is called inside the derivative too, but it is not updated.

@@ -16,6 +16,8 @@ import mlx.nn as nn
 from ..compat.arithmetic import is_float
 from ..compat.arrays import plain_array
 from ..heads import layers
+from ..logits import Logits
+from .unknown_ops import note_taken
 
 if TYPE_CHECKING:
     from .enable import ProcessFinder
@@ -56,6 +58,8 @@ def layer_hook(method_name: str, original: Function) -> Function:
         if not gives_its_logits or not is_float(x):
             return original(self, x)
 
+        if type(x) is Logits:  # An inner layer has been taken for a head.
+            note_taken(f"nn.{type(self).__name__}", x)
         hidden = plain_array(x)
         snapshot = layers.snapshot(self)
         if layers.is_adapter(self):
@@ -84,6 +88,8 @@ def matmul_hook(_: str, original: Function) -> Function:
         finder = thread_finder.get() or process_finder
         if options or finder is None:
             return original(a, b, **options)
+        if Logits in (type(a), type(b)):
+            note_taken("mx.matmul", (a, b))
         output = original(a, b)
         if type(b) is not mx.array or b.ndim != 2 or b.shape[1] not in finder.widths:
             return output

@@ -15,10 +15,10 @@ from ..compat.functions import TRANSFORMED_TYPE, is_mlx_function
 from ..compat.references import has_no_other_name
 from ..heads import layers
 from ..heads.layers import ORIGINALS
-from ..logits import dispatch, ops
+from ..logits import Logits, dispatch, ops
 from ..logits.recorded_ops import ONLY_RECORDED
 from ..plan.recording import Reduced
-from . import layer_hooks, transform_hooks
+from . import layer_hooks, transform_hooks, unknown_ops
 from .candidates import Candidate, record_op
 
 Function = Callable[..., Any]
@@ -33,7 +33,10 @@ HEAD_SEARCH = "head search"
 # These are the known ops that are functions. ops.py has a rule for each.
 _FUNCTIONS = [(mx, name) for name in ops.RULES if name in vars(mx)]
 _FUNCTIONS += [(mx.fast, "cross_entropy"), (nn.losses, "cross_entropy"), (nn, "log_softmax")]
-_RECORDED_FUNCTIONS = [name for name in ONLY_RECORDED if name in vars(mx)]
+_CONCATENATIONS = ("concatenate", "concat")
+_RECORDED_FUNCTIONS = [x for x in ONLY_RECORDED if x in vars(mx) and x not in _CONCATENATIONS]
+_HOOKED_NAMES = {*ops.RULES, *ONLY_RECORDED, *_CONCATENATIONS, *transform_hooks.TRANSFORM_NAMES}
+_OTHER_FUNCTIONS = list(unknown_ops.other_functions({*_HOOKED_NAMES, "matmul"}))
 
 _lock = threading.RLock()
 _clients: set[object] = set()
@@ -79,8 +82,12 @@ def _table() -> Iterator[_Entry]:
     yield _Entry(mx, "matmul", layer_hooks.matmul_hook, has_client)
     for owner, name in _FUNCTIONS:
         yield _Entry(owner, name, _function_hook, has_client)
+    for name in _CONCATENATIONS:
+        yield _Entry(mx, name, _concatenation_hook, is_searching)
     for name in _RECORDED_FUNCTIONS:
         yield _Entry(mx, name, _recorded_function_hook, is_searching and is_enabled)
+    for owner, name in _OTHER_FUNCTIONS:
+        yield _Entry(owner, name, unknown_ops.unknown_op_hook, is_searching and is_enabled)
     for name in "__iadd__", "__isub__", "__imul__":
         yield _Entry(mx.array, name, _accumulation_hook, is_searching and is_enabled)
     yield _Entry(TRANSFORMED_TYPE, "__call__", transform_hooks.call_hook, has_client)
@@ -106,8 +113,8 @@ def _update(entry: _Entry) -> None:
 
 def _can_hook(entry: _Entry, current: Function) -> bool:
     """A rule gives MLX's result in the op's place, so it would skip the work of a wrapper."""
-    of_ops = (_function_hook, _recorded_function_hook, _accumulation_hook, layer_hooks.matmul_hook)
-    if entry.make_hook in of_ops:
+    of_functions = (_function_hook, _recorded_function_hook, _concatenation_hook)
+    if entry.make_hook in (*of_functions, _accumulation_hook, layer_hooks.matmul_hook):
         return is_mlx_function(current)
     if entry.make_hook is layer_hooks.layer_hook:
         return layers.kind_of_method(current) is not None
@@ -155,9 +162,28 @@ def _recorded_function_hook(name: str, original: Function) -> Function:
 
     def hook(*args: Any, **options: Any) -> Any:
         arrays = args[0] if args and type(args[0]) in (list, tuple) else args[:1]
+        if Logits in map(type, arrays):
+            unknown_ops.note_taken(f"mx.{name}", arrays)
         if Reduced in map(type, arrays):
             return dispatch.apply_recorded_op(name, original, *args, **options)
         return original(*args, **options)
+
+    return hook
+
+
+def _concatenation_hook(_: str, original: Function) -> Function:
+    """Return the hook for `mx.concatenate`, whose arrays come in a list."""
+    of_logits = _function_hook("concatenated", ops.concatenated)
+    of_others = _recorded_function_hook("concatenate", original)
+
+    def hook(*args: Any, **options: Any) -> Any:
+        arrays = args[0] if args and type(args[0]) in (list, tuple) else ()
+        if not any(isinstance(x, Logits | Candidate) for x in arrays):
+            return of_others(*args, **options)
+        all_options = options | dict(zip(["axis"], args[1:], strict=False))
+        if len(args) - 1 + len(options) != len(all_options) or all_options.keys() - {"axis"}:
+            return original(*args, **options)
+        return of_logits(*arrays, **all_options)
 
     return hook
 

@@ -15,9 +15,17 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.functions import MadeBy, is_pure, state_of_compiled, unwrap_transform
+from ..accounting import ledger
+from ..compat.functions import (
+    MadeBy,
+    has_only_random_state,
+    is_pure,
+    state_of_compiled,
+    unwrap_transform,
+)
 from ..compat.graph_state import is_traced
 from ..compat.trees import as_compile_passes
+from ..logits import Logits
 from ..logits.packing import holds_logits, unpack
 from ..logits.scope import PLAIN_SCOPE, current_scope
 from ..plan.counting import Counter, counting_by
@@ -86,6 +94,8 @@ def call_hook(_: str, original: Function) -> Function:
                 return original(transformed, *args)
             fn = wrapper.fn
         is_stateless = made_by is MadeBy.STATELESS_COMPILE
+        if made_by is MadeBy.OTHER and Logits in map(type, args):
+            is_stateless = has_only_random_state(transformed) and is_pure(fn)
 
         if is_stateless and Candidate in map(type, args) and is_pure(fn):
             # It stays compiled here. Its Python is replayed only if the model returns its result.
@@ -109,7 +119,8 @@ def call_hook(_: str, original: Function) -> Function:
                 inner_scope = scope.enter_derivative()
                 return call_in_scope(inner_scope, original, (transformed, *args), options)
         if wrapper is None:  # It may be a vmap or a shapeless trace.
-            return call_in_scope(PLAIN_SCOPE, original, (transformed, *args), options)
+            with ledger.tracing(is_seen=False):
+                return call_in_scope(PLAIN_SCOPE, original, (transformed, *args), options)
         if wrapper.transform.scope_inside(scope).is_plain:
             return original(transformed, *args, **options)
 

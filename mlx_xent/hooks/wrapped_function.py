@@ -4,6 +4,7 @@ It is both ends of the way through the transform (see transform_hooks.py). It un
 and sets the `Scope` and the `Counter`. When the function returns, it calls the planner.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from ..accounting import ledger
 from ..compat.arrays import plain_array
 from ..compat.functions import defining_module
 from ..compat.graph_walk import is_same_node
@@ -26,7 +28,7 @@ from ..plan.counting import OUTSIDE_TRANSFORMS, Counter, Trace, counting_by, cur
 from ..plan.planner import plan_results
 from ..plan.recording import Reduced, node_of
 from . import layer_hooks
-from .counted_traces import CountedTraces, State, current_variant
+from .counted_traces import CountedTraces, State, Variant, current_variant
 
 Function = Callable[..., Any]
 Arguments = dict[int | str, Any]  # by position or by keyword
@@ -109,13 +111,16 @@ class WrappedFunction:
             return compiled(*args, **options, **{_PACKED: variant_name})
 
         if current_counter.get() is OUTSIDE_TRANSFORMS:
-            return unpack(self.traces.call(call, arguments, state))
+            result, tally = self.traces.call(call, arguments, state)
+            tally.book()
+            return unpack(result)
         inner_call = _InnerCall(_first_array((arguments, state.inputs)), state)
         outer_call = _inner_call.set(inner_call)
         try:
-            result = call(_INNER)
+            result, tally = call(_INNER)
         finally:
             _inner_call.reset(outer_call)
+        tally.book()
         return inner_call.results[0] if inner_call.results else unpack(result)
 
     def run(self, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -127,14 +132,16 @@ class WrappedFunction:
         if self.transform.name == "jvp":
             _note_inner_derivative(self.fn)
         if bypass is None:
-            return call_in_scope(self._scope_without_packing(), self.fn, args, options)
+            is_compiled = self.transform.name in ("compile", "shapeless")
+            with ledger.tracing(is_seen=False) if is_compiled else contextlib.nullcontext():
+                return call_in_scope(self._scope_without_packing(), self.fn, args, options)
         if self.transform.name == "checkpoint":
             return self._run_in_checkpoint(arguments, next(bypass.scopes))
         if bypass == _INNER:
             return self._run_inside_transform(arguments)
         variant = current_variant.get()
         assert variant is not None
-        return variant.trace(self.fn, lambda trace: self._run_in_trace(arguments, trace))
+        return variant.trace(self.fn, lambda trace: self._run_in_trace(arguments, trace, variant))
 
     def _run_in_derivative(self, arguments: Arguments, bypass: _Bypass | None) -> Any:
         finder = layer_hooks.process_finder
@@ -165,12 +172,16 @@ class WrappedFunction:
         with counting_by(counter if scope.will_repeat else Counter(counter.find_trace)):
             return _packed_result(call_in_scope(scope, self.fn, args, options))
 
-    def _run_in_trace(self, arguments: Arguments, trace: Trace) -> Any:
-        args, options = split_arguments(unpack(arguments))
-        with counting_by(Counter(lambda: trace, differentiated=())):
+    def _run_in_trace(self, arguments: Arguments, trace: Trace, variant: Variant) -> Any:
+        """Return the function's result, and the tally of its heads."""
+        with ledger.tracing() as entries, counting_by(Counter(lambda: trace, differentiated=())):
+            args, options = split_arguments(unpack(arguments))
             result = self.fn(*args, **options)
             plan_results(recorded_arrays(result), losses=[])
-        return _packed_result(result)
+        result = _packed_result(result)
+        if variant.only_counts:  # The variant drops it, once it has seen which counts it uses.
+            return result, ledger.Tally()
+        return result, entries.tally(_arrays_in((result, variant.state.outputs)))
 
     def _run_inside_transform(self, arguments: Arguments) -> Any:
         """Run a compiled function that is called inside a derivative or another trace.
@@ -191,14 +202,19 @@ class WrappedFunction:
         def find_trace() -> Trace | None:
             return outer_counter.find_trace() if is_inlined() else None
 
-        with counting_by(dataclasses.replace(outer_counter, find_trace=find_trace)):
+        counter = dataclasses.replace(outer_counter, find_trace=find_trace)
+        with ledger.tracing() as entries, counting_by(counter):
             args, options = split_arguments(unpack(arguments))
             result = self.fn(*args, **options)
             if recorded_arrays(result) and is_inlined():
                 call.results.append(as_compile_passes(result))
             else:
                 plan_results(recorded_arrays(result), losses=[])
-        return _packed_result(result)
+        result = _packed_result(result)
+        if entries and not is_inlined():
+            return result, entries.tally(_arrays_in((result, call.state.outputs)))
+        entries.pass_to_caller()
+        return result, ledger.Tally()
 
     def _may_trace(self, labels: tuple[Label, ...]) -> bool:
         """A Python number in a recipe may differ in every step, and each would be a new trace."""
@@ -229,6 +245,10 @@ def _note_inner_derivative(fn: Function) -> None:
     counter = current_counter.get()
     if counter is not OUTSIDE_TRANSFORMS and not defining_module(fn).startswith("mlx_xent."):
         counter.has_lost_marks = True
+
+
+def _arrays_in(tree: Any) -> list[mx.array]:
+    return [plain_array(x) for x in leaves_of(tree) if isinstance(x, mx.array)]
 
 
 def _first_array(tree: Any) -> mx.array | None:

@@ -4,7 +4,7 @@ Its operators and methods are added by dispatch.py, from the table of ops.py.
 """
 
 import dataclasses
-import math
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any, cast
@@ -13,11 +13,14 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from .. import arguments
+from ..accounting.observer import observe
 from ..compat.arithmetic import is_float
 from ..compat.arrays import ArraySubclass, overwrite, plain_array
 from ..compat.graph_state import is_evaluated
 from ..heads import layers
+from ..heads.head import Head
 from ..loop.head_call import HeadCall, Projection
+from ..plan.counting import current_counter
 from ..plan.recording import Reduced
 from . import storage
 from .map_rows import values_by_chunks, with_joint_gradient
@@ -227,6 +230,7 @@ class Logits(ArraySubclass):
         return self._use_stored_array()
 
     def _use_stored_array(self) -> Recipe:
+        storage.live_logits.discard(self)
         recipe = Recipe.of_stored(plain_array(self), self._settings)
         self._final_recipe = dataclasses.replace(recipe, forgotten=self._attributes_to_forget)
         return self._final_recipe
@@ -290,13 +294,34 @@ def unsharded_recipe_of(name: str, x: Any) -> Recipe:
     return recipe
 
 
+def new_call(
+    head: Head, hidden: mx.array, layer: Any, will_be_differentiated: bool, owner: Any = None
+) -> HeadCall:
+    """Return a call of a head. In the report, the module `owner` stands for a bare weight."""
+    owner = layer if isinstance(layer, nn.Module) else owner
+    head = dataclasses.replace(head, observer=observe(owner, hidden, head.classes, head.dtype))
+    call = HeadCall.create(head, hidden, layer, will_be_differentiated)
+    watch_gradients(call)
+    return call
+
+
+def watch_gradients(call: HeadCall) -> None:
+    """Let the observer find out which matmuls a gradient through the stored logits takes."""
+    arrays = call.head.arrays
+    with_a_matmul = {name: arrays[name] for name in call.head.gradients_with_a_matmul(arrays)}
+    find = current_counter.get().differentiated_among
+    call.storage.find_gradients = functools.partial(find, with_a_matmul)
+
+
 def recipe_of_call(call: HeadCall, settings: Settings, output: mx.array | None = None) -> Recipe:
     """Return the recipe of a head's output. Pass the `output` if the layer has built it already."""
     head = call.head
-    leading = call.hidden.shape[:-1]
-    projection = Projection(call, math.prod(leading))
-    recipe = Recipe.of_leaf(projection, (*leading, head.classes), head.dtype, settings)
+    projection = Projection(call, call.n_rows)
+    recipe = Recipe.of_leaf(
+        projection, (*call.hidden.shape[:-1], head.classes), head.dtype, settings
+    )
     if output is not None and (output.shape, output.dtype) == (recipe.shape, recipe.dtype):
+        call.storage.layer_output = output
         projection.set_whole_output(output)
     return recipe.with_dtypes(head.arrays["x"].dtype)
 
@@ -309,7 +334,7 @@ def _recipe_of_arguments(hidden: Any, head: Any, bias: Any, settings: Settings) 
     if head is None:
         return Recipe.of_stored(hidden, settings)
     parts = layers.take_apart(hidden, head, bias)
-    call = HeadCall.create(parts, hidden, plain_array(head), getattr(head, "training", False))
+    call = new_call(parts, hidden, plain_array(head), getattr(head, "training", False))
     return recipe_of_call(call, settings)
 
 
@@ -323,10 +348,10 @@ def _build_array(recipe: Recipe) -> mx.array:
 
 
 def _report_stored(lease: storage.Lease) -> None:
-    """Tell the observers that a gradient has come through the array, if that is a large one."""
+    """Warn that a gradient has come through the array, if that is a large one."""
     recipe = lease.recipe
     if recipe.is_narrow or recipe.n_rows <= recipe.chunk_size().rows:
         return
     for projection in recipe.projections:
-        if projection.call.observer is not None:
-            projection.call.observer.was_stored()
+        if projection.call.head.observer is not None:
+            projection.call.head.observer.warn_of_storing()

@@ -4,31 +4,46 @@ MLX's own op always runs first, so errors, shapes and dtypes are MLX's. It only 
 Then the op's rule in ops.py may give that array a recipe, or replace it by a read.
 """
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
 
 from ..compat.arithmetic import is_float
 from ..compat.arrays import IN_PLACE_OPERATORS, plain_array
+from ..plan.nodes import Kind
 from ..plan.recording import Reduced, values_of
 from ..steps import MAX_STEPS, Step
 from . import indexing, ops, storage
 from .array import Logits, has_head, is_shard, refresh
+from .fallback import before_storing
 from .map_rows import with_joint_gradient
 from .recipe import Recipe
-from .recorded_ops import ONLY_RECORDED, recorded
+from .recorded_ops import KINDS, ONLY_RECORDED, recorded
 from .reduced import provenance_of
 from .scope import current_scope
 from .shard_guard import ShardedLogits, refuse_shard, unguarded
 
 # These are the known ops that are methods or operators of an array.
 METHOD_NAMES = [name for name in ops.RULES if name in vars(mx.array)]
+_AT_METHODS = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
+# The report names these ops as their users have written them.
+_SPELLINGS = {"concatenated": "concatenate", "updated_at": "array.at"}
+_OTHER_METHODS = [
+    name
+    for name, member in vars(mx.array).items()
+    if callable(member) and name not in ops.RULES and (name[0] != "_" or name == "__repr__")
+]
 
 
 def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Return `op(*args, **options)`, where `op` is MLX's op of that name in `ops.RULES`."""
     args = tuple(map(unguarded, args))
+    has_logits = any(isinstance(x, Logits) for x in args)
+    if not has_logits and name not in KINDS:  # It takes the `Reduced` arrays, as any unknown op.
+        refresh(*args)
+        return op(*map(plain_array, args), **options)
     if any(isinstance(x, Reduced) for x in args):  # It may be a threshold from another call's pass.
         for x in filter(has_head, args):
             storage.agree_with_chunks(x.recipe)
@@ -45,6 +60,8 @@ def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> A
     elif followed is None or isinstance(followed, Recipe):
         result = real
         if any(map(has_head, args)) and not is_sharded:
+            del real, result  # They hold the passes of any `Reduced` argument.
+            _before_storing(name, args)
             # This stores the logits, which storage.py sees only if the result holds their leases.
             result = op(*map(plain_array, args), **options)
         if followed is not None and is_float(result):
@@ -53,7 +70,7 @@ def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> A
     parts = result if isinstance(result, list) else [result]
     if is_sharded and result is not NotImplemented and not all(map(is_shard, parts)):
         refuse_shard(name.strip("_"))
-    if any(isinstance(x, Logits) for x in args):
+    if has_logits:
         return result
     return recorded(name, op, result, args, options)
 
@@ -61,12 +78,12 @@ def apply_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> A
 def apply_recorded_op(name: str, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
     """Return `op(*args, **options)`, for an op that only a `Reduced` array knows."""
     first, *others = args
-    if isinstance(first, list | tuple):
+    if KINDS.get(name) is Kind.JOIN:
         refresh(*first)
         real = op([values_of(x) for x in first], *others, **options)
     else:
-        refresh(first)
-        real = op(values_of(first), *others, **options)
+        refresh(*args)
+        real = op(*map(values_of, args), **options)
     return recorded(name, op, real, args, options)
 
 
@@ -79,6 +96,11 @@ def add_methods() -> None:
             setattr(cls, name, _in_place_operator(name, pure_name))
     for name in filter(vars(mx.array).__contains__, ONLY_RECORDED):
         setattr(Reduced, name, _method(name, apply_recorded_op))
+    for name in _OTHER_METHODS:
+        setattr(Logits, name, _storing_method(name, getattr(mx.array, name)))
+    transposed = _storing_method("T", vars(mx.array)["T"].__get__)
+    Logits.T = property(transposed)  # type: ignore[assignment, method-assign]
+    Logits.at = property(_At)  # type: ignore[assignment, method-assign]
     # MLX has no reflected `&` and `|`. Python prefers a subclass's to the left operand's own.
     for name in "and", "or":
         setattr(Reduced, f"__r{name}__", _method(f"__{name}__"))
@@ -89,6 +111,23 @@ def add_methods() -> None:
     operators = [name for name in METHOD_NAMES if name.startswith("__")]
     for name in *operators, *IN_PLACE_OPERATORS, "__setitem__", "__len__", "__iter__", "__copy__":
         ShardedLogits.pass_on(name)
+
+
+class _At:
+    """What `logits.at` gives. It hands `at[index].add(value)` and its like to `apply_op`."""
+
+    def __init__(self, logits: Logits, items: tuple[Any, ...] | None = None) -> None:
+        self._logits = copy.copy(logits)  # As in MLX, later edits of the array do not reach it.
+        self._items = items
+
+    def __getitem__(self, index: Any) -> "_At":
+        return _At(self._logits, index if isinstance(index, tuple) else (index,))
+
+    def __getattr__(self, how: str) -> Any:
+        if self._items is None or how not in _AT_METHODS:
+            return getattr(plain_array(self._logits).at, how)
+        op, items = indexing.updated_at, self._items
+        return lambda value: apply_op(op.__name__, op, self._logits, how, value, *items)
 
 
 def _plain_values(x: Any) -> Any:
@@ -120,6 +159,24 @@ def _method(name: str, apply: Callable[..., Any] = apply_op) -> Callable[..., An
         return apply(name, op, *args, **options)
 
     return method
+
+
+def _storing_method(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: Logits, *args: Any, **options: Any) -> Any:
+        if is_shard(self):
+            refuse_shard(name)
+        before_storing(f"array.{name}", self)
+        return op(self, *args, **options)
+
+    return method
+
+
+def _before_storing(name: str, args: Sequence[Any]) -> None:
+    """Name a known op that has not been followed this time, as its user has written it."""
+    if name not in ops.SHAPE_ONLY_OPS:
+        spelling = _SPELLINGS.get(name, name)
+        for x in filter(has_head, args):
+            before_storing(f"array.{name}" if name.startswith("__") else spelling, x)
 
 
 def _iterate(self: Reduced) -> Iterator[mx.array]:
@@ -160,9 +217,9 @@ def _is_like(x: mx.array, other: mx.array) -> bool:
 
 
 def _assign_to_logits(self: Logits, index: Any, value: Any) -> None:
-    refresh(self)
+    refresh(self, value)
     edited = self._values()
-    edited[index] = value  # This raises MLX's own errors.
+    edited[index] = _plain_values(value)  # This raises MLX's own errors.
     recipe = indexing.assign(self.recipe, index, value)
     if recipe is not None and _is_worth_keeping(recipe):
         self._become(recipe, edited)
@@ -177,6 +234,7 @@ def _assign_to_reduced(self: Reduced, index: Any, value: Any) -> None:
 
 def _edit_as_stored(logits: Logits, edit: Callable[..., Any], *args: Any) -> None:
     """Make an edit in place that no recipe follows."""
+    _before_storing(edit.__name__, [logits, *args])
     edit(logits, *args)
     edited = plain_array(logits)
     logits._become(Recipe.of_stored(edited, logits.recipe.settings), edited)

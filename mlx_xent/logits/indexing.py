@@ -15,13 +15,16 @@ import mlx.core as mx
 import numpy as np
 
 from ..compat.arrays import plain_array
+from ..compat.graph_state import try_to_evaluate
 from ..loop.head_call import Projection
+from ..plan.counting import current_counter
 from ..plan.recording import Reduced
 from ..steps import Step
 from . import patterns, reduced
 from .array import Logits
 from .recipe import Leaf, Operand, Recipe, Shape
 from .reduced import Provenance
+from .step_arguments import broadcast_argument, row_argument, with_dtypes_of
 
 Items = tuple[Any, ...]  # the parts of an index, one for each axis
 _ALL = slice(None)
@@ -42,7 +45,7 @@ def get_item(_: Any, real: mx.array, z: Logits, index: Any) -> Recipe | mx.array
     split = _split_index(recipe, index)
     if split is None:
         return _get_elements(z, real, index)
-    if not _takes_everything(split.rows):
+    if not _takes_everything(tuple(item for item in split.rows if item is not None)):
         recipe = _select_rows(recipe, split)
     if _takes_everything(split.classes):
         return replace(recipe, shape=real.shape)
@@ -57,15 +60,19 @@ def get_item(_: Any, real: mx.array, z: Logits, index: Any) -> Recipe | mx.array
     last = [item for item in split.classes if item is not None][-1]
     is_one_class = isinstance(last, int) or getattr(last, "ndim", None) == 0
     if not is_one_class:
-        return replace(recipe, shape=real.shape)
-    recipe = replace(recipe, shape=(*real.shape, 1))
+        recipe = replace(recipe, shape=real.shape)
+        # A few of the sorted classes are a result, as those of `topk` are, and no longer logits.
+        is_result = recipe.is_narrow and reduced.is_ordered(recipe)
+        return reduced.from_recipe(recipe, real) if is_result else recipe
+    has_last_axis = split.classes[-1] is None
+    recipe = replace(recipe, shape=real.shape if has_last_axis else (*real.shape, 1))
     step = Step(column, (node, recipe.row_shape))
     return reduced.from_recipe(recipe.then(step, real.dtype), real)
 
 
 def take_along_axis(
     _: Any, real: mx.array, z: Logits, indices: mx.array, axis: int | None = -1
-) -> mx.array | None:
+) -> Recipe | mx.array | None:
     """Follow a gather along the classes, or one of whole rows."""
     recipe = z.recipe
     leading = z.shape[:-1]
@@ -73,7 +80,7 @@ def take_along_axis(
         return None
     axis %= z.ndim
     if axis < len(leading):
-        if indices.shape[-1] > 1:
+        if indices.shape[-1] > 1 and not (real.size < z.size and _has_one_index_a_row(indices)):
             return None
         index: list[Any] = list(mx.meshgrid(*map(mx.arange, leading), sparse=True, indexing="ij"))
         index[axis] = indices[..., 0]
@@ -81,10 +88,57 @@ def take_along_axis(
 
     if real.shape[:-1] != leading:
         return None
-    indices = mx.stop_gradient(mx.broadcast_to(indices, real.shape))
-    operand = Operand(indices, (*recipe.row_shape[:-1], real.shape[-1]))
-    step = Step(patterns.gather, (recipe.node, operand), recipe.row_shape)
-    return reduced.from_recipe(replace(recipe, shape=real.shape).then(step, real.dtype), real)
+    if isinstance(recipe.node, Step) and recipe.node.fn is _repeated:
+        return _gather_of_repeated(real, recipe, indices)
+    of_indices = row_argument(indices, recipe)
+    step = Step(patterns.gather, (recipe.node, of_indices), recipe.row_shape)
+    recipe = replace(with_dtypes_of([indices], recipe), shape=real.shape).then(step, real.dtype)
+    is_reordering = not recipe.is_narrow and not isinstance(of_indices, Operand)
+    return recipe if is_reordering else reduced.from_recipe(recipe, real)
+
+
+def _gather_of_repeated(real: mx.array, recipe: Recipe, indices: mx.array) -> mx.array:
+    """Take all of a row's samples from the row itself, so that no chunk is ever repeated."""
+    assert isinstance(recipe.node, Step)
+    *leading, _, classes = recipe.shape
+    once = replace(recipe, shape=(*leading, classes)).then(recipe.node.args[0], recipe.dtype)
+    indices = mx.broadcast_to(indices, real.shape).reshape(*leading, -1)
+    return mx.take_along_axis(Logits.from_recipe(once), indices, -1).reshape(real.shape)
+
+
+def _has_one_index_a_row(indices: mx.array) -> bool:
+    """Code that comes from PyTorch's `gather` repeats each row's index for all the classes."""
+    if isinstance(indices, Logits | Reduced) or not current_counter.get().can_count(indices):
+        return False
+    is_repeated = (indices == indices[..., :1]).all()
+    return try_to_evaluate(is_repeated) and bool(is_repeated)
+
+
+def broadcast_to(_: Any, real: mx.array, z: Logits, shape: Any) -> Recipe | None:
+    """Follow it if each row is only repeated in its place, as for a gather of several samples."""
+    recipe = z.recipe
+    if not recipe.projections:
+        return None
+    if real.shape == z.shape:
+        return recipe
+    if z.ndim < 3 or len(recipe.row_shape) > 1 or z.shape != (*real.shape[:-2], 1, real.shape[-1]):
+        return None
+    step = Step(_repeated, (recipe.node, real.shape[-2]))
+    return replace(recipe, shape=real.shape).then(step, real.dtype)
+
+
+def put_along_axis(
+    _: Any, real: mx.array, z: Logits, indices: Any, values: Any, axis: int | None = None
+) -> Recipe | None:
+    """Follow a scatter along the classes, such as a top-k filter's."""
+    recipe = z.recipe
+    if not recipe.projections or axis is None or axis % z.ndim != z.ndim - 1:
+        return None
+    if real.shape != z.shape or not indices.size or values.ndim > z.ndim:
+        return None
+    args = recipe.node, row_argument(indices, recipe), broadcast_argument(values, recipe)
+    step = Step(_scattered, args, recipe.row_shape)
+    return with_dtypes_of([indices, values], recipe).then(step, real.dtype)
 
 
 def take(_: Any, real: mx.array, z: Logits, indices: Any, axis: int | None = None) -> Any:
@@ -94,15 +148,50 @@ def take(_: Any, real: mx.array, z: Logits, indices: Any, axis: int | None = Non
     return z[(*[_ALL] * (axis % z.ndim), indices)]
 
 
-def assign(recipe: Recipe, index: Any, value: Any) -> Recipe | None:
-    """Follow `z[index] = value`, if that sets some classes of every row to one number."""
-    if not recipe.projections or not isinstance(value, numbers.Real) or 0 in recipe.shape:
+def update_at(
+    _: Any, real: mx.array, z: Logits, how: str, value: Any, *items: Any
+) -> Recipe | None:
+    """Follow `z.at[index].add(value)` and its like, as a logit bias uses them."""
+    return assign(z.recipe, items, value, how) if real.dtype == z.dtype else None
+
+
+def assign(recipe: Recipe, index: Any, value: Any, how: str | None = None) -> Recipe | None:
+    """Follow `z[index] = value`, if that sets some classes of every row.
+
+    `how` names a method of `z.at[index]` to use instead.
+    """
+    is_known_value = isinstance(value, numbers.Real | mx.array)
+    if not recipe.projections or not is_known_value or 0 in recipe.shape:
         return None
     split = _split_index(recipe, index)
     if split is None or not _takes_everything(split.rows):
         return None
-    items = _as_step_args((_ALL, *split.classes))
-    return recipe.then(Step(_assigned, (recipe.node, value, *items), split.row_shape), recipe.dtype)
+    classes = split.classes
+    if isinstance(value, mx.array):
+        columns = _as_columns(recipe, classes, value)
+        if columns is None:
+            return None
+        classes, value = columns
+        has_every_row = value.shape[:-1] == recipe.shape[:-1] and value.ndim > 0
+        as_argument = row_argument if has_every_row else broadcast_argument
+        recipe, value = with_dtypes_of([value], recipe), as_argument(value, recipe)
+    items = _as_step_args((_ALL, *classes))
+    if how is None:
+        step = Step(_assigned, (recipe.node, value, *items), split.row_shape)
+    else:
+        step = Step(updated_at, (recipe.node, how, value, *items), split.row_shape)
+    return recipe.then(step, recipe.dtype)
+
+
+def _as_columns(recipe: Recipe, classes: Items, value: mx.array) -> tuple[Items, mx.array] | None:
+    """Return an index that keeps the axis of the classes, and the value (..., K) for it."""
+    if len(recipe.row_shape) > 1 or len(classes) > 1 or not value.size:
+        return None
+    (item,) = classes
+    if isinstance(item, int):
+        item, value = slice(item, item + 1 or None), value[..., None]
+    keeps_the_axis = isinstance(item, slice) or item.ndim == 1
+    return ((item,), value) if keeps_the_axis and value.ndim <= len(recipe.shape) else None
 
 
 def get_item_of_reduced(real: mx.array, x: Reduced, index: Any) -> mx.array | None:
@@ -115,7 +204,9 @@ def get_item_of_reduced(real: mx.array, x: Reduced, index: Any) -> mx.array | No
     split = _split_index(recipe, index) if recipe.shape == x.shape else None
     if split is None:
         return None
-    *others, last = (*split.rows, *split.classes)
+    items = (*split.rows, *split.classes)
+    is_column_with_axis = items[-1] is None and isinstance(items[-2], int)
+    *others, last = items[:-1] if is_column_with_axis else items
     if not isinstance(last, int | slice) or not _takes_everything(tuple(others)):
         return None
     kept = last if isinstance(last, slice) else slice(last, last + 1 or None)
@@ -148,7 +239,7 @@ def _get_elements(z: Logits, real: mx.array, index: Any) -> mx.array | None:
     if not isinstance(selected, Logits):
         return None
     gathered = take_along_axis(None, real[..., None], selected, classes[..., None])
-    return None if gathered is None else gathered.squeeze(-1)
+    return gathered.squeeze(-1) if isinstance(gathered, mx.array) else None
 
 
 def _select_rows(recipe: Recipe, split: _SplitIndex) -> Recipe:
@@ -169,7 +260,11 @@ def _select_rows(recipe: Recipe, split: _SplitIndex) -> Recipe:
             return leaf
         return replace(leaf, array=leaf.array.reshape(*leading, *leaf.row_shape)[rows])
 
-    return recipe.with_leaves(of_leaf, new_leading + split.row_shape, n_rows)
+    selected = recipe.with_leaves(of_leaf, new_leading + split.row_shape, n_rows)
+    for new, old in (selected.node, recipe.node), (selected.base, recipe.base):
+        if isinstance(new, Step):
+            new.selected_from = old, selection
+    return selected
 
 
 def _split_index(recipe: Recipe, index: Any) -> _SplitIndex | None:
@@ -246,7 +341,20 @@ def _index(x: mx.array, *items: Any) -> mx.array:
     return x[items]
 
 
-def _assigned(x: mx.array, value: float, *items: Any) -> mx.array:
+def _repeated(x: mx.array, times: int) -> mx.array:
+    return mx.broadcast_to(x.reshape(len(x), 1, -1), (len(x), times, x.shape[-1]))
+
+
+def updated_at(x: mx.array, how: str, value: Any, *items: Any) -> mx.array:
+    result: mx.array = getattr(plain_array(x).at[items], how)(value)
+    return result
+
+
+def _scattered(x: mx.array, indices: mx.array, values: mx.array) -> mx.array:
+    return mx.put_along_axis(x, mx.stop_gradient(indices), values, -1)
+
+
+def _assigned(x: mx.array, value: float | mx.array, *items: Any) -> mx.array:
     x = plain_array(x)
     x[items] = value
     return x

@@ -2,13 +2,14 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 
 import mlx.core as mx
 
 from ..backends.interface import accumulator
-from ..compat.arithmetic import accurate_sum
+from ..compat.arithmetic import accurate_sum, is_float
 from ..compat.autodiff import Arrays, NamedArrays
 from ..loop.chunking import ChunkSize
 from ..loop.head_call import Projection
@@ -85,7 +86,7 @@ def with_joint_gradient(recipe: Recipe, array: mx.array) -> mx.array:
     If half-precision logits have been widened, that op's gradient must not be rounded on its own.
     So it becomes one more read, which loop/joint_backward.py can sum with the others.
     """
-    is_widened = recipe.has_half_precision and array.itemsize > 2
+    is_widened = recipe.has_half_precision and is_float(array) and array.itemsize > 2
     if not recipe.projections or not is_widened or not array.size:
         return array
     read = _ReadBuilder(_identity(recipe), [recipe.with_scale_and_cap_applied()], {}, {}).flat
@@ -163,9 +164,6 @@ class _ReadBuilder:
 
     def run(self, masks: Sequence[mx.array], max_rows: int | None, is_metric: bool) -> NamedArrays:
         """Build the read's first pass, and return its outputs."""
-        for projection in self.projections:
-            if projection.call.observer is not None:
-                projection.call.observer.was_read()
         if self.may_hand_out_logits:
             for recipe in self.recipes:
                 storage.agree_with_chunks(recipe, len(self.recipes))
@@ -184,6 +182,9 @@ class _ReadBuilder:
         can_plan = max_rows is None and flat.can_join and not flat.fn.is_user_function
         if can_plan and self.n_rows:
             outputs = self._recorded(flat, needed, bound, outputs)
+        else:
+            for projection in self.projections:
+                projection.call.storage.has_unrecorded_reads = True
         return {
             name: y.reshape(self.leading + y.shape[1 + len(self.codebooks) :]) if y.ndim else y
             for name, y in outputs.items()
@@ -208,7 +209,12 @@ class _ReadBuilder:
         of_rows = {name: y for name, y in outputs.items() if y.ndim}
         n_first_rows = (bound and bound.known_rows) or self.n_rows
         formula = self.with_steps.formula
-        read = RecordedRead(flat, n_first_rows, needed, formula, has_stored_logits, of_rows)
+        of_whole = functools.partial(self.with_steps.of_whole_logits, flat.per_row | flat.shared)
+        read = RecordedRead(
+            flat, n_first_rows, needed, formula, has_stored_logits, of_whole, of_rows
+        )
+        for projection in self.projections:
+            projection.call.storage.reads.append(weakref.ref(read))
         recorded: NamedArrays = {}
         for name, y in outputs.items():
             source = Source(read, name, y.shape or (self.n_rows,), y.dtype)

@@ -32,6 +32,7 @@ from .map_rows import map_rows
 from .patterns import DIVIDE, MULTIPLY
 from .recipe import Operand, Recipe
 from .reduced import provenance_of
+from .step_arguments import broadcast_argument, row_argument, with_dtypes_of
 
 Op = Callable[..., Any]
 
@@ -49,6 +50,8 @@ DISCONTINUOUS_OPS = """
     logical_not
 """
 _DISCONTINUOUS = frozenset(DISCONTINUOUS_OPS.split())
+# These use only the shape and the dtype of their argument, and so store nothing.
+SHAPE_ONLY_OPS = ("zeros_like", "ones_like", "full_like", "empty_like", "result_type", "can_cast")
 
 # The element-wise rule takes no keywords, so these become positional, with these defaults.
 _ELEMENTWISE_KEYWORDS: dict[str, dict[str, Any]] = {
@@ -58,54 +61,52 @@ _ELEMENTWISE_KEYWORDS: dict[str, dict[str, Any]] = {
 
 
 def _elementwise(op: Op, real: mx.array, *args: Any, **options: Any) -> Recipe | None:
-    """This is the only rule for which a `Logits` may be any of the arguments."""
+    """A `Logits` may be any of the arguments."""
     recipes = [x.recipe for x in args if isinstance(x, Logits) and x.shape == real.shape]
     if options or not recipes or not _are_operands(args):
         return None
     recipe = next((each for each in recipes if each.projections), recipes[0])
-    step_args = tuple(_as_step_argument(x, recipe) for x in args)
+    step_args = tuple(broadcast_argument(x, recipe) for x in args)
     name = op.__name__
     if recipe.projections and name in _DISCONTINUOUS and _has_outside_threshold(step_args):
         return None
 
     # The kernels can take over a positive scale and a tanh, which make a temperature or a cap.
-    if real.dtype == recipe.dtype:
+    if real.dtype == recipe.dtype and is_float(real):
         factor = _positive_factor(name, args, recipe.dtype)
         if factor is not None:
             return recipe.scaled(Step(op, step_args), factor)
         if name == "tanh":
             return recipe.tanh(Step(op, step_args))
 
-    recipes += [each for x in args if (each := _recipe_in_same_pass(x, recipe))]
-    dtypes = [x.dtype for x in args if is_float(x)]
-    dtypes += [dtype for each in recipes for dtype in each.dtypes]
-    return recipe.with_dtypes(*dtypes).then(Step(op, step_args, recipe.row_shape), real.dtype)
+    recipe = with_dtypes_of(args, recipe).with_dtypes(*(x for r in recipes for x in r.dtypes))
+    return recipe.then(Step(op, step_args, recipe.row_shape), real.dtype)
+
+
+def _zeros_like(op: Op, real: mx.array, z: Logits) -> Recipe | None:
+    """Follow it for indices, where it starts the inverse of an order. Other zeros need no head."""
+    return _elementwise(op, real, z) if mx.issubdtype(z.dtype, mx.integer) else None
+
+
+def concatenated(*arrays: mx.array, axis: int | None = 0) -> mx.array:
+    """This is `mx.concatenate`, with its arrays where an op has its arguments."""
+    return mx.concatenate([plain_array(x) for x in arrays], axis)
+
+
+def _concatenate(op: Op, real: mx.array, *arrays: mx.array, axis: int | None = 0) -> Recipe | None:
+    """Follow a join along the classes, as of a head and the logits of some added tokens."""
+    recipes = [x.recipe for x in arrays if isinstance(x, Logits) and has_head(x)]
+    if not recipes or axis is None or axis % real.ndim != real.ndim - 1:
+        return None
+    recipe = max(recipes, key=lambda each: each.shape[-1])
+    if not all(x.size for x in arrays):
+        return None
+    step = Step(op, tuple(row_argument(x, recipe) for x in arrays), options={"axis": -1})
+    return replace(with_dtypes_of(arrays, recipe), shape=real.shape).then(step, real.dtype)
 
 
 def _are_operands(args: Sequence[Any]) -> bool:
     return all(isinstance(x, mx.array | numbers.Real | None) for x in args)
-
-
-def _as_step_argument(x: Any, recipe: Recipe) -> Any:
-    """Return a node for an array, which shares the pass over `recipe` if it can."""
-    if not isinstance(x, mx.array):
-        return x
-    other = _recipe_in_same_pass(x, recipe)
-    return recipe.operand(plain_array(x)) if other is None else other.node
-
-
-def _recipe_in_same_pass(x: Any, recipe: Recipe) -> Recipe | None:
-    """Return the recipe of `x`, if a pass over `recipe` can compute it chunk by chunk too."""
-    if isinstance(x, Logits):
-        other = x.recipe
-        has_same_rows = (other.shape, other.n_rows) == (recipe.shape, recipe.n_rows)
-        has_same_group = other.settings.group is recipe.settings.group
-        can_join = bool(other.projections) and has_same_rows and has_same_group
-        return other if other is recipe or can_join else None
-    provenance = provenance_of(x)
-    if provenance is None or provenance.recipe.shape != x.shape:
-        return None
-    return provenance.recipe if provenance.recipe.fits_in_pass_of(recipe) else None
 
 
 def _positive_factor(name: str, args: Sequence[Any], dtype: mx.Dtype) -> float | None:
@@ -262,8 +263,31 @@ def _log_softmax_of_mask(x: mx.array, log_softmax: Op) -> mx.array:
 
 
 def _topk(op: Op, real: mx.array, z: Logits, k: int, axis: int | None = -1) -> mx.array | None:
-    recipe = None if axis is None else _step_along_classes(z, axis, real, op, k, -1)
+    can_follow = axis is not None and is_float(z)
+    recipe = _step_along_classes(z, axis, real, op, k, -1) if can_follow else None
     return None if recipe is None else reduced.from_recipe(recipe, real)
+
+
+def _sort(op: Op, real: mx.array, z: Logits, axis: int | None = -1) -> Recipe | None:
+    return None if axis is None else _step_along_classes(z, axis, real, op, -1)
+
+
+def _partition(op: Op, real: mx.array, z: Logits, kth: int, axis: int | None = -1) -> Recipe | None:
+    return None if axis is None else _step_along_classes(z, axis, real, op, int(kth), -1)
+
+
+def _scan(
+    op: Op,
+    real: mx.array,
+    z: Logits,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    inclusive: bool = True,
+) -> Recipe | None:
+    if axis is None:
+        return None
+    return _step_along_classes(z, axis, real, op, -1, reverse=reverse, inclusive=inclusive)
 
 
 def _step_along_classes(
@@ -275,7 +299,7 @@ def _step_along_classes(
     The step has to keep that axis: for one value a row, use `_reduce_along_classes`.
     """
     recipe = z.recipe
-    if not recipe.projections or not is_float(real) or _axes(z, axis_of_z) != [z.ndim - 1]:
+    if not recipe.projections or _axes(z, axis_of_z) != [z.ndim - 1]:
         return None
     step = Step(fn, (recipe.node, *args), recipe.row_shape, options)
     return replace(recipe, shape=real.shape).then(step, real.dtype)
@@ -321,16 +345,24 @@ _RULES_ALONG_CLASSES: dict[str, Op] = {
     "softmax": _softmax,
     "log_softmax": _log_softmax,
     "topk": _topk,
+    **dict.fromkeys(["sort", "argsort"], _sort),
+    **dict.fromkeys(["partition", "argpartition"], _partition),
+    "cumsum": _scan,
+    "put_along_axis": indexing.put_along_axis,
+    "concatenated": _concatenate,
     "cross_entropy": _cross_entropy,
 }
 RULES: dict[str, Op] = {
     **dict.fromkeys([*CONTINUOUS_OPS.split(), *DISCONTINUOUS_OPS.split()], _elementwise),
     **dict.fromkeys(["reshape", "flatten", "unflatten", "squeeze", "expand_dims"], _reshape),
     **dict.fromkeys(["astype", "asarray", "contiguous"], _cast),
+    "zeros_like": _zeros_like,
     "split": _split,
     "__getitem__": indexing.get_item,
     "take_along_axis": indexing.take_along_axis,
     "take": indexing.take,
+    "broadcast_to": indexing.broadcast_to,
+    "updated_at": indexing.update_at,
     **_RULES_ALONG_CLASSES,
 }
 
@@ -348,7 +380,7 @@ def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[st
     if "stream" in options or not all(_takes_keyword(rule, key) for key in options):
         return None
 
-    may_be_logits = args if rule is _elementwise else args[:1]
+    may_be_logits = args if rule in (_elementwise, _concatenate) else args[:1]
     is_of_logits = any(isinstance(x, Logits) for x in may_be_logits)
     if rule is _split:
         return _split(op, real, *args, **options) if is_of_logits else None
@@ -357,7 +389,9 @@ def follow(name: str, op: Op, real: Any, args: tuple[Any, ...], options: dict[st
     if not is_of_logits:
         return _follow_reduced(name, op, real, args, options)
     if any(map(has_head, args)):
-        has_known_dtype = is_float(real) or real.dtype == mx.bool_ or is_along_classes(name)
+        is_of_indices = any(has_head(x) and mx.issubdtype(x.dtype, mx.integer) for x in args)
+        may_give_integers = is_along_classes(name) or is_of_indices
+        has_known_dtype = is_float(real) or real.dtype == mx.bool_ or may_give_integers
         can_follow = real.size > 0 and has_known_dtype
     else:
         can_follow = is_float(real)
@@ -379,7 +413,8 @@ def _follow_reduced(
     Any other op on such an array is simply MLX's own, which costs nothing more.
     """
     rule = RULES[name]
-    if not real.size or not (is_float(real) or name in _DISCONTINUOUS):
+    is_number = is_float(real) or mx.issubdtype(real.dtype, mx.integer)
+    if not real.size or not (is_number or name in _DISCONTINUOUS):
         return None
     if rule is _elementwise:
         can_follow = not options and _are_operands(args) and any(map(provenance_of, args))

@@ -13,15 +13,16 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from ..accounting.observer import Observer
 from ..compat.arithmetic import is_float
 from ..compat.autodiff import opaque_identity
 from ..compat.trees import replace_parts
 from ..heads.head import Head
 from ..loop.chunking import ChunkSize
-from ..loop.head_call import DeferGradient, HeadCall, Observer, Projection
+from ..loop.head_call import DeferGradient, HeadCall, Projection
 from ..steps import Node, Step
 from . import storage
-from .array import Logits, has_head, refresh
+from .array import Logits, has_head, refresh, watch_gradients
 from .recipe import Operand, Recipe
 
 # It is a function and its arguments, some of which refer to arrays or to earlier results.
@@ -139,10 +140,14 @@ class _Packer:
         if isinstance(x, Step):
             return _make_step, x.fn, x.row_shape, dict(x.options), *x.args
         if isinstance(x, Operand):
-            return Operand, x.array, x.row_shape, x.dtype
+            return Operand, x.array, x.row_shape, x.dtype, x.is_columns
         assert isinstance(x, Projection)
         call = x.call
         head = call.head.with_rows(x.rows_of)
+        if self.is_argument:
+            call.storage.has_unrecorded_reads = True
+            if head.observer is not None:
+                head.observer.note_used()
         description = _HeadDescription(
             array_names=tuple(head.arrays),
             quantization=head.quantization,
@@ -150,7 +155,7 @@ class _Packer:
             will_be_differentiated=call.will_be_differentiated,
             stored_chunk_size=call.storage.chunk_size,
             layer=call.layer if isinstance(call.layer, nn.Module) else None,
-            observer=call.observer,
+            observer=head.observer,
             defer_gradient=x.gradient_deferrer() if self.is_argument else None,
         )
         anchor = call.anchor if self.is_argument else None
@@ -178,15 +183,21 @@ def _make_step(fn: Callable[..., mx.array], row_shape: Any, options: Any, *args:
 
 def _make_projection(described: _HeadDescription, anchor: Any, *arrays: mx.array) -> Projection:
     named = dict(zip(described.array_names, arrays, strict=True))
-    head = Head(named, described.quantization, described.trainable)
+    observer = described.observer
+    if observer is not None and described.defer_gradient is None:
+        observer = observer.for_new_call()
+    head = Head(named, described.quantization, described.trainable, observer=observer)
     hidden = named["x"]
     layer = named["weight"] if described.layer is None else described.layer
-    will_be_differentiated, observer = described.will_be_differentiated, described.observer
+    will_be_differentiated = described.will_be_differentiated
     if described.defer_gradient is None:
-        call = HeadCall.create(head, hidden, layer, will_be_differentiated, observer)
+        call = HeadCall.create(head, hidden, layer, will_be_differentiated)
     else:
         call = HeadCall(
-            head, hidden, layer, will_be_differentiated, observer, anchor, described.defer_gradient
+            head, hidden, layer, will_be_differentiated, anchor, described.defer_gradient
         )
     call.storage.chunk_size = described.stored_chunk_size
+    # If it is tied to chunks, the other side may have a threshold from them.
+    call.storage.has_unrecorded_reads = described.stored_chunk_size is not None
+    watch_gradients(call)
     return Projection(call, len(hidden))

@@ -35,7 +35,7 @@ class LogProbability(NamedTuple):
 
 def gather(x: mx.array, indices: mx.array) -> mx.array:
     """The step that gathers along the classes."""
-    return mx.take_along_axis(x, indices, -1)
+    return mx.take_along_axis(x, mx.stop_gradient(indices), -1)
 
 
 def match_log_probability(recipe: Recipe) -> LogProbability | None:

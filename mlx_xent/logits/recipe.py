@@ -37,11 +37,14 @@ class Operand(Node):
         array: One in half precision is held in float32, where several reads' gradients are summed.
         row_shape: The shape of its part for each row, or None if all rows get it whole.
         dtype: The dtype that the user gave, to which a replay casts it back.
+        is_columns: Whether it has the logits of some classes, such as those of added tokens. It is
+            then likely to be differentiated along with the hidden states.
     """
 
     array: mx.array
     row_shape: Shape | None = None
     dtype: mx.Dtype | None = None
+    is_columns: bool = False
 
     def for_rows(self, n_rows: int) -> mx.array:
         """Return the array as (n_rows, *row_shape), or as it is if all rows share it."""
@@ -282,13 +285,18 @@ def compute(node: Node, leaf_values: dict[Node, mx.array], *, rounds: bool = Tru
         if step.fn is cast_float and not rounds:
             x, dtype = args
             return x.astype(accumulator(dtype))
-        if step.row_shape:
-            for i, arg in enumerate(step.args):
-                if isinstance(arg, Step | Projection):
-                    args[i] = _in_row_shape(args[i], step.row_shape)
-        return step.run(args)
+        return run_step(step, args)
 
     return replay(node, values, run)
+
+
+def run_step(step: Step, args: list[Any]) -> mx.array:
+    """Run a step on some rows (n, ...) of its arguments."""
+    if step.row_shape:
+        for i, arg in enumerate(step.args):
+            if isinstance(arg, Step | Projection):
+                args[i] = _in_row_shape(args[i], step.row_shape)
+    return step.run(args)
 
 
 def reached_by_gradient(node: Node) -> set[Node]:

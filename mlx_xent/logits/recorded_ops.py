@@ -1,7 +1,8 @@
 """The table of the ops that are recorded on a `Reduced` array, for the planner.
 
-MLX's own op gives the result. Any op that is not here costs nothing more, but its result keeps the
-passes that its arguments had: all rows, unless they had been summed before.
+MLX's own op gives the result. Under `enable()`, any other function of `mx` that gives one array is
+recorded too, as one of which nothing is known. What is not recorded costs nothing more, but its
+result keeps the passes that its arguments had: all rows, unless they had been summed before.
 """
 
 import functools
@@ -34,6 +35,7 @@ _NAMES_OF_KIND = {
     Kind.SUM: "sum mean",
     Kind.REDUCTION: "max min logsumexp argmax argmin all any prod std var",
     Kind.OTHER: "softmax log_softmax topk cross_entropy cumsum pad",
+    Kind.UNKNOWN: "sort argsort partition argpartition put_along_axis",
 }
 KINDS = {name: kind for kind, names in _NAMES_OF_KIND.items() for name in names.split()}
 
@@ -52,9 +54,9 @@ def recorded(
 
     A sum of rows comes from the planner.
     """
-    if not isinstance(result, mx.array) or name not in KINDS or current_scope.get().is_plain:
+    if not isinstance(result, mx.array) or current_scope.get().is_plain:
         return result
-    node = _record(KINDS[name], op, result, args, options)
+    node = _record(KINDS.get(name, Kind.UNKNOWN), op, result, args, options)
     if node is None:
         return result
     record = record_of(result)

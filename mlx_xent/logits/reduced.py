@@ -18,14 +18,15 @@ from ..compat.autodiff import Arrays, NamedArrays
 from ..compat.graph_state import is_evaluated
 from ..loop.row_function import RowFunction
 from ..plan.recording import Reduced, node_of, record_of, values_of
-from ..steps import MAX_STEPS, Step
+from ..steps import MAX_STEPS, Step, in_order
 from . import patterns, storage
 from .loss import mlx_loss, mlx_loss_of_masked_rows, wrapped_targets
 from .map_rows import map_rows, values_by_chunks, with_joint_gradient
 from .recipe import Operand, Recipe
 
 # These steps give some of the logits themselves, which may then serve as thresholds.
-_SELECTING_STEPS = ("max", "min", "topk", "gather", "column")
+_SELECTING_STEPS = ("max", "min", "topk", "gather", "column", "_index")
+_ORDERING_STEPS = ("sort", "argsort", "partition", "argpartition", "cumsum")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +34,17 @@ class Provenance:
     """How a `Reduced` array was made.
 
     Attributes:
-        recipe: It is shaped `(*leading, K)`. If K is 1, the array may lack that axis.
+        recipe: It is shaped `(*leading, K)`. If K is 1, the array may lack that axis. Otherwise
+            it may have any shape, but ops are only followed while it has this one.
         valid_rows: If given, the rows (N,) in whose values the logits have a part.
         read_id: It is the same object for all arrays that come from one read.
+        is_as_written: Whether the recipe's steps are the program's own ops.
     """
 
     recipe: Recipe
     valid_rows: mx.array | None = None
     read_id: object = field(default_factory=object)
+    is_as_written: bool = True
 
 
 def provenance_of(x: Any) -> Provenance | None:
@@ -51,6 +55,11 @@ def provenance_of(x: Any) -> Provenance | None:
 
 def with_provenance(values: mx.array, provenance: Provenance) -> Reduced:
     return Reduced(values, node_of(values), provenance)
+
+
+def is_ordered(recipe: Recipe) -> bool:
+    """Whether its last axis has been sorted or summed up, so that it no longer has the classes."""
+    return any(isinstance(x, Step) and x.name in _ORDERING_STEPS for x in in_order(recipe.node))
 
 
 def refresh_reduced(x: Reduced) -> None:
@@ -82,7 +91,9 @@ def from_recipe(
     """
     recipe = recipe.with_scale_and_cap_applied()
     if not is_float(real):
-        return values_by_chunks(recipe).reshape(real.shape)
+        values = values_by_chunks(recipe).reshape(real.shape)
+        # Indices may go into a gather of the same logits, which can then be in the same pass.
+        return values if real.dtype == mx.bool_ else with_provenance(values, Provenance(recipe))
     match = patterns.match_log_probability(recipe)
     is_selection = isinstance(recipe.node, Step) and recipe.node.name in _SELECTING_STEPS
     if match is not None:
@@ -128,7 +139,7 @@ def from_loss(losses: mx.array, logits: Recipe, targets: mx.array) -> mx.array:
     recipe = replace(widened, shape=(*losses.shape, 1))
     recipe = recipe.then(Step(mx.array.__sub__, (lse, score)), widened.dtype)
     recipe = recipe.cast(losses.dtype).with_scale_and_cap_applied()
-    return with_provenance(losses, Provenance(recipe))
+    return with_provenance(losses, Provenance(recipe, is_as_written=False))
 
 
 # The rules for ops on `Reduced` arrays follow. As in ops.py, `real` is MLX's own result, and a rule
@@ -172,9 +183,9 @@ def elementwise(op: Callable[..., Any], real: mx.array, args: Sequence[Any]) -> 
     read_ids = {p.read_id for p in provenances}
     if len(read_ids) > 1:
         return from_recipe(recipe, real, expects_gradient=True, valid_rows=valid_rows)
-    if not is_float(real):
+    if real.dtype == mx.bool_:
         return None
-    return with_provenance(real, Provenance(recipe, valid_rows, read_ids.pop()))
+    return with_provenance(real, replace(provenances[0], recipe=recipe, valid_rows=valid_rows))
 
 
 def reduce(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) -> mx.array | None:
@@ -198,9 +209,9 @@ def cast_or_reshape(real: mx.array, x: Reduced) -> mx.array | None:
     provenance = provenance_of(x)
     assert provenance is not None
     recipe = provenance.recipe.cast(real.dtype).with_scale_and_cap_applied()
-    if recipe.shape not in (real.shape, (*real.shape, 1)):
-        if recipe.shape[-1] > 1 or real.size != x.size:
-            return None
+    if real.size != x.size:
+        return None
+    if recipe.shape[-1] == 1 and recipe.shape not in (real.shape, (*real.shape, 1)):
         has_last_axis = real.shape[-1:] == (1,)
         recipe = replace(recipe, shape=real.shape if has_last_axis else (*real.shape, 1))
     return with_provenance(real, replace(provenance, recipe=recipe))

@@ -8,6 +8,8 @@ then drops it. So whichever computation the program takes values from first serv
   rows then gives up its recipe, and later reads use the array.
 - Once a pass may have handed out some of the logits, as `max` or `topk` does, the arrays that
   nobody has taken yet are made again, from the very chunks of that pass.
+
+Where the hooks see the op that stores the logits, fallback.py can often drop the passes instead.
 """
 
 import weakref
@@ -17,10 +19,12 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 
-from ..compat.arrays import keep_until_evaluated, overwrite
+from ..compat.arrays import LiveArrays, keep_until_evaluated, overwrite
 from ..compat.graph_state import is_evaluated
 from ..loop.head_call import Projection
 from .recipe import Recipe
+
+live_logits = LiveArrays()  # those that have been granted a lease
 
 
 class Owner(Protocol):
@@ -51,6 +55,7 @@ def grant_lease(
     lease = Lease(recipe, array, weakref.ref(owner))
     leased, reference = keep_until_evaluated(array, lease, on_gradient)
     overwrite(owner, leased)
+    live_logits.add(owner)
     if not recipe.is_narrow:  # A few classes come from a pass, and so store no head's output.
         for projection in recipe.projections:
             projection.output.leases.append(reference)

@@ -4,7 +4,7 @@ A row function expects each recipe's base. The loop knows only heads, and has th
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from ..loop.head_call import Projection
 from ..loop.row_function import FusedKernel, GradientRequest, RowFunction, chunk_vjp
 from ..steps import Node, Step, all_in_order, leaves
 from .recipe import Operand, Recipe, Shape, cast_float, compute
+
+ValueOf = Callable[[Node], mx.array]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class WithSteps:
             forward=self._forward,
             kernel=kernel,
             logit_operands=self.operands.keys() if self.projections else (),
+            columns=[name for name, x in self.operands.items() if x.is_columns],
             dlogits_bounds=[fn.dlogits_bound(index) for index in direct],
         )
 
@@ -65,8 +68,20 @@ class WithSteps:
         bases = tuple((names[recipe.base], recipe.shape[-1]) for recipe in self.recipes)
         return self.fn.formula, tuple(steps), bases, self.codebooks, self.total
 
+    def of_whole_logits(self, arrays: NamedArrays, rows: ValueOf, widened: ValueOf) -> NamedArrays:
+        """Return the outputs (N, ...), given all rows of any node, as they are and in float32."""
+        bases = []
+        for recipe in self.recipes:
+            base = rows(recipe.base)
+            is_cast_skipped = base.itemsize <= 2 and recipe.dtype == mx.float32
+            bases.append(widened(recipe.base) if is_cast_skipped else base)
+        return self._of_bases(bases, arrays)
+
     def _forward(self, logits: Arrays, arrays: NamedArrays) -> NamedArrays:
-        outputs = self.fn.forward(*self._arguments(logits, arrays))
+        return self._of_bases(self._bases(logits, arrays), arrays)
+
+    def _of_bases(self, bases: Arrays, arrays: NamedArrays) -> NamedArrays:
+        outputs = self.fn.forward(*self._arguments(bases, arrays))
         if not self.codebooks:
             return outputs
         outputs = {name: mx.unflatten(y, 0, (-1, *self.codebooks)) for name, y in outputs.items()}
@@ -78,7 +93,8 @@ class WithSteps:
         self, logits: Arrays, arrays: NamedArrays, cotangent: mx.array | None
     ) -> tuple[NamedArrays, Any]:
         assert self.fn.kernel is not None
-        statistics, dlogits = self.fn.kernel.run(*self._arguments(logits, arrays), cotangent)
+        arguments = self._arguments(self._bases(logits, arrays), arrays)
+        statistics, dlogits = self.fn.kernel.run(*arguments, cotangent)
         has_steps = self.recipes[0].base is not self.projections[0]
         if cotangent is not None and has_steps:  # The gradient goes back through the masks.
             grads = chunk_vjp(self._first_base, logits, arrays, GradientRequest(0), {"z": dlogits})
@@ -86,17 +102,20 @@ class WithSteps:
         return statistics, dlogits
 
     def _first_base(self, logits: Arrays, arrays: NamedArrays) -> NamedArrays:
-        bases, _ = self._arguments(logits, arrays)
+        bases, _ = self._arguments(self._bases(logits, arrays), arrays)
         return {"z": bases[0]}
 
-    def _arguments(self, logits: Arrays, arrays: NamedArrays) -> tuple[Arrays, NamedArrays]:
-        """Return what `fn` takes for a chunk: each recipe's base (n, classes), and its arrays."""
+    def _bases(self, logits: Arrays, arrays: NamedArrays) -> Arrays:
         leaf_values: dict[Node, mx.array] = dict(zip(self.projections, logits, strict=True))
         leaf_values |= {operand: arrays[name] for name, operand in self.operands.items()}
-        bases = []
-        for recipe in self.recipes:
-            base = _compute_base(recipe, leaf_values)
-            bases.append(base.reshape(len(base) * math.prod(self.codebooks), recipe.shape[-1]))
+        return [_compute_base(recipe, leaf_values) for recipe in self.recipes]
+
+    def _arguments(self, bases: Arrays, arrays: NamedArrays) -> tuple[Arrays, NamedArrays]:
+        """Return what `fn` takes for a chunk: each recipe's base (n, classes), and its arrays."""
+        bases = [
+            base.reshape(len(base) * math.prod(self.codebooks), recipe.shape[-1])
+            for base, recipe in zip(bases, self.recipes, strict=True)
+        ]
         if self.codebooks:
             arrays = arrays | {name: arrays[name].flatten(0, 1) for name in self.per_row_names}
         return bases, arrays

@@ -63,12 +63,18 @@ class ReadBackward:
         gradient is already summed over the rows, so they must all have the same.
         """
         sums = self.precomputed
-        if sums is None or sums.request.head != request.head or list(self.cotangents) != ["value"]:
+        if sums is None or list(self.cotangents) != ["value"]:
             return {}
         cotangent = self.cotangents["value"]
         is_same_for_all_rows = cotangent.ndim == 0
-        names = [name for name in request.names if name in sums.request.names]
-        names = [name for name in names if name in PER_ROW or is_same_for_all_rows]
+        if request.head == sums.request.head:
+            names = [name for name in request.names if name in sums.request.names]
+            names = [name for name in names if name in PER_ROW or is_same_for_all_rows]
+        else:
+            columns = sums.request.columns if request.head is None else ()
+            names = [name for name in request.names if name in columns]
+        if not names:
+            return {}
         # Until they are evaluated, the outputs keep the last chunk's sums alive.
         (factor,) = mx.depends([cotangent], list(self.outputs.values()))
         return {name: sums.finished(name, factor) for name in names}

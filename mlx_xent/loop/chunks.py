@@ -68,7 +68,11 @@ def chunked_forward_backward(
             heads[request.head] = _with_masked_rows_zeroed(heads[request.head], arrays, request)
 
         # The first matmul: x @ weight.T.
-        projected = [head.forward() for head in heads]
+        is_first_chunk = len(milestones) == 1
+        metered = (
+            [h.metered(inputs.n_rows, bool(after)) for h in heads] if is_first_chunk else heads
+        )
+        projected = [head.forward() for head in metered]
         logits = [z for z, _ in projected]  # each (n, V)
         logits = pacer.after(logits, logits, waits.after_logits)
 
@@ -80,7 +84,15 @@ def chunked_forward_backward(
         if request.head is not None:
             head = heads[request.head]
             _, product = projected[request.head]
-            grads, dproduct = head.backward(product, grads["logits"], request.names, sparse_share)
+            dlogits = grads.pop("logits")
+            if is_first_chunk and head.observer is not None:
+                n_matmuls = len(head.gradients_with_a_matmul(request.names))
+                is_sparse = sparse_share is not None and "x" in request.names
+                dlogits = head.observer.before_gradients(
+                    dlogits, n_matmuls * inputs.n_rows, is_sparse
+                )
+            of_head, dproduct = head.backward(product, dlogits, request.names, sparse_share)
+            grads |= of_head
         work = sums.add(grads)
         if keeps_outputs:
             chunk_outputs.append(outputs)
@@ -170,8 +182,8 @@ class GradientSums:
             self._arrays = inputs.per_row | inputs.shared
             self._per_row_names = set(inputs.per_row)
         else:
-            self._arrays = self.head.arrays
-            self._per_row_names = set(PER_ROW)
+            self._arrays = self.head.arrays | {k: inputs.per_row[k] for k in request.columns}
+            self._per_row_names = {*PER_ROW, *request.columns}
             if self.head.main_parameter in request.names:
                 self.weight_sum = WeightSum(self.head, n_chunks, inputs.chunk_size.bytes, pacer)
 
@@ -193,7 +205,9 @@ class GradientSums:
         for name, grad in grads.items():
             parts = self._parts.setdefault(name, [])
             if name in self._per_row_names:
-                parts.append(grad)
+                is_of_head = self.head is not None and name in PER_ROW
+                # The gradient of a few columns may be a view, which would keep its whole chunk.
+                parts.append(grad if is_of_head else mx.contiguous(grad))
             else:
                 widened = grad.astype(mx.result_type(grad, mx.float32))
                 self._parts[name] = [sum(parts, widened)]

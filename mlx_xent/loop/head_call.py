@@ -11,10 +11,11 @@ differentiated, and turns everything that is pending into their gradients.
 """
 
 import functools
+import math
 import weakref
 from collections.abc import Callable, Collection, MutableMapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import mlx.core as mx
 
@@ -45,14 +46,6 @@ FIRST_ORDER_ONLY = (
 DeferGradient = Callable[[PendingGradient, Arrays], mx.array]
 
 
-class Observer(Protocol):
-    """Is told what becomes of a head's output."""
-
-    def was_read(self) -> None: ...
-
-    def was_stored(self) -> None: ...
-
-
 @dataclass(frozen=True, eq=False)
 class HeadCall:
     """A head with the hidden states of one call, which still have their leading axes."""
@@ -61,18 +54,13 @@ class HeadCall:
     hidden: mx.array  # as the user gave it
     layer: Any  # the module or the weight that the user gave
     will_be_differentiated: bool  # a guess, without which its reads precompute no gradient
-    observer: Observer | None
     anchor: mx.array
     defer_gradient: DeferGradient
     storage: Storage = field(default_factory=Storage)
 
     @staticmethod
     def create(
-        head: Head,
-        hidden: mx.array,
-        layer: Any,
-        will_be_differentiated: bool,
-        observer: Observer | None = None,
+        head: Head, hidden: mx.array, layer: Any, will_be_differentiated: bool
     ) -> "HeadCall":
         queue = _GradientQueue()
         arrays = {name: head.arrays[name] for name in float_names(head.arrays)}
@@ -80,7 +68,19 @@ class HeadCall:
         refuse = refusal(FIRST_ORDER_ONLY)
         vjp = functools.partial(queue.resolve, head)
         anchor = custom_op(lambda _: (outputs, ()), refuse, arrays, vjp, tapped=arrays)["anchor"]
-        return HeadCall(head, hidden, layer, will_be_differentiated, observer, anchor, queue.defer)
+        return HeadCall(head, hidden, layer, will_be_differentiated, anchor, queue.defer)
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.hidden.shape[:-1])
+
+    def stock_output(self) -> mx.array:
+        """Return the output (N, V) as the layer gave it, whatever passes have been built since."""
+        projection = Projection(self, self.n_rows)
+        self.storage.chunk_size = None
+        if self.storage.layer_output is not None:
+            projection.set_whole_output(self.storage.layer_output)
+        return projection.whole_output()
 
 
 @dataclass(frozen=True)
@@ -119,6 +119,10 @@ class _GradientQueue:
         names = [name for name in arrays if name in wanted]
         grads = _sum_over_reads(head, [each.pending for each in deferred_alive], names)
         dependencies = [x for each in deferred_alive for x in each.dependencies]
+        if head.observer is not None:
+            dependencies.append(
+                head.observer.gate_of_gradients(head.gradients_with_a_matmul(names))
+            )
         return not_differentiable(grads, [*arrays.values(), *dependencies], FIRST_ORDER_ONLY)
 
 
@@ -198,6 +202,9 @@ class Projection(Node):
         return self.output.array.reshape(self.n_rows, self.call.head.classes)
 
     def set_whole_output(self, logits: mx.array) -> None:
+        observer = self.call.head.observer
+        if observer is not None:
+            logits = observer.whole_output(logits, self.n_rows, self.call.storage.find_gradients)
         self.output.array = logits
         self.call.storage.projections.append(weakref.ref(self))
 

@@ -91,7 +91,7 @@ def _dlogits_of_read(
     """Return one read's float32 gradient (n, V) for a chunk of slots with its `rows` (n,)."""
     read = pending.read
     logits = [
-        widened if i == pending.head_index else other.with_rows(lambda x: x[rows]).logits()
+        widened if i == pending.head_index else _logits_of_rows(other, rows)
         for i, other in enumerate(read.inputs.heads)
     ]
     arrays = {name: x[rows] for name, x in read.inputs.per_row.items()} | read.inputs.shared
@@ -99,6 +99,10 @@ def _dlogits_of_read(
     request = GradientRequest(pending.head_index, names)
     _, grads = run_on_chunk(read.fn, logits, arrays, request, cotangents)
     return mx.where(rows[:, None] != _NO_ROW, grads["logits"], 0)
+
+
+def _logits_of_rows(head: Head, rows: mx.array) -> mx.array:
+    return head.with_rows(lambda x: x[rows]).metered(len(rows), is_repeat=True).logits()
 
 
 def _assign_slots(head: Head, pending: list[PendingGradient]) -> tuple[mx.array | None, Arrays]:

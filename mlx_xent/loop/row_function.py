@@ -41,6 +41,8 @@ class RowFunction(NamedTuple):
             of a logsumexp and a gather do. See loop/joint_backward.py.
         logit_operands: The names of its arrays that go into the logits, as a learned temperature
             does. Their gradients may cancel too, and are taken in float32.
+        columns: The names of those that are the logits of a few more classes. They have a row for
+            each row, and their gradients are precomputed together with a head's.
         writes_masked_rows: Whether a row that is not valid still gets outputs, from the other
             arrays alone. Otherwise its outputs are 0.
         is_user_function: Whether it comes from `map_logits`, and needs loop/user_checks.py.
@@ -55,6 +57,7 @@ class RowFunction(NamedTuple):
     has_value: bool = True
     needs_float32_sum: Collection[str] = ()
     logit_operands: Collection[Any] = ()
+    columns: Collection[Any] = ()
     writes_masked_rows: bool = False
     is_user_function: bool = False
     sparse_share: float | None = None
@@ -71,10 +74,12 @@ class GradientRequest(NamedTuple):
     """The gradients that one pass takes. By default there are none.
 
     They are those of the named arrays of one head, or with no head, of the row function's own.
+    Some of the row function's `columns` may come with those of a head.
     """
 
     head: int | None = None
     names: Collection[Any] = ()
+    columns: Collection[Any] = ()
 
 
 def kernel_for(
@@ -82,7 +87,8 @@ def kernel_for(
 ) -> FusedKernel | None:
     """Return the function's kernel, if it has one that can serve this request."""
     is_of_first_value = request.head == 0 and list(cotangents) == ["value"]
-    return fn.kernel if not request.names or is_of_first_value else None
+    can_serve = not request.names or (is_of_first_value and not request.columns)
+    return fn.kernel if can_serve else None
 
 
 def run_on_chunk(
@@ -102,6 +108,8 @@ def run_on_chunk(
     outputs = {}
 
     def forward_and_keep(logits: Arrays, arrays: NamedArrays) -> NamedArrays:
+        if request.columns:  # The gradients of `logit_operands` are taken in float32.
+            logits = [z.astype(mx.result_type(z, mx.float32)) for z in logits]
         outputs.update(fn.forward(logits, arrays))
         return outputs
 
@@ -116,12 +124,12 @@ def chunk_vjp(
     request: GradientRequest,
     cotangents: NamedArrays,
 ) -> NamedArrays:
-    """Return the gradient of the requested head's "logits", or else those of the named arrays."""
+    """Return the gradients of a head's "logits" and any columns, or else of the named arrays."""
     logits_keys = ["logits" if i == request.head else ("logits", i) for i in range(len(logits))]
 
     def of_inputs(inputs: NamedArrays) -> NamedArrays:
         return forward([inputs[key] for key in logits_keys], {k: inputs[k] for k in arrays})
 
     inputs = arrays | dict(zip(logits_keys, logits, strict=True))
-    wanted = request.names if request.head is None else ["logits"]
+    wanted = request.names if request.head is None else ["logits", *request.columns]
     return named_vjp(of_inputs, inputs, wanted, cotangents, is_inner=True)

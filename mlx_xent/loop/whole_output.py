@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from ..accounting.observer import FindGradients
 from ..compat.autodiff import NamedArrays, float_names
 from ..compat.custom_op import custom_op
 from ..compat.pacing import Pacer
@@ -23,11 +24,25 @@ class WholeOutput:
 
 @dataclass(eq=False)
 class Storage:
-    """How the outputs of one call of a head are computed if they have to be stored."""
+    """How the outputs of one call of a head are computed if they have to be stored.
 
-    chunk_size: ChunkSize | None = None  # If given, they agree with a pass by such chunks.
-    is_fixed: bool = False  # whether they have to stay what the layer's own call gave
-    projections: list[Any] = field(default_factory=list)  # weak references
+    Attributes:
+        chunk_size: If given, they agree with a pass by such chunks.
+        is_fixed: Whether they have to stay what the layer's own call gave.
+        layer_output: What that call gave, if there was one.
+        projections: Weak references to those that have a whole output.
+        reads: Weak references to the call's recorded reads.
+        has_unrecorded_reads: Whether it may have others, such as those inside a transform.
+        find_gradients: It tells the observer which matmuls a gradient through them takes.
+    """
+
+    chunk_size: ChunkSize | None = None
+    is_fixed: bool = False
+    layer_output: mx.array | None = None
+    projections: list[Any] = field(default_factory=list)
+    reads: list[Any] = field(default_factory=list)
+    has_unrecorded_reads: bool = False
+    find_gradients: FindGradients = lambda: None
 
 
 def build_whole_output(head: Head, chunk_size: ChunkSize | None) -> mx.array:

@@ -171,6 +171,13 @@ class Counter:
             return True
         return Graph(x, self._differentiated_arrays).has_marked(unless_behind=["StopGradient"])
 
+    def differentiated_among(self, arrays: Mapping[str, mx.array]) -> list[str] | None:
+        """Return the names of those that a gradient reaches, or None if that cannot be seen."""
+        if self.differentiated is None:
+            return None
+        graphs = {name: Graph(x, self._differentiated_arrays) for name, x in arrays.items()}
+        return [name for name in arrays if graphs[name].has_marked(unless_behind=["StopGradient"])]
+
     def bound(self, counted: mx.array) -> Bound | None:
         """Return a bound for these rows (N,), or None for all. They must be fit for `can_count`."""
         counted = mx.stop_gradient(counted)

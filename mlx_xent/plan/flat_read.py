@@ -155,7 +155,7 @@ def _to_precompute(read: Read, expected: GradientRequest, total: bool) -> Gradie
         return GradientRequest()
     # A parameter's gradient sums over the rows, so it needs one cotangent for them all.
     names = [name for name in expected.names if total or name in PER_ROW]
-    return GradientRequest(expected.head, names) if names else GradientRequest()
+    return GradientRequest(expected.head, names, fn.columns) if names else GradientRequest()
 
 
 def _put_back(y: mx.array, positions: mx.array) -> mx.array:

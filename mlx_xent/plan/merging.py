@@ -103,6 +103,7 @@ class _MergedFunction:
             has_value=self.loss is not None,
             needs_float32_sum=may_cancel,
             logit_operands={(i, name) for i, fn in fns for name in fn.logit_operands},
+            columns=[(i, name) for i, fn in fns for name in fn.columns],
             writes_masked_rows=True,
             sparse_share=self.fns[0].sparse_share if is_first_value else None,
         )
@@ -235,4 +236,7 @@ def _one_call(calls: Sequence[HeadCall]) -> HeadCall:
         for name, x in first.head.per_row.items()
     }
     head = first.head.with_arrays(hidden)
+    observers = [call.head.observer for call in calls if call.head.observer is not None]
+    if observers:
+        head = replace(head, observer=observers[0].joined_with(observers[1:]))
     return HeadCall.create(head, hidden["x"], first.layer, first.will_be_differentiated)

@@ -47,6 +47,7 @@ class RecordedRead:
         needed: If given, the rows (N,) outside which all outputs are 0 and may be left out.
         find_formula: It returns the `formula` of its function with the steps of its recipes.
         has_stored_logits: It tells whether the program has taken one of its heads' outputs.
+        of_whole_logits: It returns the outputs without a pass: see `WithSteps.of_whole_logits`.
         first_outputs: Those of the first pass, each (N, ...). A total's "value" is not among them.
         first_uses: Those outputs, as the program got them.
         later_uses: The sums and other results of it for which a pass was built.
@@ -59,6 +60,7 @@ class RecordedRead:
     needed: mx.array | None
     find_formula: Callable[[], Hashable]
     has_stored_logits: Callable[[], bool]
+    of_whole_logits: Callable[..., NamedArrays]
     first_outputs: NamedArrays
     earlier_pass: Callable[[], EarlierPass | None] = lambda: None
     first_uses: list[Use] = field(default_factory=list)
@@ -84,6 +86,7 @@ class Kind(enum.Enum):
     SUM = "is a sum or a mean"
     REDUCTION = "is any other op with the arguments of a sum"
     OTHER = "may need every element of its arguments"
+    UNKNOWN = "may need every element of its arguments, and may jump"
 
 
 ELEMENTWISE_KINDS = frozenset(

@@ -9,11 +9,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..compat.arrays import ArraySubclass, keep_until_evaluated, overwrite, plain_array
+from ..compat.arrays import ArraySubclass, LiveArrays, keep_until_evaluated, overwrite, plain_array
 from ..steps import all_in_order
 from .nodes import Constant, Kind, Op, RecordedRead, Source, Value
 
 _PLAIN_TYPES = (numbers.Real, str, type(None), type(...), mx.Dtype)
+
+live_reduced_arrays = LiveArrays()  # those that may have a node
 
 
 @dataclass(eq=False)
@@ -54,6 +56,8 @@ class Reduced(ArraySubclass):
         self._record = record
         self._unleased = unleased
         node = node_of(self)
+        if node is not None:
+            live_reduced_arrays.add(self)
         if node is None or not node.reads_of_rows:
             overwrite(self, unleased)
             return
@@ -65,6 +69,7 @@ class Reduced(ArraySubclass):
     def _forget(self) -> None:
         self._record = lambda: None
         self._unleased = None
+        live_reduced_arrays.discard(self)
 
     def _take_over(self, other: "Reduced") -> None:
         """Become `other`, which has the values that an edit in place has given this array."""
@@ -141,7 +146,8 @@ def record_op(
     op = Op(kind, fn, step_args, options, real)
     # Passes over other rows round in another way, which would decide a tie between equal logits.
     turns_into_integers = kind is Kind.CAST and not op.is_float
-    return None if op.may_tie and (kind is Kind.COMPARISON or turns_into_integers) else op
+    may_jump = kind in (Kind.COMPARISON, Kind.UNKNOWN) or turns_into_integers
+    return None if op.may_tie and may_jump else op
 
 
 def _as_step_argument(x: Any) -> Any:
@@ -153,9 +159,11 @@ def _as_step_argument(x: Any) -> Any:
     if isinstance(x, slice):
         return x if _are_plain([x.start, x.stop, x.step]) else NotImplemented
     if type(x) in (list, tuple):
-        return type(x)(x) if _are_plain(x) else NotImplemented
+        return type(x)(map(_as_step_argument, x)) if _are_plain(x) else NotImplemented
     return x if isinstance(x, _PLAIN_TYPES) else NotImplemented
 
 
 def _are_plain(items: Sequence[Any]) -> bool:
-    return all(isinstance(x, _PLAIN_TYPES) for x in items)
+    return all(
+        _are_plain(x) if type(x) in (list, tuple) else isinstance(x, _PLAIN_TYPES) for x in items
+    )

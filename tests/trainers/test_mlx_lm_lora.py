@@ -22,6 +22,7 @@ from .harness import (
     ANSWER_ROWS,
     BATCH,
     LENGTH,
+    PADDING,
     PROMPT,
     ROWS,
     UNPADDED_ROWS,
@@ -142,16 +143,16 @@ def test_mlx_lm_loras_dsla_and_online_losses_are_unchanged_and_logit_free(name):
     check(model, partial(OTHERS[name], model, ref_model), ref_model)
 
 
-def test_mlx_lm_loras_ftpo_loss_is_unchanged_and_stores_its_logits():
+def test_mlx_lm_loras_ftpo_loss_is_unchanged_and_logit_free():
     model, ref_model = policy(), reference()
-    check(model, partial(ftpo_loss, model, ref_model), ref_model, stores=True)
+    check(model, partial(ftpo_loss, model, ref_model), ref_model)
 
 
 @pytest.mark.parametrize("route", ["token", "sequence"])
 @pytest.mark.parametrize(
-    ("estimator", "stores"), [("binary", False), ("topk", False), ("mc", True), ("full", True)]
+    ("estimator", "stores"), [("binary", False), ("topk", False), ("mc", False), ("full", True)]
 )
-def test_mlx_lm_loras_klpo_loss_is_unchanged_and_two_estimators_are_logit_free(
+def test_mlx_lm_loras_klpo_loss_is_unchanged_and_three_estimators_are_logit_free(
     estimator, route, stores
 ):
     def record(completion):
@@ -168,7 +169,9 @@ def test_mlx_lm_loras_klpo_loss_is_unchanged_and_two_estimators_are_logit_free(
     given |= {"rollout_records": records, "rewards": REWARDS, "kl_estimator": estimator}
     loss = partial(klpo.klpo_loss, model, route=route, **given)
     check(model, loss, records, stores=stores)
-    if not stores and (estimator, route) != ("topk", "sequence"):  # whose KL term has no mask
+    if (estimator, route) == ("mc", "token"):  # Its KL term has no mask, so padding counts.
+        check_head_work(model, loss, n_matmuls=2, rows=ANSWER_ROWS + PADDING)
+    elif estimator == "binary" or (estimator, route) == ("topk", "token"):
         check_head_work(model, loss, n_matmuls=2)
 
 

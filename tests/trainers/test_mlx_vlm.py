@@ -165,9 +165,13 @@ def test_mlx_vlms_main_losses_project_only_the_rows_that_count(name, n_matmuls, 
     check_head_work(model, MAIN[name], n_matmuls=n_matmuls, rows=rows, arguments=(model, reference))
 
 
-def test_mlx_vlms_ppo_loss_is_unchanged_and_stores_its_logits():
+@pytest.mark.parametrize(
+    "filters", [{}, {"top_p": 0.999}, {"top_k": 16000, "min_p": 1e-6}], ids=str
+)
+def test_mlx_vlms_ppo_loss_is_unchanged_and_logit_free(filters):
     model, reference = models()
-    check(model, partial(ppo_loss, model, reference, top_p=1, top_k=0), reference, stores=True)
+    sampling = {"top_p": 1, "top_k": 0} | filters
+    check(model, partial(ppo_loss, model, reference, **sampling), reference)
 
 
 def test_mlx_vlms_grpo_is_logit_free_when_it_calls_the_head_itself():

@@ -39,7 +39,10 @@ def test_a_training_program_gives_the_same_results_through_run_with_less_memory_
     assert ours.peak_bytes < stock.peak_bytes / 2
     if CAN_COUNT_WORK:
         assert 0 < ours.head_work < 0.8 * stock.head_work
-    assert re.search(r"([12]) heads? seen, \1 read by chunks", ours.stderr)
+    assert "logits: not stored" in ours.stderr and "STORED" not in ours.stderr
+    if CAN_COUNT_WORK and mode == "sft":
+        reported = float(re.search(r"matmul work: ([\d.]+) times", ours.stderr)[1])
+        assert reported == pytest.approx(ours.head_work / stock.head_work, abs=0.02)
 
 
 @pytest.mark.parametrize("program", ["mlx_lm generate", "mlx_vlm.generate"])

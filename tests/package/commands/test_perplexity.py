@@ -24,7 +24,7 @@ def test_perplexity_prints_mlx_lms_report_without_storing_logits(tuned, run, tex
     assert set(stored()) == {False}
     theirs = run(perplexity.main, FLAGS)
     assert stored() == [True] * 3
-    assert "logit-free loss is on" in ours.err and "read by chunks; peak memory" in ours.err
+    assert "logit-free loss is on" in ours.err and "mlx_xent: peak memory" in ours.err
 
     number = r"\d+\.\d+|(?<=per second: )\d+"
     assert re.sub(number, "", ours.out) == re.sub(number, "", theirs.out)

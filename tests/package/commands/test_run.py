@@ -12,10 +12,12 @@ from pathlib import Path
 
 import pytest
 
+from mlx_xent.commands.loss_options import parse_size
+
 from ..distributed.launch import ENVIRONMENT, mlx_launch
 
 RUN = ["-m", "mlx_xent", "run"]
-CLOSING = r"mlx_xent: (\d+) heads? seen, (\d+) read by chunks; peak memory ([\d.]+) MiB\.\n"
+REPORT = r"((?:mlx_xent: .*\n)+)mlx_xent: peak memory ([\d.]+ [KM]iB)\.\n"
 
 WHO_AM_I = """
 import sys
@@ -35,7 +37,7 @@ def loss():
 def is_hooked():
     return type(embedding.as_linear(embedding(tokens))) is not mx.array
 """
-CHUNKS = ["--max-logit-bytes", "65536"]
+CHUNKS = ["--max-logit-bytes", "64K"]
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +58,9 @@ def python(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **variables):
     )
 
 
-def without_closing_line(text):
-    rest, _, _ = text.rpartition("mlx_xent: ")
-    assert re.fullmatch(CLOSING, text[len(rest) :]), text
+def without_report(text):
+    rest, _, _ = text.partition("mlx_xent: ")
+    assert re.fullmatch(REPORT, text[len(rest) :]), text
     return rest
 
 
@@ -66,7 +68,7 @@ def same_as_python(*words, flags=(), options=()):
     """Compare `run` with Python, whose result is returned. The order of both streams counts."""
     want = python(*options, *words, stderr=subprocess.STDOUT)
     got = python(*options, *RUN, *flags, *words, stderr=subprocess.STDOUT)
-    assert without_closing_line(got.stdout) == want.stdout
+    assert without_report(got.stdout) == want.stdout
     assert got.returncode == want.returncode
     return want
 
@@ -166,7 +168,7 @@ def test_run_reports_a_broken_pipe_as_python_does():
     os.close(reader)
     got, want = (python(*start, "script.py", stdout=writer) for start in (RUN, []))
     os.close(writer)
-    assert re.sub(CLOSING, "", got.stderr) == want.stderr
+    assert re.sub(REPORT, "", got.stderr) == want.stderr
     assert got.returncode == want.returncode == 120
 
 
@@ -184,39 +186,62 @@ threading.Thread(target=lambda: (threading.main_thread().join(), late("thread"))
 """
 
 
-def test_the_closing_line_of_run_comes_once_and_last():
+def test_the_report_of_run_comes_once_and_last():
     write("script.py", LATE)
     assert same_as_python("script.py", "x", options=["-Wignore"]).stdout.count("True") == 3
 
 
-def closing(result):
+def report_of(result):
+    """Return the lines about the heads, and the peak in MiB."""
     assert result.returncode == 0, result.stderr
-    return [*map(float, re.fullmatch(CLOSING, result.stderr).groups())]
+    heads, peak = re.search(REPORT, result.stderr).groups()
+    return heads, float(peak[:-4]) / (1024 if peak.endswith("KiB") else 1)
 
 
-def test_the_closing_line_of_run_counts_heads_and_gives_the_peak_memory():
+def test_the_report_of_run_gives_the_head_and_the_peak_memory():
     write("script.py", MODEL + "print(loss())")
     want, one, many = (python(*x, "script.py") for x in ([], RUN, RUN + CHUNKS))
     for got in one, many:
         assert float(got.stdout) == pytest.approx(float(want.stdout), rel=1e-6)
-        assert closing(got)[:2] == [1, 1]
-    assert closing(many)[2] < 2 and closing(one)[2] > 4
+        assert re.search(r"head of 8 x 4096 classes, called at \S*script.py:6", got.stderr)
+    assert "not stored; they would have taken 4.0 MiB" in report_of(many)[0]
+    assert "all 4.0 MiB fit in one chunk" in report_of(one)[0]
+    assert report_of(many)[1] < 2 and report_of(one)[1] > 4
 
 
-def test_the_closing_line_of_run_shows_a_head_that_was_too_small_to_read_by_chunks():
+def test_the_report_of_run_shows_a_head_that_was_too_small_to_gain():
     write("script.py", MODEL.replace("mx.arange(256)", "mx.arange(8)") + "print(loss())")
     got = python(*RUN, "script.py")
     assert got.stdout == python("script.py").stdout
-    assert closing(got)[:2] == [1, 0]
+    assert "too small to gain" in report_of(got)[0]
+
+
+def test_run_with_classes_finds_a_head_that_it_otherwise_reports_as_missing():
+    narrow = "nn.losses.cross_entropy(nn.Linear(8, 1000)(embedding(tokens)), tokens).sum().item()"
+    write("script.py", MODEL + f"print({narrow})")
+    missed = python(*RUN, *CHUNKS, "script.py")
+    found = python(*RUN, "--classes", "7,1000", "--classes=9", *CHUNKS, "script.py")
+    assert float(found.stdout) == pytest.approx(float(missed.stdout), rel=1e-6)
+    assert all(x in report_of(missed)[0] for x in ("no head", "--classes", "child process"))
+    assert "8 x 1000 classes" in report_of(found)[0] and "not stored" in report_of(found)[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "n_bytes"),
+    [("9", 9), ("9B", 9), ("64k", 1 << 16), ("32M", 32 << 20), ("32 MiB", 32 << 20)]
+    + [("1.5GB", 3 << 29), (".5T", 1 << 39)],
+)
+def test_a_size_takes_a_unit_that_is_a_power_of_1024(text, n_bytes):
+    assert parse_size(text) == n_bytes
 
 
 @pytest.mark.parametrize("reset", ["mx.reset_peak_memory", "mx.metal.reset_peak_memory"])
-def test_the_peak_in_the_closing_line_outlasts_a_reset_by_the_program(reset):
+def test_the_peak_in_the_report_outlasts_a_reset_by_the_program(reset):
     source = f"import mlx.core as mx\nmx.eval(mx.arange(2**22))\nmx.synchronize()\n{reset}()\n"
     write("script.py", source + f"print(mx.get_peak_memory(), {reset}.__name__, {reset}.__doc__)")
     got = python(*RUN, "script.py")
     assert got.stdout == python("script.py").stdout
-    assert 16 <= float(re.search(CLOSING, got.stderr)[3]) < 17
+    assert 16 <= report_of(got)[1] < 17
 
 
 CHILDREN = """
@@ -238,7 +263,7 @@ def test_multiprocessing_works_under_run_and_only_forked_children_are_hooked(pro
     write("script.py", "import mlx.nn as nn" + CHILDREN)
     result = python("-Wignore", *RUN, *program.split())
     assert result.stdout == "fork True\nspawn False\nforkserver False\n"
-    assert without_closing_line(result.stderr) == ""
+    assert without_report(result.stderr) == ""
 
 
 def test_run_finds_a_console_script_beside_the_interpreter():
@@ -268,7 +293,10 @@ def test_run_passes_the_sparse_gradient_flag_to_the_logits():
     [
         ("", "SCRIPT -m is required"),
         ("-m", "expected one argument"),
-        ("--max-logit-bytes -1 script.py", "max_logit_bytes"),
+        ("--max-logit-bytes 0M script.py", "max_logit_bytes"),
+        ("--max-logit-bytes -1 script.py", "'-1' is not a size"),
+        ("--max-logit-bytes 1.5 script.py", "'1.5' is not a size"),
+        ("--classes 8,0 script.py", "'8,0' is not a positive integer"),
         ("--sparse-gradient 8 script.py", "sparse_gradient"),
         ("--other 1 script.py", "unrecognized arguments: --other"),
     ],
@@ -304,5 +332,5 @@ def test_run_with_off_leaves_mlx_alone_and_gives_the_peak_memory():
     write("script.py", MODEL + "import sys; print(loss(), is_hooked(), sys.argv)")
     got = python(*RUN, "--off", "script.py", "--off")
     assert got.stdout == python("script.py", "--off").stdout and "False" in got.stdout
-    closing_line = re.fullmatch(r"mlx_xent: off; peak memory ([\d.]+) MiB.\n", got.stderr)
-    assert float(closing_line[1]) > 4
+    report = re.fullmatch(r"mlx_xent: off; peak memory ([\d.]+) MiB.\n", got.stderr)
+    assert float(report[1]) > 4

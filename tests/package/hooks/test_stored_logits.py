@@ -11,7 +11,7 @@ from mlx.nn.losses import cross_entropy
 
 import mlx_xent
 from mlx_xent import Logits
-from mlx_xent.hooks import stats
+from mlx_xent.accounting import observer
 
 from ..support.enabled import (
     INPUTS,
@@ -64,7 +64,7 @@ def test_a_write_through_a_numpy_view_is_kept_inside_a_derivative(read, op):
         np.asarray(logits := model(INPUTS))[..., 0] = 50
         return read(NEXT_OPS[op](logits), TARGETS).mean()
 
-    stats._warned.clear()
+    observer._warned.clear()
     with pytest.warns(RuntimeWarning, match="is storing"):
         got, want = both(lambda: nn.value_and_grad(model := Model(), loss)(model))
     assert_same(got, want)

@@ -200,7 +200,7 @@ def test_a_cap_in_float32_between_two_casts_is_recognised():
 
 def test_a_model_is_logit_free_again_after_a_call_that_stored_its_logits(recwarn):
     model, found = Model(None), []
-    for model.finish in CAPPED, lambda m, h, _: mx.sort(m.head(h)), CAPPED:
+    for model.finish in CAPPED, lambda m, h, _: mx.roll(m.head(h), 1, -1), CAPPED:
         found.append(lm.logits(model, BATCH).head is not None)
     assert found == [True, False, True] and len(recwarn) == 1
 

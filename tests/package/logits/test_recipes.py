@@ -84,7 +84,7 @@ def test_an_expression_of_known_ops_stores_no_logits(tuned, name):
 
 
 def test_an_unknown_op_stores_the_logits(tuned):
-    assert peak(lambda z: mx.cumsum(z, -1)[..., 0], ballasts=0) > 1
+    assert peak(lambda z: mx.cummax(z, -1)[..., 0], ballasts=0) > 1
 
 
 def test_the_last_position_projects_one_row_per_sequence(tuned):

@@ -50,12 +50,23 @@ def top_k_of_global_size(z):
     return mx.topk(z, K).min(-1, keepdims=True)
 
 
+def stored_sort(z):
+    return mx.sort(mx.roll(z, 1, -1))
+
+
+def unseen_sort(z, roll=mx.roll):
+    """The hooks cannot reach a default argument, so they do not see what stores the logits."""
+    return mx.sort(roll(z, 1, -1))
+
+
 # Each is the K-th largest logit of its row, shaped (ROWS, 1).
 THRESHOLDS = {
     "sort": lambda z: mx.sort(z)[:, -K:][:, :1],
+    "a stored sort": lambda z: stored_sort(z)[:, -K:][:, :1],
+    "an unseen sort": lambda z: unseen_sort(z)[:, -K:][:, :1],
     "partition": lambda z: mx.partition(z, CLASSES - K)[:, -K:][:, :1],
     "an evaluated sort": lambda z: evaluated(mx.sort(z)[:, -K:][:, :1]),
-    "a sort of a copy": lambda z: mx.sort(z * 1)[:, -K:][:, :1],
+    "a stored sort of a copy": lambda z: stored_sort(z * 1)[:, -K:][:, :1],
     "argsort and a gather": lambda z: mx.take_along_axis(z, mx.argsort(z)[:, -K:][:, :1], -1),
     "topk": top_k_of_global_size,
     "a sorted topk": lambda z: mx.sort(mx.topk(z, K))[:, :1],
@@ -69,7 +80,7 @@ THRESHOLDS = {
 
 
 def after_a_sort(z, threshold):
-    unrelated = mx.sort(z)
+    unrelated = stored_sort(z)
     return (z >= threshold).sum(-1) + 0 * unrelated.argmax(-1)
 
 
@@ -110,15 +121,16 @@ def test_a_top_k_mask_keeps_k_classes(threshold, use, scale):
         assert USES[use](z, THRESHOLDS[threshold](z)).tolist() == [K] * ROWS
 
 
+@pytest.mark.parametrize("sort", [lambda z: mx.sort(z), stored_sort, unseen_sort])
 @pytest.mark.parametrize("order", ["gather first", "sort first"])
 @pytest.mark.parametrize("transform", [lambda z: z, nn.log_softmax])
-def test_top_k_accuracy_counts_the_kth_class(transform, order):
+def test_top_k_accuracy_counts_the_kth_class(transform, order, sort):
     head, hidden = make_head()
     targets = mx.argsort(head(hidden))[:, -K:][:, :1]
     with enabled(CHUNK):
         head, hidden = make_head()
         z = transform(head(hidden))
-        steps = [lambda: mx.take_along_axis(z, targets, -1), lambda: mx.sort(z)[:, -K:][:, :1]]
+        steps = [lambda: mx.take_along_axis(z, targets, -1), lambda: sort(z)[:, -K:][:, :1]]
         first, second = (step() for step in (steps if order == "gather first" else steps[::-1]))
         assert (first == second).all()
 
@@ -140,7 +152,7 @@ def test_a_fused_log_probability_equals_the_largest_of_its_row():
         assert not (log_p > chosen).astype(mx.int32).any()
 
 
-@pytest.mark.parametrize("threshold", ["sort", "topk", "an evaluated topk"])
+@pytest.mark.parametrize("threshold", ["sort", "a stored sort", "topk", "an evaluated topk"])
 def test_a_threshold_from_another_call_of_the_head_keeps_k_classes(threshold):
     with enabled(CHUNK):
         head, hidden = make_head()
@@ -148,7 +160,7 @@ def test_a_threshold_from_another_call_of_the_head_keeps_k_classes(threshold):
         assert (head(hidden) >= kth).sum(-1).tolist() == [K] * ROWS
 
 
-@pytest.mark.parametrize("threshold", ["sort", "topk", "a sorted topk"])
+@pytest.mark.parametrize("threshold", ["sort", "a stored sort", "topk", "a sorted topk"])
 @pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
 def test_a_top_k_loss_has_stock_mlxs_gradient(wrap, threshold):
     def run():
@@ -185,7 +197,7 @@ def test_a_threshold_of_two_heads_whose_chunks_differ_keeps_k_classes():
         assert ((z >= THRESHOLDS["a sorted topk"](z)).sum(-1) == K).all()
 
 
-@pytest.mark.parametrize("threshold", ["sort", "topk"])
+@pytest.mark.parametrize("threshold", ["sort", "a stored sort", "topk"])
 def test_a_threshold_that_the_model_returns_beside_its_logits_keeps_k_classes(threshold):
     head, hidden = make_head()
     model = nn.Sequential(head, lambda z: (z, THRESHOLDS[threshold](z)))
@@ -225,7 +237,7 @@ def test_later_reads_use_logits_that_are_stored_anyway():
     with enabled(CHUNK):
         head, hidden = make_head()
         z = head(hidden)
-        largest = mx.sort(z.astype(mx.float32) / 2)[:, -1]
+        largest = stored_sort(z.astype(mx.float32) / 2)[:, -1]
         loss = nn.losses.cross_entropy(z[1:], mx.zeros(ROWS - 1, mx.int32))
         assert z.head is head  # which it knows until it is evaluated
     assert matmuls(largest, loss) == 1
@@ -234,5 +246,5 @@ def test_later_reads_use_logits_that_are_stored_anyway():
 def test_an_unknown_op_whose_result_is_dropped_stores_nothing():
     head, hidden = make_head()
     z = Logits(hidden, head.eval(), max_logit_bytes=CHUNK)  # It takes one matmul for each chunk.
-    mx.sort(z)
+    stored_sort(z)
     assert matmuls(mlx_xent.cross_entropy(z, mx.zeros(ROWS, mx.int32))) == 3

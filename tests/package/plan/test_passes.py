@@ -94,13 +94,18 @@ def test_only_a_trained_head_takes_one_more_matmul_under_a_loss_that_is_not_line
     assert work == (stock_work + trained) * COUNT
 
 
+def unseen_sort(x, sort=mx.sort):
+    """The hooks cannot reach a default argument."""
+    return sort(x)
+
+
 # Without a plan, each of these takes two matmuls a row, or four with a trained head.
 ESCAPES = {
-    "rows": lambda x: mx.sort(x * MASK).sum(),
-    "rows and their sum": lambda x: mx.sort(x)[:, -1].sum() + (x * MASK).sum(),
-    "a sum and then rows": lambda x: (x * MASK).sum() + mx.sort(x)[:, -1].sum(),
+    "rows": lambda x: unseen_sort(x * MASK).sum(),
+    "rows and their sum": lambda x: unseen_sort(x)[:, -1].sum() + (x * MASK).sum(),
+    "a sum and then rows": lambda x: (x * MASK).sum() + unseen_sort(x)[:, -1].sum(),
     "sums": lambda x: mx.array([x[0].sum(), x[1].sum()]).sum(),
-    "rows as a metric": lambda x: ((x * MASK).sum(), mx.sort(x)),
+    "rows as a metric": lambda x: ((x * MASK).sum(), unseen_sort(x)),
 }
 
 
@@ -109,6 +114,16 @@ ESCAPES = {
 def test_results_that_go_through_an_unknown_op_take_no_more_work_than_unplanned(escape, trained):
     work, _ = work_of(lambda m, x, t, _: escape(token_losses(m, x, t)), trained)
     assert work <= (4 if trained else 2) * ROWS
+
+
+@EVERY_HEAD
+def test_any_function_of_mx_may_follow_a_masked_sum(trained):
+    def loss(model, inputs, targets, mask):
+        scores = (token_losses(model, inputs, targets) * mask).sum(-1)
+        return mx.arctan(mx.sort(scores) / 16).sum()
+
+    work, stock_work = work_of(loss, trained)
+    assert work == (stock_work + trained) * COUNT
 
 
 def by_sequences(model, inputs, targets, mask):

@@ -128,6 +128,8 @@ UNKNOWN_SUMS = [
     "mx.sort(x.flatten())[-4:].sum()",
     "mx.array([x[0].sum(), x[1].mean()]).sum()",
     "(x @ scale.T).mean()",
+    "mx.einsum('bt,bt->', x, scale) / 16",
+    "mx.cummax(x, 1).mean() + x.cummin(1).mean()",
     "mx.roll(x, 1, 1)[:, :4].sum()",
     "(x * (x > mx.stop_gradient(x.mean()) + 0.01)).mean()",
 ]
