@@ -111,13 +111,14 @@ def replacements(module: ModuleType) -> dict[str, Any]:
 
     # mlx-lm may pass the arguments by keyword, so they keep its names. `model` is the student.
     def dwq_quantize(model: nn.Module, target_fn: Any, *args: Any, **kwargs: Any) -> None:
-        _make_teacher_logit_free(target_fn)
+        has_our_teacher = _make_teacher_logit_free(target_fn)
         has_fallen_back = False
 
         def targets_with_mask(tokens: mx.array, index: int, split: str) -> Any:
             nonlocal has_fallen_back
             targets = target_fn(tokens, index, split=split)
-            if not has_fallen_back and not isinstance(targets, Logits | tuple):
+            is_expected = isinstance(targets, Logits | tuple if has_our_teacher else tuple)
+            if not has_fallen_back and not is_expected:
                 has_fallen_back = True
                 routes.fall_back("dwq", "mlx_lm.quant.dwq calls its teacher in another way")
             if has_fallen_back:
@@ -153,13 +154,19 @@ class _LogitFreeModel:
         return getattr(self._model, name)
 
 
-def _make_teacher_logit_free(target_fn: Callable[..., Any]) -> None:
-    """Wrap any model in the closure of `target_fn`, the only place where mlx-lm passes it on."""
+def _make_teacher_logit_free(target_fn: Callable[..., Any]) -> bool:
+    """Wrap any model in the closure of `target_fn`, and return whether there was one.
+
+    That is the only place where mlx-lm passes the teacher on.
+    """
+    is_found = False
     cells = getattr(target_fn, "__closure__", None) or ()
     for cell in cells:
         with suppress(ValueError):  # An empty cell raises this.
             if isinstance(cell.cell_contents, nn.Module):
                 cell.cell_contents = _LogitFreeModel(cell.cell_contents)
+                is_found = True
+    return is_found
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import mlx.nn as nn
 import pytest
 from mlx.nn.losses import cross_entropy
 
+import mlx_xent
 from mlx_xent import Logits
 
 from ..support.enabled import (
@@ -78,6 +79,44 @@ def test_without_an_embedding_only_a_much_wider_layer_is_a_head():
     with enabled(1):
         assert isinstance(nn.Linear(4, 32)(mx.ones((2, 4))), Logits)
         assert type(nn.Linear(4, 16)(mx.ones((2, 4)))) is mx.array
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+def test_a_bare_matmul_is_a_head_in_a_model_without_an_embedding_layer(wrap):
+    def loss(weights):
+        logits = weights["table"][INPUTS] @ weights["head"]
+        found.append(isinstance(logits, Logits))
+        return cross_entropy(logits, TARGETS).mean()
+
+    found = []
+    weights = {"table": mx.random.normal((VOCAB, 8)), "head": mx.random.normal((8, VOCAB))}
+    assert_same(*both(lambda: wrap(mx.value_and_grad(loss))(weights)))
+    assert found[0] is False and found[1:] and all(found[1:])
+
+
+def test_classes_names_heads_that_no_guess_finds():
+    model = Model()
+    heads = [nn.Linear(SIZE, width) for width in (8, 200, 201)]
+
+    def found():
+        return [isinstance(head(model.hidden(INPUTS)), Logits) for head in (*heads, model.head)]
+
+    with enabled(64):
+        assert found() == [False, False, False, True]
+        mlx_xent.enable(classes=200)
+        assert found() == [False, True, False, True]
+        mlx_xent.enable(classes=(8, 201))
+        mlx_xent.enable()
+        assert found() == [True, False, True, True]
+        loss = cross_entropy(heads[0](model.hidden(INPUTS)), TARGETS % 8)
+    assert_same(loss, cross_entropy(heads[0](model.hidden(INPUTS)), TARGETS % 8))
+
+
+@pytest.mark.parametrize("classes", [0, [4, -1], 2.5, "96", True])
+def test_enable_refuses_classes_that_are_not_positive_integers_and_hooks_nothing(classes):
+    with pytest.raises(ValueError, match="classes"):
+        mlx_xent.enable(classes=classes)
+    assert type(Model()(INPUTS)) is mx.array and not hasattr(mx.sum, "__wrapped__")
 
 
 def test_enable_leaves_inner_layers_and_small_heads_alone():

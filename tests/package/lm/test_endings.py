@@ -81,7 +81,7 @@ UNKNOWN = {
     "a gradient of its own": lambda m, h, _: reversed_gradient(m.head(h)),
     "two heads": lambda m, h, _: m.head(h) + m.embed.as_linear(h),
     "summed over the positions": lambda m, h, _: mx.cumsum(m.head(h), 1),
-    "last position only": lambda m, h, _: mx.broadcast_to(m.head(h[:, -1:]), (*h.shape[:2], VOCAB)),
+    "last position only": lambda m, h, _: mx.repeat(m.head(h[:, -1:]), h.shape[1], 1),
 }
 
 
