@@ -11,13 +11,16 @@ pass (plan/nodes.py).
     >>> replay(y, {x: chunk})  # mx.tanh(mx.divide(chunk, 30.0))
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any
 
 MAX_STEPS = 100  # A longer chain of steps is dropped, and its real array is used.
 
 _NO_OPTIONS: Mapping[str, Any] = MappingProxyType({})
+_shared_results: ContextVar[dict[Any, Any] | None] = ContextVar("shared results", default=None)
 
 
 class Node:
@@ -98,6 +101,27 @@ def replay(
             args = [values[x] if isinstance(x, Node) else x for x in step.args]
             values[step] = run(step, args)
     return values[node]
+
+
+@contextlib.contextmanager
+def sharing_results() -> Iterator[None]:
+    """Within this, `run_once` gives one result for all its calls with the very same arguments."""
+    outer_results = _shared_results.set({})
+    try:
+        yield
+    finally:
+        _shared_results.reset(outer_results)
+
+
+def run_once(run: Callable[[Step, list[Any]], Any], step: Step, args: list[Any]) -> Any:
+    """Return `run(step, args)`. The reads of one pass often have many steps in common."""
+    results = _shared_results.get()
+    if results is None:
+        return run(step, args)
+    key = step, *map(id, args)
+    if key not in results:
+        results[key] = run(step, list(args)), args  # The arguments stay, so no id is used twice.
+    return results[key][0]
 
 
 def all_in_order(

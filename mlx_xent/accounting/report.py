@@ -17,7 +17,7 @@ _NO_HEAD = [
     "  The step was compiled and run before enable(). Call that first.",
 ]
 
-_EVALUATING = "Evaluate only what you compute from the logits."
+_EVALUATING = "Evaluate only results that have a few numbers for each row."
 _MOVING_AXES = "Keep the classes on the last axis until you have reduced them."
 _JOINING = "Take the loss of each part, and join those."
 _COMPARING = "Take the threshold from the same logits, and do not evaluate it first."
@@ -84,7 +84,7 @@ def _lines_of_logits(usage: Usage) -> list[str]:
         return [f"logits: only {stored} of {whole} were stored, by {culprit}"]
     if usage.chunk_bytes >= usage.whole_bytes:
         hint = "hint: A smaller --max-logit-bytes trades time for memory."
-        return [f"logits: all {whole} fit in one chunk, which saves no memory", hint]
+        return [f"logits: all {whole} fit in one chunk, so they were in memory at once", hint]
     chunk = _size(usage.chunk_bytes)
     return [f"logits: not stored; they would have taken {whole}, and a chunk took {chunk}"]
 

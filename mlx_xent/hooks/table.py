@@ -88,6 +88,8 @@ def _table() -> Iterator[_Entry]:
         yield _Entry(mx, name, _recorded_function_hook, is_searching and is_enabled)
     for owner, name in _OTHER_FUNCTIONS:
         yield _Entry(owner, name, unknown_ops.unknown_op_hook, is_searching and is_enabled)
+    for name in dispatch.CONVERSIONS:
+        yield _Entry(Reduced, name, unknown_ops.conversion_hook, is_enabled)
     for name in "__iadd__", "__isub__", "__imul__":
         yield _Entry(mx.array, name, _accumulation_hook, is_searching and is_enabled)
     yield _Entry(TRANSFORMED_TYPE, "__call__", transform_hooks.call_hook, has_client)

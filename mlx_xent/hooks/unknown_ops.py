@@ -17,7 +17,7 @@ from ..compat.trees import leaves_of
 from ..logits import Logits, dispatch, ops, storage
 from ..logits.fallback import before_storing
 from ..plan.counting import OUTSIDE_TRANSFORMS, current_counter
-from ..plan.planner import plan_evaluation
+from ..plan.evaluation import plan_evaluation
 from ..plan.recording import Reduced, live_reduced_arrays
 
 Function = Callable[..., Any]
@@ -50,11 +50,21 @@ def unknown_op_hook(name: str, original: Function) -> Function:
     def hook(*args: Any, **options: Any) -> Any:
         if options or not _MAY_HOLD_LOGITS.isdisjoint(map(type, args)):
             note_taken(full_name, (args, options))
-        if is_evaluation and current_counter.get() is OUTSIDE_TRANSFORMS:
+        if is_evaluation:
             _plan_together(args)
         if can_replay and Reduced in map(type, args) and Logits not in map(type, args):
             return dispatch.apply_recorded_op(name, original, *args, **options)
         return original(*args, **options)
+
+    return hook
+
+
+def conversion_hook(_: str, original: Function) -> Function:
+    """Return the hook for a method that evaluates a `Reduced` array, such as `item`."""
+
+    def hook(self: Reduced, *args: Any, **options: Any) -> Any:
+        _plan_together(self)
+        return original(self, *args, **options)
 
     return hook
 
@@ -76,7 +86,7 @@ def _signature(function: Function) -> tuple[str, str]:
 
 
 def _plan_together(arguments: Any) -> None:
-    if live_reduced_arrays:
+    if live_reduced_arrays and current_counter.get() is OUTSIDE_TRANSFORMS:
         found = [x for x in leaves_of(arguments) if type(x) is Reduced]
         if found and not _is_our_own_call():
             plan_evaluation(found)

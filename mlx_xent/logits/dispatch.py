@@ -27,6 +27,8 @@ from .shard_guard import ShardedLogits, refuse_shard, unguarded
 
 # These are the known ops that are methods or operators of an array.
 METHOD_NAMES = [name for name in ops.RULES if name in vars(mx.array)]
+# These evaluate an array. `Reduced` has MLX's own as its attributes, so that they can be hooked.
+CONVERSIONS = ("item", "tolist", "__float__", "__int__", "__bool__", "__repr__", "__format__")
 _AT_METHODS = ("add", "subtract", "multiply", "divide", "maximum", "minimum")
 # The report names these ops as their users have written them.
 _SPELLINGS = {"concatenated": "concatenate", "updated_at": "array.at"}
@@ -96,6 +98,8 @@ def add_methods() -> None:
             setattr(cls, name, _in_place_operator(name, pure_name))
     for name in filter(vars(mx.array).__contains__, ONLY_RECORDED):
         setattr(Reduced, name, _method(name, apply_recorded_op))
+    for name in CONVERSIONS:
+        setattr(Reduced, name, getattr(mx.array, name))
     for name in _OTHER_METHODS:
         setattr(Logits, name, _storing_method(name, getattr(mx.array, name)))
     transposed = _storing_method("T", vars(mx.array)["T"].__get__)

@@ -19,8 +19,7 @@ from ..compat.arrays import overwrite
 from ..compat.graph_state import is_evaluated
 from ..loop.backward import SelectRows
 from ..loop.head_call import HeadCall, Projection
-from ..plan.nodes import RecordedRead
-from ..plan.recording import Reduced, live_reduced_arrays
+from ..plan.recording import Reduced, live_reduced_arrays, reads_of_call
 from ..plan.release import Released
 from ..steps import Node, Step
 from . import storage
@@ -50,7 +49,7 @@ def _fall_back(first_calls: list[HeadCall]) -> None:
     calls = _connected_calls(first_calls, all_logits)
     if any(map(_is_settled, calls)):
         return
-    reads = {read for call in calls for read in _reads_of(call)}
+    reads = {read for call in calls for read in reads_of_call(call)}
 
     as_written = _with_recipes_as_written(calls)
     released = Released(reads)
@@ -77,7 +76,7 @@ def _connected_calls(first_calls: list[HeadCall], all_logits: list[Logits]) -> C
     of_logits = [{p.call for p in logits.recipe.projections} for logits in all_logits]
     calls = list(dict.fromkeys(first_calls))
     for call in calls:  # The list grows as the loop goes.
-        of_reads = [{p.call for p in read.flat.projections} for read in _reads_of(call)]
+        of_reads = [{p.call for p in read.flat.projections} for read in reads_of_call(call)]
         together = [each for each in (*of_logits, *of_reads) if call in each]
         calls += set().union(*together).difference(calls)
     return calls
@@ -92,10 +91,6 @@ def _with_recipes_as_written(calls: Collection[HeadCall]) -> list[tuple[Reduced,
         if provenance and provenance.is_as_written and not is_evaluated(x)
         if provenance.recipe.projections[0].call in calls
     ]
-
-
-def _reads_of(call: HeadCall) -> list[RecordedRead]:
-    return [read for reference in call.storage.reads if (read := reference()) is not None]
 
 
 def _is_settled(call: HeadCall) -> bool:

@@ -425,6 +425,8 @@ def _follow_reduced(
     if rule is _reduce:
         axis = args[1] if len(args) > 1 else options.get("axis")
         return reduced.reduce(op, real, x, _axes(x, axis))
+    if rule in (_sort, _partition, indexing.take_along_axis):
+        return reduced.reorder(op, real, *args, **options)
     if rule is indexing.get_item:
         return indexing.get_item_of_reduced(real, x, args[1])
     return reduced.cast_or_reshape(real, x) if rule in (_cast, _reshape) else None

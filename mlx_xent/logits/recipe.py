@@ -21,7 +21,7 @@ from ..backends.interface import accumulator
 from ..loop.chunking import ChunkSize, default_chunk_bytes
 from ..loop.head_call import Projection
 from ..rows import ranks
-from ..steps import Node, Step, in_order, leaves, reached, replay
+from ..steps import Node, Step, in_order, leaves, reached, replay, run_once
 from .settings import Settings
 
 Shape = tuple[int, ...]
@@ -279,13 +279,15 @@ def compute(node: Node, leaf_values: dict[Node, mx.array], *, rounds: bool = Tru
         else:
             continue
         value = leaf_values[leaf]
-        values[leaf] = value.astype(dtype) if rounds and dtype else value
+        if rounds and dtype and dtype != value.dtype:
+            value = value.astype(dtype)
+        values[leaf] = value
 
     def run(step: Step, args: list[Any]) -> mx.array:
         if step.fn is cast_float and not rounds:
             x, dtype = args
             return x.astype(accumulator(dtype))
-        return run_step(step, args)
+        return run_once(run_step, step, args)
 
     return replay(node, values, run)
 

@@ -204,6 +204,38 @@ def reduce(op: Callable[..., Any], real: mx.array, x: Reduced, axes: list[int]) 
     return from_recipe(per_row, real, expects_gradient=True, valid_rows=provenance.valid_rows)
 
 
+def reorder(
+    op: Callable[..., Any], real: mx.array, x: Reduced, *args: Any, **options: Any
+) -> mx.array | None:
+    """Follow a sort or a partition of the K values of each row, or a gather by such an order."""
+    provenance = provenance_of(x)
+    assert provenance is not None
+    recipe = provenance.recipe
+    is_gather = op.__name__ == "take_along_axis"
+    n_before_axis = 0 if "sort" in op.__name__ else 1
+    others, axes = args[:n_before_axis], [*args[n_before_axis:], *options.values()]
+    has_known_arguments = len(others) == n_before_axis and not options.keys() - {"axis"}
+    is_along_last = axes in ([-1], [x.ndim - 1]) or (not axes and not is_gather)
+    has_its_rows = recipe.shape == x.shape and real.shape[:-1] == x.shape[:-1]
+    if (
+        not (has_known_arguments and is_along_last and has_its_rows)
+        or provenance.valid_rows is not None
+    ):
+        return None
+    if is_gather:
+        order = provenance_of(others[0])
+        if order is None or order.recipe.shape != real.shape or order.valid_rows is not None:
+            return None
+        if not order.recipe.fits_in_pass_of(recipe):
+            return None
+        recipe = recipe.with_dtypes(*order.recipe.dtypes)
+        step = Step(patterns.gather, (recipe.node, order.recipe.node), recipe.row_shape)
+    else:
+        step = Step(op, (recipe.node, *map(int, others), -1), recipe.row_shape)
+    recipe = replace(recipe, shape=real.shape).then(step, real.dtype)
+    return with_provenance(real, replace(provenance, recipe=recipe))
+
+
 def cast_or_reshape(real: mx.array, x: Reduced) -> mx.array | None:
     """Follow an op that gives the same values, in their order, in another dtype or shape."""
     provenance = provenance_of(x)

@@ -19,6 +19,7 @@ from ..heads import float16
 from ..loop.chunking import ChunkSize
 from ..loop.head_call import HeadCall, Projection
 from ..loop.row_function import FusedKernel, RowFunction
+from ..steps import sharing_results
 from .flat_read import FlatRead
 from .groups import Group
 from .row_loss import RowLoss
@@ -108,6 +109,7 @@ class _MergedFunction:
             sparse_share=self.fns[0].sparse_share if is_first_value else None,
         )
 
+    @sharing_results()
     def _forward(self, logits: Arrays, arrays: NamedArrays) -> NamedArrays:
         if self.widens:
             logits = [z.astype(accumulator(z.dtype)) for z in logits]
@@ -121,6 +123,7 @@ class _MergedFunction:
             outputs.append(its_outputs)
         return self._with_value(_numbered(outputs), arrays)
 
+    @sharing_results()
     def _run_kernels(
         self, logits: Arrays, arrays: NamedArrays, cotangent: mx.array | None
     ) -> tuple[NamedArrays, Any]:

@@ -1,11 +1,11 @@
 """Builds the passes that some results need, and replays the recorded ops on their outputs.
 
-It runs at three places. `plan_sum` is for wherever rows are summed away, when the mask is known.
+It runs at two places. `plan_sum` is for wherever rows are summed away, when the mask is known.
 That serves evaluation, and whatever an unknown op makes of the sum. `plan_results` is for the end
 of a differentiated or compiled function, when the loss and all that is returned with it are known.
-`plan_evaluation` does the same for the arguments of `mx.eval`, outside any transform.
+Outside any transform, evaluation.py calls that for what the program evaluates.
 
-All first decide which of the earlier passes should stay, and leave the rest to a `Plan`.
+Both first decide which of the earlier passes should stay, and leave the rest to a `Plan`.
 """
 
 import functools
@@ -21,11 +21,10 @@ from ..heads.head import PER_ROW
 from ..loop.head_call import HeadCall
 from ..steps import all_in_order
 from .counting import current_counter
-from .groups import Group, find_groups
+from .groups import Group
 from .nodes import Op, RecordedRead, Source, Use, Value
 from .passes import Plan
 from .recording import Reduced, are_rows_taken, node_of
-from .release import Released
 
 
 def plan_sum(op: Op, may_be_loss: bool) -> mx.array | None:
@@ -70,21 +69,6 @@ def plan_results(results: Sequence[Reduced], losses: Sequence[Reduced]) -> None:
     plan.build_passes(plan.groups, is_final=True)
     for x, node in recorded:
         overwrite(x, plan.loss_value(node) if id(x) in loss_ids else plan.value(node))
-
-
-def plan_evaluation(arrays: Sequence[Reduced]) -> None:
-    """Let reads of the same rows share a pass, if these arrays need several."""
-    arrays = [x for x in arrays if node_of(x) and not is_evaluated(x)]
-    order = all_in_order(node for x in arrays if (node := node_of(x)))
-    groups = find_groups([x for x in order if isinstance(x, Source)], with_cotangent=())
-    if all(len(group.reads) == 1 for group in groups):
-        return
-    # The program's other arrays are not being evaluated, so the passes that they hold need not run.
-    others = Released({read for group in groups for read in group.reads}, kept=arrays)
-    try:
-        plan_results(arrays, losses=[])
-    finally:
-        others.restore()
 
 
 def _is_planned_sum(x: Value) -> bool:

@@ -10,6 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..compat.arrays import ArraySubclass, LiveArrays, keep_until_evaluated, overwrite, plain_array
+from ..loop.head_call import HeadCall
 from ..steps import all_in_order
 from .nodes import Constant, Kind, Op, RecordedRead, Source, Value
 
@@ -113,6 +114,11 @@ def record_of(x: Any) -> Record | None:
 def node_of(x: Any) -> Value | None:
     record = record_of(x)
     return None if record is None else record.node
+
+
+def reads_of_call(call: HeadCall) -> list[RecordedRead]:
+    """Return those that the program may still evaluate."""
+    return [read for reference in call.storage.reads if (read := reference()) is not None]
 
 
 def from_pass(array: mx.array, node: Value, provenance: Any = None) -> Reduced:

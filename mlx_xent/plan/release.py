@@ -13,7 +13,7 @@ from ..compat.autodiff import NamedArrays
 from ..compat.graph_state import is_evaluated
 from ..steps import all_in_order
 from .nodes import Constant, Op, RecordedRead, Source, Value
-from .recording import Reduced, live_reduced_arrays, node_of, record_of
+from .recording import Reduced, live_reduced_arrays, node_of, record_of, values_of
 
 
 class Released:
@@ -48,7 +48,8 @@ class Released:
     def restore(self, outputs_of: Callable[[RecordedRead], NamedArrays] | None = None) -> None:
         """Give the arrays their values again: as before, or from new outputs (N, ...) of the reads.
 
-        Those reads then leave the record. Any others in it can still be planned.
+        Those reads then leave the record. Any others can still be planned, also those behind
+        the new outputs.
         """
         changed = set() if outputs_of is None else self._affected
 
@@ -65,7 +66,8 @@ class Released:
                 assert outputs_of is not None
                 outputs = outputs_of(node.read)[node.name]
                 values[node] = outputs.astype(node.dtype).reshape(node.shape)
-                nodes[node] = Constant(values[node])
+                nodes[node] = node_of(values[node]) or Constant(values[node])
+                values[node] = values_of(values[node])
             else:
                 values[node] = node.run(
                     [values[x] if isinstance(x, Value) else x for x in node.args]

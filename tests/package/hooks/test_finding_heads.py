@@ -81,7 +81,8 @@ def test_without_an_embedding_only_a_much_wider_layer_is_a_head():
         assert type(nn.Linear(4, 16)(mx.ones((2, 4)))) is mx.array
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, mx.compile], ids=["eager", "compiled"])
+@pytest.mark.usefixtures("hooked_compiled_calls")
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: mx.compile(f)], ids=["eager", "compiled"])
 def test_a_bare_matmul_is_a_head_in_a_model_without_an_embedding_layer(wrap):
     def loss(weights):
         logits = weights["table"][INPUTS] @ weights["head"]

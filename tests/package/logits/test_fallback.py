@@ -6,15 +6,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-import mlx_xent
-
 from ..support.enabled import Model, assert_same, both
 from ..support.memory import extra_bytes
 from ..support.planned import (
-    ONE_ROW,
-    ROWS,
     make_batch,
-    make_model,
     make_step,
     on_both,
     with_work,
@@ -142,20 +137,3 @@ def test_a_teachers_pass_is_dropped_too_when_the_students_logits_are_stored():
     got, want, work, stock_work = on_both(run)
     assert_same(got, want)
     assert work == stock_work == [2]
-
-
-def test_reads_that_are_evaluated_together_share_a_pass():
-    inputs, targets, _ = make_batch(0)
-
-    def run():
-        model = make_model()
-        z = model(inputs)
-        reads = [nn.losses.cross_entropy(z, targets), z.argmax(-1), mx.topk(z, 3).sum(-1)]
-        if type(z) is not mx.array:
-            before = z.recipe.projections[0].call.head.observer.stats
-            mx.eval(reads)
-            mlx_xent.report()
-            assert before.usage.work == ROWS
-        return reads
-
-    assert_same(*both(run, ONE_ROW))

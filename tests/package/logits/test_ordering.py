@@ -63,6 +63,13 @@ def top_k_log_probabilities(z, _):
     return mx.take_along_axis(nn.log_softmax(z), best, -1).sum(-1)
 
 
+def best_in_order(z, _):
+    best = mx.stop_gradient(mx.argpartition(z, -K, -1)[..., -K:])
+    order = mx.stop_gradient(mx.argsort(-mx.take_along_axis(z, best, -1), axis=-1))
+    in_order = mx.stop_gradient(mx.take_along_axis(best, order, -1))
+    return (mx.take_along_axis(nn.log_softmax(z), in_order, -1) * mx.arange(K)).sum(-1)
+
+
 def loss_and_top_5_accuracy(z, targets):
     is_hit = (mx.argsort(z)[..., -K:] == targets[..., None]).any(-1)
     return cross_entropy(z, targets) + is_hit
@@ -101,6 +108,7 @@ ORDERINGS = [
     top_k_log_probabilities,
     loss_and_top_5_accuracy,
     margin,
+    best_in_order,
     mlx_lms_sampling_filters,
     with_a_logit_bias,
     several_samples_by_a_broadcast,

@@ -214,6 +214,23 @@ def test_a_temperature_for_each_row_is_no_threshold(scaled):
         assert mx.where(p > 0, p * mx.log(p), 0).head is head
 
 
+@pytest.mark.parametrize("beside", ["a divergence", "a masked loss", "other sequences"])
+def test_a_threshold_that_is_evaluated_beside_other_reads_keeps_k_classes(beside):
+    with enabled(CHUNK):
+        head, hidden = make_head()
+        z, is_counted = head(hidden), mx.arange(ROWS) % 3 > 0
+        kth = mx.where(is_counted[:, None], top_k_of_global_size(z), mx.inf)
+        if beside == "a divergence":  # Its chunks are smaller.
+            other = mlx_xent.kl_div(z, Logits(hidden, head, max_logit_bytes=CHUNK // 2))
+        elif beside == "a masked loss":
+            other = (nn.losses.cross_entropy(z, mx.zeros(ROWS, mx.int32)) * is_counted).sum()
+        else:
+            few = head(hidden[:200])
+            other = [top_k_of_global_size(few), few.argmax(-1), z.argmax(-1)]
+        mx.eval(other, kth)
+        assert ((z >= kth).sum(-1) == K * is_counted).all()
+
+
 def test_a_cast_of_stored_logits_does_not_pretend_to_know_their_scale():
     head, hidden = make_head()
     z = Logits(hidden, head, scale=0.25)
