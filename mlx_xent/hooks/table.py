@@ -67,6 +67,9 @@ def set_hooks(client: object, is_needed: bool) -> None:
             return
         for entry in _table():
             _update(entry)
+        if client is ENABLE or was_enabled:  # These are many, and `lm.logits` comes in every step.
+            for entry in _table_of_other_functions():
+                _update(entry)
         if ENABLE in _clients and not was_enabled:
             hooks = {old: hook for hook, old in ORIGINALS.items() if is_mlx_function(old)}
             _rebind_imported_names(hooks)
@@ -86,8 +89,6 @@ def _table() -> Iterator[_Entry]:
         yield _Entry(mx, name, _concatenation_hook, is_searching)
     for name in _RECORDED_FUNCTIONS:
         yield _Entry(mx, name, _recorded_function_hook, is_searching and is_enabled)
-    for owner, name in _OTHER_FUNCTIONS:
-        yield _Entry(owner, name, unknown_ops.unknown_op_hook, is_searching and is_enabled)
     for name in dispatch.CONVERSIONS:
         yield _Entry(Reduced, name, unknown_ops.conversion_hook, is_enabled)
     for name in "__iadd__", "__isub__", "__imul__":
@@ -98,6 +99,12 @@ def _table() -> Iterator[_Entry]:
     yield _Entry(nn.Module, "update", transform_hooks.update_hook, is_enabled)
     for cls in nn.Embedding, nn.QuantizedEmbedding:
         yield _Entry(cls, "__call__", layer_hooks.embedding_hook, is_enabled)
+
+
+def _table_of_other_functions() -> Iterator[_Entry]:
+    is_needed = ENABLE in _clients and len(_clients) > 1
+    for owner, name in _OTHER_FUNCTIONS:
+        yield _Entry(owner, name, unknown_ops.unknown_op_hook, is_needed)
 
 
 def _update(entry: _Entry) -> None:

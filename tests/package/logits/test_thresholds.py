@@ -218,7 +218,7 @@ def test_a_temperature_for_each_row_is_no_threshold(scaled):
 def test_a_threshold_that_is_evaluated_beside_other_reads_keeps_k_classes(beside):
     with enabled(CHUNK):
         head, hidden = make_head()
-        z, is_counted = head(hidden), mx.arange(ROWS) % 3 > 0
+        z, is_counted = head(hidden), mx.arange(ROWS) % 5 > 0
         kth = mx.where(is_counted[:, None], top_k_of_global_size(z), mx.inf)
         if beside == "a divergence":  # Its chunks are smaller.
             other = mlx_xent.kl_div(z, Logits(hidden, head, max_logit_bytes=CHUNK // 2))
