@@ -58,8 +58,7 @@ def measure(job: Job, repeats: int, scratch: str) -> dict[str, Any]:
         apart = compare(job, runs["stock"][-1], runs["run"][-1])
     row = vars(job) | {"model": MODELS[Path(job.model).name]}
     row |= {name: float(f"{value:.2g}") for name, value in apart.items()}
-    row |= {side: figures(job, done) for side, done in runs.items()}
-    return row | {"report": runs["run"][0].stderr.splitlines()[-1]}
+    return row | {side: figures(job, done) for side, done in runs.items()}
 
 
 def main() -> None:

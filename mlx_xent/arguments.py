@@ -55,7 +55,8 @@ def integer(name: str, value: Any, low: float = -math.inf, high: float = math.in
 
 def widths(name: str, value: Any) -> set[int]:
     """Check for a positive integer, or several."""
-    is_several = isinstance(value, Iterable) and not isinstance(value, str | mx.array)
+    is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes | mx.array)
+    is_several = is_several and getattr(value, "ndim", 1) > 0
     return {integer(name, each, 1) for each in (value if is_several else [value])}
 
 

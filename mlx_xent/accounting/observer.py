@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.autodiff import with_vjp
+from ..compat.autodiff import NamedArrays, with_vjp
 from . import ledger
 from .places import Place, Stack, caller_of_model, current_stack, innermost_place
 from .usage import HeadStats, Omission, StoringOp, Usage, stats_of
@@ -33,6 +33,7 @@ class _Call:
     stock_matmuls: set[str] = field(default_factory=set)
     stored_rows: int = 0
     storing_op: StoringOp | None = None
+    result_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,20 @@ class Observer:
         """Return the `dlogits` of a pass's first chunk, whose use books the rest of its matmuls."""
         return mx.depends(dlogits, [self._gate(Usage(work=work, has_unknown_work=is_sparse), [])])
 
+    def after_pass(self, outputs: NamedArrays) -> NamedArrays:
+        """Return a pass's outputs (N, ...). A gather of many classes may be as large as logits."""
+        wide = {name: y for name, y in outputs.items() if y.ndim > 1}
+        n_bytes = sum(y.nbytes for y in wide.values())
+        if not n_bytes:
+            return outputs
+
+        def cost() -> tuple[HeadStats, Usage]:
+            self.calls[0].result_bytes += n_bytes
+            return self.stats, Usage(result_bytes=self.calls[0].result_bytes)
+
+        gate = ledger.gate(cost)
+        return outputs | {name: mx.depends(y, [gate]) for name, y in wide.items()}
+
     def gate_of_gradients(self, names: Collection[str]) -> mx.array:
         """Return an array on which the call's gradients have to depend."""
         return self._gate(Usage(), [_LOGITS, *names])
@@ -73,6 +88,13 @@ class Observer:
     def note_used(self) -> None:
         """Count stock's logits at once, for a call whose reads are in a compiled function."""
         ledger.Tally([(self.stats, self._of_stock([_LOGITS]))]).book()
+
+    def note_plain_array(self, n_rows: int) -> None:
+        """Book `Logits.array()` at once. Every transform has to take it, so it can have no gate."""
+        op = StoringOp("Logits.array", innermost_place(current_stack()))
+        n_bytes = n_rows * self.row_bytes
+        usage = Usage(n_rows, n_rows, stored_bytes=n_bytes, storing_op=op, has_unknown_work=True)
+        ledger.Tally([(self.stats, usage.plus(self._of_stock([_LOGITS])))]).book()
 
     def whole_output(self, logits: mx.array, n_rows: int, find: FindGradients) -> mx.array:
         """Return the logits of some rows, whose use books them as stored."""

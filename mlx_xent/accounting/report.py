@@ -80,6 +80,9 @@ def _lines_of_logits(usage: Usage) -> list[str]:
         return [f"logits: STORED, all {stored}, by {culprit}", _hint(op)]
     if 2 * usage.stored_bytes >= usage.whole_bytes:
         return [f"logits: STORED, {stored} of {whole}, by {culprit}", _hint(op)]
+    if 2 * usage.result_bytes >= usage.whole_bytes:
+        size = _size(usage.result_bytes)
+        return [f"logits: STORED in parts; results with many classes took {size} of {whole}"]
     if usage.stored_bytes:
         return [f"logits: only {stored} of {whole} were stored, by {culprit}"]
     if usage.chunk_bytes >= usage.whole_bytes:

@@ -22,6 +22,7 @@ class Usage(NamedTuple):
         chunk_bytes: The size of the largest chunk.
         stored_bytes: The most that one call has stored.
         storing_op: The op that did so, if it was seen.
+        result_bytes: The most that the reads of one call have given, at several values a row.
         has_unknown_work: Whether some work could not be counted.
     """
 
@@ -33,6 +34,7 @@ class Usage(NamedTuple):
     chunk_bytes: int = 0
     stored_bytes: int = 0
     storing_op: StoringOp | None = None
+    result_bytes: int = 0
     has_unknown_work: bool = False
 
     def plus(self, other: "Usage") -> "Usage":
@@ -46,6 +48,7 @@ class Usage(NamedTuple):
             chunk_bytes=max(self.chunk_bytes, other.chunk_bytes),
             stored_bytes=more_stored.stored_bytes,
             storing_op=more_stored.storing_op,
+            result_bytes=max(self.result_bytes, other.result_bytes),
             has_unknown_work=self.has_unknown_work or other.has_unknown_work,
         )
 

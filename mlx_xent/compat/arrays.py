@@ -71,6 +71,9 @@ class LiveArrays(threading.local):
     def discard(self, x: mx.array) -> None:
         self._by_id.pop(id(x), None)
 
+    def __contains__(self, x: mx.array) -> bool:
+        return id(x) in self._by_id
+
     def __bool__(self) -> bool:
         return bool(self._by_id)
 

@@ -167,7 +167,11 @@ class Logits(ArraySubclass):
     def array(self) -> mx.array:
         """Return the logits, or this rank's shard, as a plain array that any transform takes."""
         self._forget_if_evaluated()
-        return plain_array(self._original_recipe.whole_array(calls_the_head=True))
+        recipe = self._original_recipe
+        for projection in recipe.projections:
+            if projection.call.head.observer is not None:
+                projection.call.head.observer.note_plain_array(projection.n_rows)
+        return plain_array(recipe.whole_array(calls_the_head=True))
 
     def __iter__(self) -> Iterator[mx.array]:  # type: ignore[override]
         rows = self.__copy__()

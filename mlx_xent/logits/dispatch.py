@@ -180,6 +180,8 @@ def _before_storing(name: str, args: Sequence[Any]) -> None:
     if name not in ops.SHAPE_ONLY_OPS:
         spelling = _SPELLINGS.get(name, name)
         for x in filter(has_head, args):
+            if KINDS.get(name) in (Kind.COMPARISON, Kind.CAST):
+                storage.agree_with_thresholds(x.recipe)
             before_storing(f"array.{name}" if name.startswith("__") else spelling, x)
 
 

@@ -19,7 +19,8 @@ from ..compat.arrays import overwrite
 from ..compat.graph_state import is_evaluated
 from ..loop.backward import SelectRows
 from ..loop.head_call import HeadCall, Projection
-from ..plan.recording import Reduced, live_reduced_arrays, reads_of_call
+from ..plan.nodes import RecordedRead
+from ..plan.recording import Reduced, arrays_made_from, reads_of_call
 from ..plan.release import Released
 from ..steps import Node, Step
 from . import storage
@@ -32,7 +33,9 @@ def before_storing(op_name: str, logits: Logits) -> None:
     """Call this before an op takes `logits` as an array."""
     refresh(logits)
     recipe = logits.recipe
-    if not has_head(logits) or recipe.is_narrow or recipe.settings.group is not None:
+    if not has_head(logits) or recipe.settings.group is not None:
+        return
+    if recipe.is_narrow and not _is_one_of_many_parts(recipe):
         return
     for projection in recipe.projections:
         if projection.call.head.observer is not None:
@@ -42,32 +45,42 @@ def before_storing(op_name: str, logits: Logits) -> None:
         _fall_back(calls)
 
 
+def _is_one_of_many_parts(recipe: Recipe) -> bool:
+    """Whether the program has most of the classes in slices, which would take a pass each."""
+    projection = recipe.projections[0]
+    recipes = [x.recipe for x in storage.live_logits]
+    parts = [each for each in recipes if each.is_narrow and projection in each.projections]
+    return 2 * sum(each.row_size for each in parts) > projection.call.head.classes
+
+
 def _fall_back(first_calls: list[HeadCall]) -> None:
     all_logits = list(storage.live_logits)
     refresh(*all_logits)
     all_logits = list(filter(has_head, all_logits))
     calls = _connected_calls(first_calls, all_logits)
+    all_logits = [x for x in all_logits if x.recipe.projections[0].call in calls]
+    reads = {read for call in calls for read in reads_of_call(call)}
+    for logits in all_logits:
+        if logits.recipe.is_narrow:  # Its array comes from a pass, which it no longer needs.
+            logits._become(logits.recipe, logits.recipe.whole_array())
     if any(map(_is_settled, calls)):
         return
-    reads = {read for call in calls for read in reads_of_call(call)}
 
-    as_written = _with_recipes_as_written(calls)
-    released = Released(reads)
-    if any(use() is not None for read in reads for use in (*read.first_uses, *read.later_uses)):
-        released.restore()
-        return
+    as_written = _with_recipes_as_written(reads, calls)
     stock = _StockGraph()
-    released.restore(functools.cache(lambda read: read.of_whole_logits(stock.rows, stock.widened)))
+    if not _replace_outputs(reads, stock):
+        return
     # A fused loss rounds in its own way, and these may yet be compared with the stored logits.
     for x, recipe in as_written:
         overwrite(x, stock.values(recipe.node).reshape(x.shape))
+    projections = {p for logits in all_logits for p in logits.recipe.projections}
+    for projection in projections:
+        projection.output.array = stock.values(projection)
+        # If nothing else has changed, the leases will show whether the program keeps the result.
+        projection.output.is_taken = bool(reads) or len(projections) > 1
     for logits in all_logits:
         recipe = logits.recipe
-        if recipe.projections[0].call in calls:
-            for projection in recipe.projections:
-                projection.output.array = stock.values(projection)
-                projection.output.is_taken = True
-            logits._become(recipe, stock.values(recipe.node).reshape(recipe.shape))
+        logits._become(recipe, stock.values(recipe.node).reshape(recipe.shape))
     refresh(*all_logits)
 
 
@@ -82,13 +95,29 @@ def _connected_calls(first_calls: list[HeadCall], all_logits: list[Logits]) -> C
     return calls
 
 
-def _with_recipes_as_written(calls: Collection[HeadCall]) -> list[tuple[Reduced, Recipe]]:
+def _replace_outputs(reads: Collection[RecordedRead], stock: "_StockGraph") -> bool:
+    """Give the reads outputs from the stored logits, unless an unknown op holds their passes."""
+    released = Released.of_reads(reads)
+    outputs_of = functools.cache(lambda read: read.of_whole_logits(stock.rows, stock.widened))
+
+    def replace_unless_held() -> bool:
+        uses = [use for read in reads for use in (*read.first_uses, *read.later_uses)]
+        is_free = all(use() is None for use in uses)
+        released.restore(outputs_of if is_free else None)
+        return is_free
+
+    return released.meanwhile(replace_unless_held)
+
+
+def _with_recipes_as_written(
+    reads: Collection[RecordedRead], calls: Collection[HeadCall]
+) -> list[tuple[Reduced, Recipe]]:
     """Return the program's `Reduced` arrays of these calls whose own ops we can run again."""
-    found = [(x, provenance_of(x)) for x in live_reduced_arrays]
+    found = [(x, provenance_of(x)) for x in arrays_made_from(reads)]
     return [
         (x, provenance.recipe)
         for x, provenance in found
-        if provenance and provenance.is_as_written and not is_evaluated(x)
+        if provenance and provenance.is_as_written
         if provenance.recipe.projections[0].call in calls
     ]
 

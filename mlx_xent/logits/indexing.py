@@ -80,6 +80,8 @@ def take_along_axis(
         return None
     axis %= z.ndim
     if axis < len(leading):
+        if real.shape[-1] != z.shape[-1]:  # One class is broadcast to several indices.
+            return None
         if indices.shape[-1] > 1 and not (real.size < z.size and _has_one_index_a_row(indices)):
             return None
         index: list[Any] = list(mx.meshgrid(*map(mx.arange, leading), sparse=True, indexing="ij"))
@@ -88,13 +90,22 @@ def take_along_axis(
 
     if real.shape[:-1] != leading:
         return None
-    if isinstance(recipe.node, Step) and recipe.node.fn is _repeated:
+    if _has_an_axis_of_repeats(recipe):
         return _gather_of_repeated(real, recipe, indices)
     of_indices = row_argument(indices, recipe)
     step = Step(patterns.gather, (recipe.node, of_indices), recipe.row_shape)
     recipe = replace(with_dtypes_of([indices], recipe), shape=real.shape).then(step, real.dtype)
     is_reordering = not recipe.is_narrow and not isinstance(of_indices, Operand)
     return recipe if is_reordering else reduced.from_recipe(recipe, real)
+
+
+def _has_an_axis_of_repeats(recipe: Recipe) -> bool:
+    """Whether `broadcast_to` is its last step, and no reshape has changed the last two axes."""
+    step = recipe.node
+    if not isinstance(step, Step) or step.fn is not _repeated:
+        return False
+    _, times = step.args
+    return recipe.shape[-2:] == (times, recipe.row_size // times)
 
 
 def _gather_of_repeated(real: mx.array, recipe: Recipe, indices: mx.array) -> mx.array:

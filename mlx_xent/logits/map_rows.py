@@ -167,6 +167,8 @@ class _ReadBuilder:
         if self.may_hand_out_logits:
             for recipe in self.recipes:
                 storage.agree_with_chunks(recipe, len(self.recipes))
+            for projection in self.projections:
+                projection.output.has_given_logits = True
 
         flat = replace(self.flat, is_metric=is_metric)
         needed = self._needed_rows(masks) if max_rows is None else None

@@ -212,6 +212,7 @@ def reorder(
     assert provenance is not None
     recipe = provenance.recipe
     is_gather = op.__name__ == "take_along_axis"
+    # The axis is a sort's second argument. A partition has `kth` before it, and a gather indices.
     n_before_axis = 0 if "sort" in op.__name__ else 1
     others, axes = args[:n_before_axis], [*args[n_before_axis:], *options.values()]
     has_known_arguments = len(others) == n_before_axis and not options.keys() - {"axis"}

@@ -89,6 +89,26 @@ def agree_with_chunks(recipe: Recipe, n_logits: int = 1) -> None:
             owner._rebuild()
 
 
+def agree_with_thresholds(recipe: Recipe) -> None:
+    """Call this before a comparison stores its rows, as in `z[i] >= kth[i]`.
+
+    If only a pass over more rows has handed out logits, they have to be cut from that one's output.
+    """
+    for projection in recipe.projections:
+        source: Projection | None = projection
+        while source is not None and not source.output.has_given_logits:
+            source = source.parent
+        if source is None or source is projection or is_stored(projection):
+            continue
+        logits = source.whole_output()
+        for selection in projection.selections[len(source.selections) :]:
+            logits = selection(logits)
+        projection.output.array = logits
+        for owner in _owners(projection):
+            owner._rebuild()
+        source.output.is_taken = True
+
+
 def can_agree_with_chunks(recipe: Recipe) -> bool:
     """Whether none of its heads' arrays is tied to a computation of another shape yet."""
     chunk_rows = recipe.chunk_size().rows

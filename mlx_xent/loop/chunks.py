@@ -112,6 +112,8 @@ def chunked_forward_backward(
     kernel = kernel_for(fn, request, cotangents)
     if joined and kernel is not None:
         joined = kernel.finish(joined, inputs.per_row | inputs.shared)
+    if inputs.heads and inputs.heads[0].observer is not None:
+        joined = inputs.heads[0].observer.after_pass(joined)
     return joined, sums
 
 

@@ -151,6 +151,7 @@ class Projection(Node):
     n_rows: int
     selections: tuple[SelectRows, ...] = ()
     has_repeats: bool = False  # whether it may have one of the call's rows twice
+    parent: "Projection | None" = None  # the one from which its last selection takes rows
     output: WholeOutput = field(default_factory=WholeOutput)
     _by_key: MutableMapping[Any, "Projection"] = field(default_factory=weakref.WeakValueDictionary)
 
@@ -162,7 +163,8 @@ class Projection(Node):
         Equal keys promise the same rows and give the same object, so that reads of those can merge.
         """
         selections = (*self.selections, selection)
-        selected = Projection(self.call, n_rows, selections, self.has_repeats or may_repeat)
+        has_repeats = self.has_repeats or may_repeat
+        selected = Projection(self.call, n_rows, selections, has_repeats, parent=self)
         return selected if key is None else self._by_key.setdefault(key, selected)
 
     def rows_of(self, x: mx.array) -> mx.array:

@@ -19,6 +19,7 @@ class WholeOutput:
 
     array: mx.array | None = None  # (..., V), and not evaluated unless it is needed
     is_taken: bool = False  # whether an unknown op has it, or it has been evaluated
+    has_given_logits: bool = False  # whether a pass over these very rows may have handed some out
     leases: list[Any] = field(default_factory=list)  # weak references to those of its `Logits`
 
 

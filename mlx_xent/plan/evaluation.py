@@ -24,9 +24,9 @@ from ..loop.row_function import GradientRequest
 from ..steps import all_in_order
 from .counting import Counter, counting_by, current_counter
 from .groups import Group, find_groups, find_series
-from .nodes import RecordedRead, Source, Value
+from .nodes import RecordedRead, Source, Value, reads_behind
 from .planner import plan_results
-from .recording import Reduced, from_pass, live_reduced_arrays, node_of, reads_of_call
+from .recording import Reduced, arrays_made_from, from_pass, node_of, reads_of_call
 from .release import Released
 
 
@@ -50,13 +50,15 @@ def plan_evaluation(arrays: Sequence[Reduced]) -> None:
         return
 
     # The program's other arrays are not being evaluated, so the passes that they hold need not run.
-    others = Released({read for group in groups for read in group.reads}, kept=arrays)
+    others = Released.of_reads({read for group in groups for read in group.reads}, kept=arrays)
     counter = _CounterOfAllRows() if any(map(_reads_of_thresholds, arrays)) else None
-    try:
+
+    def plan() -> None:
         with counting_by(counter or current_counter.get()):
             plan_results(arrays, losses=[])
-    finally:
         others.restore()
+
+    others.meanwhile(plan)
 
 
 def _unevaluated(arrays: Any) -> list[Reduced]:
@@ -72,7 +74,7 @@ def _sources(arrays: Sequence[Reduced]) -> list[Source]:
 
 
 def _reads_behind(arrays: Sequence[Reduced]) -> set[RecordedRead]:
-    return {source.read for source in _sources(arrays)}
+    return reads_behind(_nodes(arrays))
 
 
 def _groups(arrays: Sequence[Reduced]) -> list[Group]:
@@ -94,7 +96,7 @@ def _companions(wanted: Sequence[Reduced], calls: Collection[HeadCall]) -> list[
 
     return [
         x
-        for x in _unevaluated(live_reduced_arrays)
+        for x in arrays_made_from(read for call in calls for read in reads_of_call(call))
         if id(x) not in wanted_ids
         if wants_rows or not _nodes([x])[0].reads_of_rows
         if all(map(can_run_now, _reads_behind([x])))
@@ -132,15 +134,15 @@ def _move_to_all_rows(reads: Collection[RecordedRead]) -> None:
         rows = _rows_to_move(read, whole)
         if rows is not None:
             outputs = _outputs_by_all_rows(read, rows, whole)
-            Released({read}).restore({read: outputs}.__getitem__)
+            released = Released.of_reads({read})
+            released.meanwhile(functools.partial(released.restore, {read: outputs}.__getitem__))
 
 
 def _rows_to_move(read: RecordedRead, whole: dict[HeadCall, Projection]) -> mx.array | None:
     """Return the numbers (n,) of its rows among all, or None if it has to stay as it is."""
     flat = read.flat
     may_give_logits = flat.fn.kernel is None
-    has_run = read.has_stored_logits() or any(map(is_evaluated, read.first_outputs.values()))
-    if may_give_logits or has_run:
+    if may_give_logits or read.is_first_pass_fixed():
         return None
     numbers = []
     for projection in flat.projections:

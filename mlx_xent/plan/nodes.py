@@ -10,14 +10,16 @@ the graph on the outputs of better passes, and the first ones are then never eva
 """
 
 import enum
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
 
 from ..compat.autodiff import NamedArrays
-from ..steps import Node, Step
+from ..compat.graph_state import is_evaluated
+from ..steps import Node, Step, all_in_order
 from .counting import Bound
 from .flat_read import FlatRead
 
@@ -53,6 +55,7 @@ class RecordedRead:
         later_uses: The sums and other results of it for which a pass was built.
         leases: Weak references to those of the arrays that have its rows (recording.py).
         rows_projected: By the passes for those sums, as far as that is known.
+        sources: Weak references to the nodes of its outputs.
     """
 
     flat: FlatRead
@@ -67,6 +70,11 @@ class RecordedRead:
     later_uses: list[Use] = field(default_factory=list)
     leases: list[Any] = field(default_factory=list)
     rows_projected: int = 0
+    sources: list["weakref.ref[Value]"] = field(default_factory=list)
+
+    def is_first_pass_fixed(self) -> bool:
+        """Whether it has run, or stored logits may be compared with the values that it gives."""
+        return self.has_stored_logits() or any(map(is_evaluated, self.first_outputs.values()))
 
 
 class Kind(enum.Enum):
@@ -108,6 +116,8 @@ class Value(Node):
         may_tie: Whether those may have met the same logits from another computation.
         array: Its values, if a pass was built for this very node.
         passes: Those passes, for as long as later sums may share them.
+        users: Weak references to the ops that take it.
+        holders: Weak references to the program's arrays that have stood for it, by their ids.
     """
 
     reads_of_rows: frozenset[RecordedRead] = frozenset()
@@ -121,6 +131,8 @@ class Value(Node):
         self.shape = shape
         self.dtype = dtype
         self.device = mx.default_device()
+        self.users: list[weakref.ref[Value]] = []
+        self.holders: dict[int, weakref.ref[Any]] = {}
 
     @property
     def is_float(self) -> bool:
@@ -155,6 +167,7 @@ class Source(Value):
         self.name = name
         self.array = read.first_outputs.get(name)
         self.may_be_logits = self.is_float and read.flat.fn.kernel is None
+        read.sources.append(weakref.ref(self))
 
 
 class Op(Step, Value):
@@ -173,6 +186,8 @@ class Op(Step, Value):
         Step.__init__(self, fn, args, None, options)
         Value.__init__(self, real.shape, real.dtype)
         self.kind = kind
+        for x in self.inputs:
+            x.users.append(weakref.ref(self))
         if kind is Kind.SUM:
             return
         self.reads_of_rows = frozenset().union(*(x.reads_of_rows for x in self.inputs))
@@ -188,3 +203,19 @@ class Op(Step, Value):
         from_outside = [x for x in self.inputs if isinstance(x, Constant) and x.is_float]
         from_outside = [x for x in from_outside if x.array.size > 1]
         return bool(of_reads) and len(of_reads) + len(from_outside) > 1
+
+
+def reads_behind(nodes: Iterable[Value]) -> set[RecordedRead]:
+    return {x.read for x in all_in_order(nodes) if isinstance(x, Source)}
+
+
+def nodes_made_from(reads: Iterable[RecordedRead]) -> list[Value]:
+    """Return the outputs of these reads, and every op that has one of them behind it."""
+    found: dict[Value, None] = {}
+    references = [source for read in reads for source in read.sources]
+    for reference in references:  # The list grows as the loop goes.
+        node = reference()
+        if node is not None and node not in found:
+            found[node] = None
+            references += node.users
+    return list(found)

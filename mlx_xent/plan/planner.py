@@ -22,9 +22,10 @@ from ..loop.head_call import HeadCall
 from ..steps import all_in_order
 from .counting import current_counter
 from .groups import Group
-from .nodes import Op, RecordedRead, Source, Use, Value
+from .nodes import Op, RecordedRead, Source, Use, Value, reads_behind
 from .passes import Plan
 from .recording import Reduced, are_rows_taken, node_of
+from .release import Released
 
 
 def plan_sum(op: Op, may_be_loss: bool) -> mx.array | None:
@@ -58,17 +59,17 @@ def plan_results(results: Sequence[Reduced], losses: Sequence[Reduced]) -> None:
     loss_ids = {id(x) for x in losses}
     loss_nodes = [node for x, node in recorded if id(x) in loss_ids]
 
+    def point_to_new_passes() -> None:
+        plan = Plan(nodes, loss_nodes, _values_to_keep(nodes))
+        differentiated_names = functools.cache(_differentiated_names)
+        for group in plan.groups:
+            group.expect_gradients(differentiated_names)
+        plan.build_passes(plan.groups, is_final=True)
+        for x, node in recorded:
+            overwrite(x, plan.loss_value(node) if id(x) in loss_ids else plan.value(node))
+
     # Once the results have let go of their passes, any that is still held will run anyway.
-    for x, node in recorded:
-        overwrite(x, mx.zeros(node.shape, node.dtype))
-        x._forget()
-    plan = Plan(nodes, loss_nodes, _values_to_keep(nodes))
-    differentiated_names = functools.cache(_differentiated_names)
-    for group in plan.groups:
-        group.expect_gradients(differentiated_names)
-    plan.build_passes(plan.groups, is_final=True)
-    for x, node in recorded:
-        overwrite(x, plan.loss_value(node) if id(x) in loss_ids else plan.value(node))
+    Released(x for x, _ in recorded).meanwhile(point_to_new_passes)
 
 
 def _is_planned_sum(x: Value) -> bool:
@@ -77,7 +78,7 @@ def _is_planned_sum(x: Value) -> bool:
 
 def _use_earlier_passes(plan: Plan, group: Group) -> bool:
     """Serve a group from passes that will run anyway, if they have all the rows that it needs."""
-    if any(_first_pass_is_fixed(read) or are_rows_taken(read) for read in group.reads):
+    if any(read.is_first_pass_fixed() or are_rows_taken(read) for read in group.reads):
         plan.keep_first_passes(group)
         return True
     outputs_of = {}
@@ -93,11 +94,6 @@ def _use_earlier_passes(plan: Plan, group: Group) -> bool:
     return True
 
 
-def _first_pass_is_fixed(read: RecordedRead) -> bool:
-    """Stored logits may be compared with its values, which another pass would round differently."""
-    return read.has_stored_logits() or any(map(is_evaluated, read.first_outputs.values()))
-
-
 def _values_to_keep(results: Sequence[Value]) -> dict[Value, Any]:
     """Return the nodes that need no new pass, with their values.
 
@@ -106,7 +102,7 @@ def _values_to_keep(results: Sequence[Value]) -> dict[Value, Any]:
     order = all_in_order(results)
     built = [x for x in order if isinstance(x, Op) and x.array is not None]
     evaluated = [x for x in built if x.array is not None and is_evaluated(x.array)]
-    in_evaluated = {x.read for x in all_in_order(evaluated) if isinstance(x, Source)}
+    in_evaluated = reads_behind(evaluated)
 
     kept: dict[Value, Any] = {}
     behind_later_pass: set[Value] = set()

@@ -2,7 +2,7 @@
 
 import numbers
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,10 @@ import mlx.core as mx
 import numpy as np
 
 from ..compat.arrays import ArraySubclass, LiveArrays, keep_until_evaluated, overwrite, plain_array
+from ..compat.graph_state import is_evaluated
 from ..loop.head_call import HeadCall
 from ..steps import all_in_order
-from .nodes import Constant, Kind, Op, RecordedRead, Source, Value
+from .nodes import Constant, Kind, Op, RecordedRead, Source, Value, nodes_made_from
 
 _PLAIN_TYPES = (numbers.Real, str, type(None), type(...), mx.Dtype)
 
@@ -59,6 +60,7 @@ class Reduced(ArraySubclass):
         node = node_of(self)
         if node is not None:
             live_reduced_arrays.add(self)
+            node.holders[id(self)] = weakref.ref(self)
         if node is None or not node.reads_of_rows:
             overwrite(self, unleased)
             return
@@ -119,6 +121,17 @@ def node_of(x: Any) -> Value | None:
 def reads_of_call(call: HeadCall) -> list[RecordedRead]:
     """Return those that the program may still evaluate."""
     return [read for reference in call.storage.reads if (read := reference()) is not None]
+
+
+def arrays_made_from(reads: Iterable[RecordedRead]) -> list[Reduced]:
+    """Return this thread's unevaluated arrays that have any of these reads behind them."""
+    held = [(x(), node) for node in nodes_made_from(reads) for x in list(node.holders.values())]
+    return [
+        x
+        for x, node in held
+        if x is not None and x in live_reduced_arrays
+        if node_of(x) is node and not is_evaluated(x)
+    ]
 
 
 def from_pass(array: mx.array, node: Value, provenance: Any = None) -> Reduced:

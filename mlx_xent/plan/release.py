@@ -4,46 +4,55 @@ That shows whether anything else holds those passes. It also lets a read get oth
 arrays that have been made from it, by a replay of the record.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from typing import TypeVar
 
 import mlx.core as mx
 
 from ..compat.arrays import overwrite
 from ..compat.autodiff import NamedArrays
-from ..compat.graph_state import is_evaluated
 from ..steps import all_in_order
-from .nodes import Constant, Op, RecordedRead, Source, Value
-from .recording import Reduced, live_reduced_arrays, node_of, record_of, values_of
+from .nodes import Constant, Op, RecordedRead, Source, Value, nodes_made_from, reads_behind
+from .recording import Reduced, arrays_made_from, node_of, record_of, values_of
+
+T = TypeVar("T")
 
 
 class Released:
-    """The unevaluated arrays that are made from some reads, but for those that are to be `kept`.
+    """Some arrays that have nodes, with all that it takes to give them their values again.
 
-    They hold placeholders until `restore` is called.
+    Args:
+        reads: Those whose outputs may be replaced.
     """
 
-    def __init__(self, reads: Collection[RecordedRead], kept: Collection[Reduced] = ()) -> None:
-        kept_ids = {id(x) for x in kept}
-        recorded = [(x, node) for x in live_reduced_arrays if (node := node_of(x))]
-        order = all_in_order(node for _, node in recorded)
-        self._affected: set[Value] = set()
-        for node in order:
-            is_of_read = isinstance(node, Source) and node.read in reads
-            if is_of_read or (isinstance(node, Op) and not self._affected.isdisjoint(node.inputs)):
-                self._affected.add(node)
+    def __init__(self, arrays: Iterable[Reduced], reads: Collection[RecordedRead] = ()) -> None:
+        records = [(x, record) for x in arrays if (record := record_of(x))]
+        self._arrays = [(x, each.node, each.provenance) for x, each in records if each.node]
+        self._affected = set(nodes_made_from(reads))
 
-        self._arrays = []
-        for x, node in recorded:
-            record = record_of(x)
-            is_ours = node in self._affected and id(x) not in kept_ids
-            if record is not None and is_ours and not is_evaluated(x):
-                self._arrays.append((x, node, record.provenance))
-        for x, node, _ in self._arrays:
-            overwrite(x, mx.zeros(node.shape, node.dtype))
-            x._forget()
-        for node in self._affected:
-            if isinstance(node, Op) and not node.is_planned_sum:
-                node.array = None  # It came from a read that has joined others, and holds that one.
+    @staticmethod
+    def of_reads(reads: Collection[RecordedRead], kept: Collection[Reduced] = ()) -> "Released":
+        """Take all that the program has made from these reads, but for the arrays to be `kept`."""
+        kept_ids = {id(x) for x in kept}
+        return Released([x for x in arrays_made_from(reads) if id(x) not in kept_ids], reads)
+
+    def meanwhile(self, action: Callable[[], T]) -> T:
+        """Put placeholders into the arrays and call `action`, which has to give them values again.
+
+        If it raises, as at Ctrl-C, they get their old values. This is no context manager, since an
+        interrupt may come between a `with` statement and its `__exit__`.
+        """
+        try:
+            for x, node, _ in self._arrays:
+                overwrite(x, mx.zeros(node.shape, node.dtype))
+                x._forget()
+            for node in self._affected:
+                if isinstance(node, Op) and not node.is_planned_sum:
+                    node.array = None  # It came from a read that has joined others, and holds that.
+            return action()
+        except BaseException:
+            self.restore()
+            raise
 
     def restore(self, outputs_of: Callable[[RecordedRead], NamedArrays] | None = None) -> None:
         """Give the arrays their values again: as before, or from new outputs (N, ...) of the reads.
@@ -92,5 +101,5 @@ def _point_to(x: Reduced, values: mx.array, node: Value, provenance: object) -> 
         overwrite(x, values)
         return
     x._take_over(Reduced(values, node, provenance))
-    for read in {each.read for each in all_in_order([node]) if isinstance(each, Source)}:
+    for read in reads_behind([node]):
         read.later_uses.append(x._record)

@@ -132,6 +132,24 @@ def test_the_report_names_the_op_that_stored_the_logits_with_its_line_and_a_hint
     assert hint in of_hint
 
 
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (
+            lambda z: mx.topk(z, 96),
+            "STORED in parts; results with many classes took 9.0 KiB of 9.0",
+        ),
+        (lambda z: mx.take_along_axis(z, mx.arange(48)[None, None], -1), "took 4.5 KiB of 9.0"),
+        (lambda z: z.array(), "STORED, all 9.0 KiB, by Logits.array"),
+        (lambda z: mx.topk(z, 5), "not stored"),
+    ],
+)
+def test_a_result_that_has_most_of_the_logits_is_reported_as_stored(read, expected):
+    with enabled():
+        mx.eval(read(Model()(INPUTS)))
+    assert expected in mlx_xent.report()
+
+
 def test_the_report_says_unknown_for_an_op_that_the_hooks_cannot_see():
     model, unseen = Model(), [mx.roll]
     with enabled():

@@ -113,7 +113,7 @@ def test_classes_names_heads_that_no_guess_finds():
     assert_same(loss, cross_entropy(heads[0](model.hidden(INPUTS)), TARGETS % 8))
 
 
-@pytest.mark.parametrize("classes", [0, [4, -1], 2.5, "96", True])
+@pytest.mark.parametrize("classes", [0, [4, -1], 2.5, "96", b"96", True])
 def test_enable_refuses_classes_that_are_not_positive_integers_and_hooks_nothing(classes):
     with pytest.raises(ValueError, match="classes"):
         mlx_xent.enable(classes=classes)

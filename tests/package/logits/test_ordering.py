@@ -197,6 +197,30 @@ def test_a_gather_of_positions_projects_only_those_if_all_classes_have_one_index
     assert work == [2 if is_repeated else 1]  # The whole head is one matmul.
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [(-1, VOCAB), (2, -1, VOCAB), (2, 8, 2 * VOCAB), (2, 8, 4, -1), (2, 8, 2, 2, -1)],
+    ids=str,
+)
+def test_a_gather_of_repeated_rows_gives_stocks_values_after_a_reshape(shape):
+    def run():
+        z = Model()(make_batch(0)[0])
+        z = mx.broadcast_to(z[:, :, None], (2, 8, 2, VOCAB)).reshape(shape)
+        return [mx.take_along_axis(z, mx.random.randint(0, z.shape[-1], (*z.shape[:-1], 1)), -1)]
+
+    assert_same(*both(run, ONE_ROW))
+
+
+def test_a_gather_of_positions_broadcasts_a_single_class():
+    def run():
+        z = Model()(make_batch(0)[0])[..., :1]
+        return [mx.take_along_axis(z, mx.full((2, 1, 3), 5), axis=1)]
+
+    got, want = both(run, ONE_ROW)
+    assert got[0].shape == (2, 1, 3)
+    assert_same(got, want)
+
+
 def test_at_gives_stocks_values_and_errors_for_any_index():
     def run():
         z = Model()(make_batch(0)[0])

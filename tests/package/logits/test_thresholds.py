@@ -186,6 +186,17 @@ def test_an_evaluated_threshold_keeps_k_classes_with_two_leading_axes():
         assert ((z / 0.7 >= kth).sum(-1) == K).all()
 
 
+@pytest.mark.parametrize("use", ["a count", "a difference", "a sign", "equality"])
+@pytest.mark.parametrize("threshold", ["sort", "an evaluated sort", "topk", "an evaluated topk"])
+@pytest.mark.parametrize("rows", [slice(1, None), slice(100, 107)], ids=str)
+def test_a_threshold_keeps_k_classes_in_some_of_its_rows(rows, threshold, use):
+    with enabled(CHUNK):
+        head, hidden = make_head()
+        z = head(hidden)[:-1] / 0.7
+        kth = THRESHOLDS[threshold](z)
+        assert (USES[use](z[rows], kth[rows]) == K).all()
+
+
 def test_a_threshold_of_two_heads_whose_chunks_differ_keeps_k_classes():
     head, hidden = make_head()
     narrow, wide = (
@@ -258,6 +269,14 @@ def test_later_reads_use_logits_that_are_stored_anyway():
         loss = nn.losses.cross_entropy(z[1:], mx.zeros(ROWS - 1, mx.int32))
         assert z.head is head  # which it knows until it is evaluated
     assert matmuls(largest, loss) == 1
+
+
+def test_under_the_hooks_an_unknown_op_that_is_dropped_before_any_read_stores_nothing():
+    with enabled(CHUNK):
+        head, hidden = make_head()
+        z = head(hidden)
+        stored_sort(z)
+        assert matmuls(nn.losses.cross_entropy(z, mx.zeros(ROWS, mx.int32))) == 3
 
 
 def test_an_unknown_op_whose_result_is_dropped_stores_nothing():

@@ -1,11 +1,17 @@
 """Tests that the results which a scoring program evaluates come from one pass over the rows."""
 
+import itertools
+import sys
+from functools import partial
+from unittest.mock import patch
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx.nn.losses import cross_entropy
 
 from mlx_xent.accounting import ledger, usage
+from mlx_xent.plan import evaluation, planner, recording, release
 from mlx_xent.plan.evaluation import plan_evaluation
 
 from ..support.enabled import Model, assert_same, both, enabled
@@ -104,6 +110,65 @@ def test_a_loss_that_has_joined_all_rows_still_falls_back_to_stored_logits():
         return loss, best, z.var(-1)
 
     assert rows_projected(score) == ROWS
+
+
+@pytest.mark.parametrize("use", [lambda part: part, lambda part: mx.roll(part, 1, -1)])
+def test_many_slices_of_the_classes_that_are_stored_take_one_projection(use):
+    assert rows_projected(lambda z: [use(part) for part in mx.split(z, 8, -1)]) == ROWS
+
+
+def test_a_slice_of_the_classes_uses_the_logits_that_a_later_op_stores():
+    assert rows_projected(lambda z: [z[..., :3], z.var(-1)]) == ROWS
+
+
+def is_interrupted(action, n_calls):
+    """Run `action`, with Ctrl-C at that call of a function that moves arrays between passes."""
+    files = {module.__file__ for module in (evaluation, planner, recording, release)}
+    calls = itertools.count()
+
+    def interrupt(frame, *_):
+        is_generator = frame.f_code.co_name == "<genexpr>"  # Closing one ignores exceptions.
+        if frame.f_code.co_filename in files and not is_generator and next(calls) == n_calls:
+            raise KeyboardInterrupt
+
+    sys.settrace(interrupt)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+@pytest.mark.parametrize("use", [lambda _, loss: loss.item(), lambda z, _: z.var(-1)])
+def test_ctrl_c_leaves_the_programs_arrays_with_their_values(use):
+    model = Model()
+
+    def score():
+        z = model(INPUTS)
+        losses = cross_entropy(z[:, :-1], TARGETS[:, 1:])
+        return z, [losses.mean(), losses, z.max(-1).mean()]
+
+    _, want = score()
+    with enabled(ROWS // 2 * ONE_ROW):
+        for n_calls in itertools.count(step=5):
+            z, results = score()
+            was_interrupted = is_interrupted(partial(use, z, results[0]), n_calls)
+            assert_same(results, want)
+            if not was_interrupted:
+                break
+    assert n_calls > 20
+
+
+def test_evaluating_a_result_does_not_visit_those_of_other_batches():
+    model = Model()
+    with enabled(ROWS // 2 * ONE_ROW):
+        results = [masked_sums(model(INPUTS)) for _ in range(3)]
+        with patch.object(recording, "record_of", wraps=recording.record_of) as record_of:
+            results[0][0].item()
+    visited = {id(call.args[0]) for call in record_of.call_args_list}
+    assert [[id(x) in visited for x in sums] for sums in results] == [[1, 1], [0, 0], [0, 0]]
 
 
 def test_the_reads_of_one_pass_share_their_steps():
