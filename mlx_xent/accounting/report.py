@@ -17,6 +17,12 @@ _NO_HEAD = [
     "  The step was compiled and run before enable(). Call that first.",
 ]
 
+# With MLX 0.32.2 on a Python before 3.12, the hooks cannot tell these two causes apart.
+_NO_USE = (
+    "nothing that was computed from its logits was evaluated, "
+    "except perhaps in a step that was compiled before enable()."
+)
+
 _EVALUATING = "Evaluate only results that have a few numbers for each row."
 _MOVING_AXES = "Keep the classes on the last axis until you have reduced them."
 _JOINING = "Take the loss of each part, and join those."
@@ -68,8 +74,7 @@ def _lines_of(heads: list[HeadStats]) -> list[str]:
     lines = [*_lines_of_logits(usage), _line_of_work(usage)] if usage.stock_rows else []
     which = "other calls" if lines else "its calls"
     lines += [_line_of_omission(why, which, size) for why, size in omitted.items() if size]
-    lines = lines or ["nothing that was computed from its logits was evaluated."]
-    return [title, *(f"  {line}" for line in lines)]
+    return [title, *(f"  {line}" for line in lines or [_NO_USE])]
 
 
 def _lines_of_logits(usage: Usage) -> list[str]:
@@ -110,7 +115,8 @@ def _line_of_omission(why: Omission, which: str, n_bytes: int) -> str:
     if why is Omission.PLAIN:
         return (
             f"{calls} were left to MLX: they were compiled before enable(), or ran under vmap, "
-            "jvp, an export, a shapeless trace or a second derivative."
+            "jvp, an export, a shapeless trace or a second derivative. With MLX 0.32.2 on a "
+            "Python before 3.12, a checkpoint has the same effect."
         )
     return (
         f"what {calls} stored and cost is unknown: they were compiled before enable(), "

@@ -175,6 +175,7 @@ def test_the_last_position_of_a_prefill_is_not_reported_as_stored_logits():
     assert rows_and_work() == [(12, 0.12)]
 
 
+@pytest.mark.usefixtures("hooked_compiled_calls")
 def test_a_checkpointed_head_is_reported_with_no_more_work_than_stock_mlxs():
     with enabled(ONE_ROW):
         _, work = with_work(make_step(make_model(), checkpointed)(*make_batch(16)))
