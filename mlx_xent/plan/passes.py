@@ -11,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ..compat.autodiff import Arrays, NamedArrays, with_vjp
+from ..compat.autodiff import Arrays, NamedArrays, opaque_identity, with_vjp
 from ..heads.head import PER_ROW
 from ..loop.row_function import GradientRequest
 from ..steps import all_in_order
@@ -106,7 +106,14 @@ class Plan:
             return x.array
         assert isinstance(x, Op)
         step = self._needs.guarded(x)
-        return step.run([value_of(arg) if isinstance(arg, Value) else arg for arg in step.args])
+
+        def argument(arg: Any) -> Any:
+            # An op may be replayed several times, and mx.compile can fail to merge equal chains.
+            if isinstance(arg, Source):
+                return opaque_identity(value_of(arg))
+            return value_of(arg) if isinstance(arg, Value) else arg
+
+        return step.run(list(map(argument, step.args)))
 
     def _build_pass(self, series: list[Group], is_final: bool, after: Arrays) -> Arrays:
         """Give the series' sources their values, and return what the next pass has to wait for."""

@@ -105,9 +105,8 @@ class Objective:
         targets = self.arrays.get("targets")
         if targets is None:
             return mx.broadcast_to(mx.array(ABSENT), self.shape)
-        if self.can_ignore:
-            # Other reads may pick the same rows, and mx.compile can fail to merge equal chains.
-            targets = opaque_identity(targets)
+        # Other reads may have the same targets, and mx.compile can fail to merge equal chains.
+        targets = opaque_identity(targets)
         if targets.itemsize < 4:
             targets = targets.astype(mx.int32)
 

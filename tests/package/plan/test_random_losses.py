@@ -59,7 +59,11 @@ def test_any_random_loss_gives_stocks_results(seed):
     assert_same(got, want)
 
 
-@pytest.mark.parametrize("seed", [41, *MANY])
+# These would give mx.compile equal chains of ops to merge, at which it can fail.
+WITH_EQUAL_OPS = [pytest.param(seed, marks=pytest.mark.slow) for seed in (170, 306, 899)]
+
+
+@pytest.mark.parametrize("seed", [41, *MANY, *WITH_EQUAL_OPS])
 def test_any_compiled_random_loss_gives_stocks_results(seed):
     run = functools.partial(steps, RandomLoss(seed, "any"), seed, (4, 3, 6, 13), compiled=True)
     got, want, _, _ = on_both(run, 12 * ONE_ROW)
