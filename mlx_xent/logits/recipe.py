@@ -155,9 +155,12 @@ class Recipe:
 
     # New recipes.
 
-    def operand(self, x: mx.array) -> Node:
-        """Return a node for `x`, which broadcasts to this shape, as a chunk will need it."""
-        dtype = x.dtype
+    def operand(self, x: mx.array, dtype: mx.Dtype | None = None) -> Node:
+        """Return a node for `x`, which broadcasts to this shape, as a chunk will need it.
+
+        If `x` has been widened already, pass the `dtype` that it had.
+        """
+        dtype = dtype or x.dtype
         if dtype in _FLOATS:
             x = x.astype(accumulator(dtype))
         *x_leading, width = (1,) * (len(self.shape) - x.ndim) + x.shape

@@ -22,6 +22,10 @@ def broadcast_argument(x: Any, recipe: Recipe) -> Any:
     if not isinstance(x, mx.array):
         return x
     other = recipe_in_same_pass(x, recipe)
+    if other is None and _is_of_same_call(x, recipe):
+        # Its gradient may cancel that of these rows, as in `z - z[:1]`. A cast that `Logits`
+        # follows lets the two be summed in float32.
+        return recipe.operand(plain_array(x.astype(accumulator(x.dtype))), x.dtype)
     if other is None:
         return recipe.operand(plain_array(x))
     is_narrower_logits = isinstance(x, Logits) and other.shape != recipe.shape
@@ -63,6 +67,13 @@ def with_dtypes_of(args: Any, recipe: Recipe) -> Recipe:
     others = [other for x in args if (other := recipe_in_same_pass(x, recipe))]
     dtypes = [x.dtype for x in args if is_float(x)]
     return recipe.with_dtypes(*dtypes, *(dtype for other in others for dtype in other.dtypes))
+
+
+def _is_of_same_call(x: mx.array, recipe: Recipe) -> bool:
+    if not isinstance(x, Logits) or not is_float(x):
+        return False
+    calls = {projection.call for projection in recipe.projections}
+    return any(projection.call in calls for projection in x.recipe.projections)
 
 
 def _in_its_row_shape(recipe: Recipe) -> Step:
