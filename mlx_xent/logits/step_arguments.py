@@ -12,7 +12,7 @@ from ..backends.interface import accumulator
 from ..compat.arithmetic import is_float
 from ..compat.arrays import plain_array
 from ..steps import Node, Step
-from .array import Logits
+from .array import Logits, is_shard
 from .recipe import Operand, Recipe, Shape
 from .reduced import provenance_of
 
@@ -70,7 +70,7 @@ def with_dtypes_of(args: Any, recipe: Recipe) -> Recipe:
 
 
 def _is_of_same_call(x: mx.array, recipe: Recipe) -> bool:
-    if not isinstance(x, Logits) or not is_float(x):
+    if not isinstance(x, Logits) or not is_float(x) or is_shard(x):  # Shards have no joint pass.
         return False
     calls = {projection.call for projection in recipe.projections}
     return any(projection.call in calls for projection in x.recipe.projections)
