@@ -55,13 +55,26 @@ def test_the_signatures_in_the_docs_are_those_of_the_code(page):
 def test_the_fine_tuning_guide_runs_and_prints_what_it_shows(tmp_path):
     """With a tiny model in place of the real one. ci/install.sh tests the installing."""
     page = ROOT / "docs" / "finetune.md"
-    tiny_lm.save(tmp_path / "tiny", "llama", num_hidden_layers=4)
-    run([sys.executable, "-c", *blocks(page, "python")], tmp_path)
+    tiny = tiny_lm.save(tmp_path / "tiny", "llama", num_hidden_layers=4)
+    (make_data,) = blocks(page, "python")
     script = "".join(block for block in blocks(page, "sh") if "pip install" not in block)
-    result = run(["bash", "-ec", re.sub("MODEL=.*", "MODEL=tiny", script)], tmp_path)
-    for line in re.findall(r"^mlx_xent: \D*?(?=[\d\n])", *blocks(page, "text"), re.M):
+    for shown, used in [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", f"'{tiny}'"),
+        ("python make_data.py", f"python - <<'END'\n{make_data}END"),
+        # The tiny model's logits would fit in a chunk of the default size.
+        ("mlx_xent run -m", "mlx_xent run --max-logit-bytes 64K -m"),
+    ]:
+        assert script.count(shown) == 1
+        script = script.replace(shown, used)
+    result = run(["bash", "-ec", script], tmp_path)
+
+    for line in re.findall(r"^mlx_xent: \D*?(?=[\d\n])", "".join(blocks(page, "text")), re.M):
         assert line in result.stderr
     assert "\nOK\n" in result.stdout and "Generation: " in result.stdout
+    without_colors = re.sub(r"\x1b\[[\d;]*m", "", result.stdout)
+    losses = [float(x) for x in re.findall(r"val (\d+\.\d+)", without_colors)]
+    ours, stock = losses[:2], losses[2:]
+    assert ours[1] < ours[0] and ours == pytest.approx(stock, abs=2e-3)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
