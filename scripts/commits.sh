@@ -33,14 +33,29 @@ check_blobs() {
   done || exit
 }
 
-# Drops the lines $2 (first-last) of the file $1 from the index.
-remove_lines() {
+# Runs the sed command $2 on the file $1 in the index.
+edit_staged() {
   local mode blob
   mode=$(staged ls-files --stage -- "$1")
-  staged cat-file blob ":$1" >"$scratch/file" &&
-    [ -n "$(sed -n "${2#*-}=" "$scratch/file")" ] &&
-    blob=$(sed "${2%-*},${2#*-}d" "$scratch/file" | mlx hash-object -w --stdin) &&
+  blob=$(staged cat-file blob ":$1" | sed "$2" | mlx hash-object -w --stdin) &&
     staged update-index --cacheinfo "${mode%% *},$blob,$1"
+}
+
+# Drops the lines $2 (first-last) of the file $1 from the index.
+remove_lines() {
+  [ -n "$(staged cat-file blob ":$1" | sed -n "${2#*-}=")" ] &&
+    edit_staged "$1" "${2%-*},${2#*-}d"
+}
+
+# Prints the tree $2 after the Reword trailers of the patch $1. They correct what a
+# later MLX says about the code that the patch changes, in words that the base lacks.
+reworded() {
+  local path command
+  staged read-tree "$2"
+  sed -n '/^---$/q; s/^Reword: //p' "$1" | while read -r path command; do
+    [ -z "$(staged ls-files -- "$path")" ] || edit_staged "$path" "$command" || exit
+  done || exit
+  staged write-tree
 }
 
 # Applies the patch $1 to the index, and writes its message to $scratch/message.
@@ -54,7 +69,7 @@ stage_patch() {
   {
     sed -n 's/^Subject: //p' "$scratch/headers"
     echo
-    sed -e '/^Remove-Lines: /d' -e '/^Part-Of: /d' "$scratch/body"
+    sed -e '/^Remove-Lines: /d' -e '/^Reword: /d' -e '/^Part-Of: /d' "$scratch/body"
   } | git stripspace >"$scratch/message"
 }
 
@@ -126,6 +141,7 @@ carry() {
   if mlx diff-tree -r --quiet "$target" "$tree" -- "${paths[@]}" && [ $status = 0 ]; then
     echo "Left out $name: $onto already has it."
   elif [ $status = 0 ]; then
+    tree=$(reworded "$1" "$tree")
     target=$(mlx cat-file commit "$2" | sed '1,/^$/d' | commit_tree "$tree" "$target")
   elif is_kernel_patch "$1"; then
     cannot_serve "$name conflicts in $conflicts, and the kernel needs it."

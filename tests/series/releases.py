@@ -4,11 +4,12 @@ import re
 
 from tests.series.patch_text import PATCHES, added_lines
 from tests.series.stand_in import BASE, edit, git, wheel_text
-from tests.wheels import LATER_VERSION
+from tests.wheels import LATER_VERSION, unpacked
 
 METAL = "mlx/backend/metal"
 HEADER = f"{METAL}/kernels/cross_entropy.h"
 KERNEL_FILES = [f"{METAL}/cross_entropy.cpp", HEADER, f"{METAL}/kernels/cross_entropy.metal"]
+BINDINGS = "python/src/fast.cpp"
 NANOBIND = "FetchContent_Declare(\n  nanobind\n  GIT_REPOSITORY nanobind.git\n  GIT_TAG v9.8.7)\n"
 
 
@@ -48,6 +49,13 @@ def own_kernel(repo):
     edit(repo / METAL / "kernels.h", "line 70\n", getter)
     edit(repo / METAL / "jit_kernels.cpp", "line 362\n", "their getter\n")
     edit(repo / METAL / "primitives.cpp", lines(218, 239), "")
+    edit(repo / BINDINGS, lines(192, 193), later_docstring())
+
+
+def later_docstring():
+    """The docstring of `mx.fast.cross_entropy`, from the later wheel's type stubs."""
+    stubs = (unpacked("mlx", LATER_VERSION) / "core/fast.pyi").read_text("utf-8")
+    return re.search(r'def cross_entropy.*?"""(.*?)"""', stubs, flags=re.S)[1] + "\n"
 
 
 def no_fused_op(repo):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.series.patch_text import PATCHES, added_lines
 from tests.series.releases import (
+    BINDINGS,
     HEADER,
     KERNEL_FILES,
     METAL,
@@ -47,10 +48,17 @@ def test_a_releases_own_kernel_is_replaced_and_its_wiring_left_alone(project):
     revision = publish(project, "v2", own_kernel)
     assert "Left out" not in project.run(APPLY, "--onto", "v2")
     new_files = {str(path.relative_to(ROOT / "src")) for path in ROOT.glob("src/**/*.py")}
-    fixed = {"mlx/fast.cpp", "mlx/export.cpp", "mlx/fast_primitives.h"}
+    fixed = {"mlx/fast.cpp", "mlx/export.cpp", "mlx/fast_primitives.h", BINDINGS}
     assert changed(project.mlx, revision) == {*KERNEL_FILES, *new_files, *fixed}
     for path in KERNEL_FILES:
         assert (project.mlx / path).read_bytes() == (ROOT / "src" / path).read_bytes()
+
+    # The docstring changes in the commit that makes the CPU accumulate in float32.
+    assert "dtype of the logits" in git(project.mlx, "show", f"{revision}:{BINDINGS}")
+    docstring = (project.mlx / BINDINGS).read_text()
+    assert "dtype of the logits" not in docstring and "also accumulates in float32." in docstring
+    message = git(project.mlx, "log", "--format=%B", f"{revision}..", "--", BINDINGS)
+    assert message.startswith("Fix the fallback of fast::cross_entropy") and "Reword" not in message
 
     # The pull requests: each alone, and all in a row.
     project.run(EXPORT, "--onto", "v2", project.root / "out")
@@ -78,6 +86,7 @@ def test_a_fix_that_is_there_or_conflicts_is_left_out_with_its_test(project):
     text = (project.mlx / "mlx/fast.cpp").read_text()
     counts = [text.count(added_lines("mlx/fast.cpp", [patch])) for patch in PATCHES[:3]]
     assert counts == [1, 1, 0] and "line 223\ntheir own mending\nline 225\n" in text
+    assert "dtype of the logits" in (project.mlx / BINDINGS).read_text()  # which is still so
     tests = {path.stem for path in project.mlx.glob("python/tests/*")}
     assert tests == {f"test_fast_cross_entropy{end}" for end in ["", "_targets", "_export"]}
 
