@@ -1,110 +1,190 @@
-"""The series' kernels on CUDA, beside MLX's Metal and CUDA kernels, the unfused path and a copy.
+"""Checks the series' kernels against float64, and times them beside MLX's own and a copy.
 
-The series is the patches to MLX in patches/, which docs/series.md describes.
+The series is the patches to MLX in patches/, which docs/series.md describes. Its kernels run here
+as custom kernels on a stock MLX, on Metal or on CUDA, so MLX does not have to be built. They are
+also timed with other threadgroup sizes than those of their host code.
 """
 
+import argparse
+import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_xent.commands import float64
 from mlx_xent.commands.measure import median_ms
 from mlx_xent.compat.arithmetic import to_numpy
 
-from .support import harness, series_on_cuda
+from .support import harness, series_check, series_kernels
 from .support.baselines import copy, unfused_cross_entropy
+from .support.series_check import Loss
+from .support.series_kernels import BACKWARD, FORWARD, Kernels
+from .tables import series as tables
 
 SHAPES = [
     *[(4096, 128256), (4096, 50257), (8192, 32000)],
     *[(65536, 4096), (65536, 1000), (65536, 100), (262144, 10)],
     (256, 100),  # nothing to do but launch
 ]
-Loss = Callable[[mx.array, mx.array], mx.array]
+THREADGROUP_SIZES = [32, 64, 128, 256, 512, 1024]
+
+# On a Mac, the default shapes have their rows halved until the logits take no more than this. That
+# is still far larger than its caches, and it keeps the run short and within 8 GB.
+MAC_LOGIT_BYTES = 256 * 2**20
+
+# This is `harness.Results.add`, with the labels that all measurements of some logits share.
+Add = Callable[..., None]
+
+
+def is_right(series: Kernels, dtype: str) -> bool:
+    """Check the kernels at each size of row, and print the outcome."""
+    for classes in series_check.CLASSES:
+        try:
+            series_check.check(series.loss, classes, dtype)
+        except AssertionError as error:
+            print(f"{dtype}: WRONG at {classes} classes{error}")
+            return False
+    print(f"{dtype}: the loss and the gradient match float64")
+    return True
 
 
 def errors(loss_fn: Loss, problem: tuple[mx.array, mx.array]) -> harness.Figures:
     """Return the largest relative loss error and absolute gradient error, against float64."""
     logits, targets = problem
-    (loss,), (grad,) = mx.vjp(lambda x: loss_fn(x, targets), [logits], [mx.ones(targets.shape)])
-    want_loss, want_grad = float64.cross_entropy(to_numpy(logits), np.array(targets))
+    ones = np.ones(targets.shape, np.float32)
+    (loss,), (grad,) = mx.vjp(lambda x: loss_fn(x, targets), [logits], [mx.array(ones)])
+    want_loss, want_grad = series_check.reference(to_numpy(logits), np.array(targets), ones)
     return {
         "loss_error": np.abs(to_numpy(loss) / want_loss - 1).max(),
         "gradient_error": np.abs(to_numpy(grad) - want_grad).max(),
     }
 
 
-def tune(kernels: series_on_cuda.Kernels, logits: mx.array, targets: mx.array) -> None:
-    """Give each kernel its fastest threadgroup size, since no wheel has MLX's host code."""
-    loss = kernels.forward(logits, targets)
+def mlx_metal_on_cuda(logits: mx.array, targets: mx.array) -> Loss:
+    """Return MLX's Metal kernels at their fastest threadgroups, as no wheel has their host code."""
+    kernels = Kernels(series_kernels.mlx_header_for_cuda())
+    ones = mx.ones(targets.shape)
     calls: dict[str, Callable[[], object]] = {
-        "cross_entropy": lambda: kernels.forward(logits, targets),
-        "cross_entropy_vjp": lambda: kernels.backward([logits, targets], loss, loss)[0],
+        FORWARD: lambda: kernels.forward(logits, targets),
+        BACKWARD: lambda: kernels.backward([logits, targets], ones, ones)[0],
     }
 
     def milliseconds(name: str, threads: int) -> float:
         kernels.threads[name] = threads
         return median_ms(lambda: mx.eval([calls[name]() for _ in range(4)]), seconds=0)
 
+    sizes = [size for size in THREADGROUP_SIZES if size <= max(32, logits.shape[-1])]
     for name in calls:
-        sizes = [n for n in (32, 64, 128, 256, 512, 1024) if n <= max(32, logits.shape[-1])]
         kernels.threads[name] = min(sizes, key=partial(milliseconds, name))
+    return kernels.loss
 
 
-def measure(
-    add: Callable[..., None], peer: series_on_cuda.Kernels, logits: mx.array, targets: mx.array
-) -> None:
-    mx.eval(logits, targets)
-    tune(peer, logits, targets)
-    add = partial(add, harness.measure_mlx, shape=logits.shape)
-    add(partial(copy, logits), "copy", passes="copy")
-    losses: dict[str, Loss] = {
-        "series": series_on_cuda.cross_entropy,
-        "MLX Metal": peer.loss,
-        "MLX fused": mx.fast.cross_entropy,
-        "MLX unfused": unfused_cross_entropy,
+def mlx_kernels(logits: mx.array, targets: mx.array) -> dict[str, Loss]:
+    if mx.cuda.is_available():
+        return {"MLX Metal": mlx_metal_on_cuda(logits, targets), "MLX CUDA": mx.fast.cross_entropy}
+    return {"MLX Metal": mx.fast.cross_entropy}
+
+
+def steps(loss: Loss) -> dict[str, Callable[[mx.array, mx.array], object]]:
+    """Return the forward pass, and both passes."""
+    # Inside MLX a kernel is launched from C++. Compiling takes Python out here too.
+    compile_ = mx.compile if loss is not unfused_cross_entropy else lambda step: step
+    return {
+        "forward": compile_(lambda x, t: loss(x, t)),
+        "both": compile_(mx.value_and_grad(lambda x, t: loss(x, t).mean())),
     }
+
+
+def time_rivals(add: Add, series: Kernels, logits: mx.array, targets: mx.array) -> None:
+    add(harness.measure_mlx, partial(copy, logits), "copy", passes="copy")
+    losses = {"series": series.loss, **mlx_kernels(logits, targets)}
+    losses["MLX unfused"] = unfused_cross_entropy
     for method, loss in losses.items():
-        labels = {"threads": list(peer.threads.values())} if method == "MLX Metal" else {}
-        steps = {
-            "forward": lambda x, t, loss=loss: loss(x, t),
-            "both": mx.value_and_grad(lambda x, t, loss=loss: loss(x, t).mean()),
-        }
-        for passes, step in steps.items():
-            # Inside MLX a kernel is launched from C++. Compiling takes Python out here too.
-            step = step if loss is unfused_cross_entropy else mx.compile(step)
-            add(partial(step, logits, targets), method, passes=passes, **labels)
+        for passes, step in steps(loss).items():
+            add(harness.measure_mlx, partial(step, logits, targets), method, passes=passes)
+
+
+def time_threadgroups(
+    add: Add, series: Kernels, limit: int, logits: mx.array, targets: mx.array
+) -> None:
+    """Time the series at each threadgroup size, up to `limit`, that changes how it is launched."""
+    plans = [series.plan(logits)]
+    candidates = [series]
+    for size in THREADGROUP_SIZES:
+        kernels = Kernels(series.header, limit=min(size, limit), shared=size)
+        if kernels.plan(logits) not in plans:
+            plans.append(kernels.plan(logits))
+            candidates.append(kernels)
+    for kernels, plan in zip(candidates, plans, strict=True):
+        step = partial(steps(kernels.loss)["both"], logits, targets)
+        labels = {"threads": plan[0].threads, "is_default": kernels is series}
+        add(harness.measure_mlx, step, "series", passes="threadgroups", **labels)
+
+
+def default_shapes(dtype: mx.Dtype) -> list[tuple[int, ...]]:
+    shapes: list[tuple[int, ...]] = []
+    for rows, classes in SHAPES:
+        while not mx.cuda.is_available() and rows * classes * dtype.size > MAC_LOGIT_BYTES:
+            rows //= 2
+        shapes.append((rows, classes))
+    return shapes
+
+
+def measure_dtype(args: argparse.Namespace, results: harness.Results, name: str) -> bool:
+    """Check and time the kernels for the dtype `name`, and return whether they are right."""
+    dtype = getattr(mx, name)
+    header = series_kernels.series_header()
+    limit = series_kernels.thread_limit(header, dtype)
+    series = Kernels(header, limit=min(limit, series_kernels.MAX_GROUP_SIZE))
+    right = is_right(series, name)
+
+    for shape in args.shapes or default_shapes(dtype):
+        add = partial(results.add, dtype=name, logits="random", shape=shape)
+        logits = mx.random.normal(shape, dtype)
+        targets = mx.random.randint(0, shape[1], shape[:1])
+        mx.eval(logits, targets)
+        time_rivals(add, series, logits, targets)
+        if name == args.dtypes[0]:
+            time_threadgroups(add, series, limit, logits, targets)
+
+    if args.logits:
+        add = partial(results.add, dtype=name, logits="model")
+        saved = {key: mx.array(value) for key, value in np.load(args.logits).items()}
+        logits, targets = problem = saved["logits"].astype(dtype), saved["targets"]
+        for method, loss in {"series": series.loss, **mlx_kernels(*problem)}.items():
+            add(partial(errors, loss), problem, method, shape=logits.shape, passes="errors")
+        rows = mx.arange(4096) % len(targets)
+        logits, targets = logits[rows], targets[rows]
+        mx.eval(logits, targets)
+        time_rivals(partial(add, shape=logits.shape), series, logits, targets)
+    return right
 
 
 def main() -> None:
     parser = harness.make_parser(__doc__)
-    parser.add_argument("--shapes", type=harness.parse_shape, nargs="*", default=SHAPES)
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float16", "float32"])
+    parser.add_argument("--shapes", type=harness.parse_shape, nargs="+", help="rows x classes")
+    dtypes = ["bfloat16", "float16", "float32"]
+    parser.add_argument("--dtypes", nargs="+", choices=dtypes, default=dtypes)
     parser.add_argument("--logits", help="a model's, from tests.simulator.real_logits --save")
     parser.add_argument("--seconds", type=float, default=0.05, help="the least for each figure")
     args = parser.parse_args()
-    include = Path(mx.__file__).with_name("include")
-    if not mx.cuda.is_available() or not (include / series_on_cuda.MLX_HEADER).exists():
-        parser.error("this needs MLX 0.32.3 or later on CUDA")
-    peer = series_on_cuda.Kernels(series_on_cuda.mlx_header(include))
+    if not harness.ON_GPU:
+        parser.error("this needs a GPU: a Mac with Apple silicon, or MLX on CUDA")
+    if not series_kernels.MLX_HEADER.exists():
+        parser.error("this needs MLX 0.32.3 or later, which has a Metal kernel to compare with")
+
     harness.SECONDS = args.seconds
     results = harness.Results(args)
-    for name in args.dtypes:
-        dtype, add = getattr(mx, name), partial(results.add, dtype=name, logits="random")
-        for shape in args.shapes:
-            targets = mx.random.randint(0, shape[1], shape[:1])
-            measure(add, peer, mx.random.normal(shape).astype(dtype), targets)
-        if args.logits:
-            add = partial(add, logits="model")
-            saved = {k: mx.array(v) for k, v in np.load(args.logits).items()}
-            logits, targets = saved["logits"].astype(dtype), saved["targets"]
-            for method, loss in ("series", series_on_cuda.cross_entropy), ("MLX Metal", peer.loss):
-                check = partial(errors, loss)
-                add(check, (logits, targets), method, shape=logits.shape, passes="errors")
-            rows = mx.arange(4096) % len(targets)
-            measure(add, peer, logits[rows], targets[rows])
+    wrong = [name for name in args.dtypes if not measure_dtype(args, results, name)]
+
+    print(f"\n{results.data['device']}, MLX {results.data['versions']['mlx']}")
+    print(tables.summary(results.data["results"]))
+    if wrong:
+        sys.exit(
+            f"FAILED: the kernels do not match float64 in {', '.join(wrong)}. See WRONG above."
+        )
+    print(f"OK: the kernels match float64 in {', '.join(args.dtypes)}.")
 
 
 if __name__ == "__main__":

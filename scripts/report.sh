@@ -2,9 +2,10 @@
 # Usage: scripts/report.sh [--onto REV] [MLX_DIR]
 #
 # On a Mac: builds MLX with JIT off and on, runs the tests and benchmarks in
-# both, times heads and training steps on the released MLX, and writes
-# build/report.md to paste into a pull request. A step that fails is reported
-# and makes the exit status 1. The arguments are build.sh's.
+# both, times the series' kernels beside those of the released MLX, times heads
+# and training steps on that, and writes build/report.md to paste into a pull
+# request. A step that fails is reported and makes the exit status 1. The
+# arguments are build.sh's.
 
 . "$(dirname "$0")/checkout.sh"
 
@@ -69,6 +70,7 @@ printf '\n## Unpatched MLX\n' >>"$report"
 enter_venv "$root/build/venvs/report"
 cd "$root/build"
 if step "Installing mlx_xent and mlx-lm" python -m pip install --quiet "$root$(extras lm)"; then
+  step "The series' kernels beside MLX's" env PYTHONPATH="$root" python -m benchmarks.series || true
   step "mlx_xent check of the CPU" python -m mlx_xent check --cpu --require-tuned || true
   step "mlx_xent check" python -m mlx_xent check --require-tuned &&
     step "mlx_xent bench, with heads and steps" python -m mlx_xent bench --head --step || true

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from .. import ROOT
 from ..support.result_files import Result, load_file, load_results
-from . import mlx_lm_commands, sparse, timings, trainers
+from . import mlx_lm_commands, series, sparse, timings, trainers
 
 PAGES = [
     ROOT / "docs" / name
@@ -18,7 +18,8 @@ PAGES = [
 
 # Each table has the function that lays it out, and the names of its files of results.
 TABLES: dict[str, tuple[Callable[[list[Result]], str], list[str]]] = {
-    "series": (timings.series, ["series"]),
+    "series": (series.rivals, ["series"]),
+    "series-threadgroups": (series.threadgroups, ["series"]),
     "heads": (timings.races, ["heads", "heads-mac-like"]),
     "linear": (timings.peers, ["linear", "linear-256000"]),
     "unedited": (timings.races, ["unedited", "unedited-metal", "unedited-mac-like"]),

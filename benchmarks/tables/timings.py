@@ -6,29 +6,6 @@ from ..support.result_files import Result
 from .markdown import format_figures, markdown, method_label, pivot, shape_label
 
 
-def series(results: list[Result]) -> str:
-    """Show the kernels' times, and two ratios: the series to a copy, and MLX's to the series."""
-
-    def line_label(result: Result) -> str:
-        return shape_label(result) + (", model" if result["logits"] == "model" else "")
-
-    shown = [
-        result
-        for result in results
-        if result["dtype"] == "bfloat16" and result["passes"] in ("copy", "both")
-    ]
-    ms = {(line_label(result), result["method"]): result["queued_ms"] for result in shown}
-    ratios = []
-    for result in shown:
-        if result["method"] == "series":
-            line = line_label(result)
-            for numerator, denominator in ("series", "copy"), ("MLX Metal", "series"):
-                method = f"{numerator} / {denominator}"
-                ratio = ms[line, numerator] / ms[line, denominator]
-                ratios.append(result | {"method": method, "queued_ms": ratio})
-    return pivot(shown + ratios, line_label, method_label, "queued_ms")
-
-
 def peers(results: list[Result]) -> str:
     def column_label(result: Result) -> str:
         return f"{shape_label(result)}, {result['work']}"

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.support.series_on_cuda import Dispatch, dispatches
+from benchmarks.support.series_kernels import Dispatch, dispatches
 from tests.kernels.reference import dtype_of
 from tests.simulator import UTILS, allocate, compile_library, jit_source
 from tests.wheels import BASE_VERSION, ROOT

@@ -1,15 +1,10 @@
-"""Cross entropy in float64, and how far float32 arithmetic may stray from it."""
+"""Inputs for the kernels as NumPy arrays, and a comparison of their outputs with float64."""
 
 import numpy as np
 
-DTYPES = ["float32", "float16", "bfloat16"]
+from benchmarks.support.series_check import assert_near_reference, reference
 
-# Rounding the argument of exp, which reaches about 100, costs that many float32 roundings.
-LOSS_RTOL = 1e-5
-GRADIENT_RTOL = 3e-5
-# The gradient is then rounded to its dtype once. Denormal float32 values may flush to zero.
-ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
-UNDERFLOW = {"float32": 1e-37, "float16": 2.0**-25, "bfloat16": 1e-37}
+DTYPES = ["float32", "float16", "bfloat16"]
 
 
 def encode(values, dtype):
@@ -37,32 +32,6 @@ def random_case(shape, dtype, seed=0):
     return logits, targets, np.asarray(rng.uniform(-2, 2, shape[:-1]), np.float32)
 
 
-def row_reference(x, target):
-    if not -len(x) <= target < len(x) or not np.isfinite(x.max()):
-        return np.nan, np.nan
-    terms = np.exp(x - x.max())
-    loss = (x.max() - x[target]) + np.log1p(np.delete(terms, x.argmax()).sum())
-    gradient = terms / terms.sum()
-    gradient[target] = -np.delete(gradient, target).sum()
-    return loss, gradient
-
-
-def reference(logits, targets, cotangent):
-    logits = decode(logits)
-    loss, gradient = np.empty(targets.shape), np.empty(logits.shape)
-    for row in np.ndindex(targets.shape):
-        loss[row], gradient[row] = row_reference(logits[row], int(targets[row]))
-    return loss, gradient * np.asarray(cotangent)[..., None]
-
-
 def assert_matches(loss, gradient, logits, targets, cotangent):
-    """Compares every element by its own size. NaN and infinity must be in the same places."""
-    dtype = dtype_of(logits)
-    expected_loss, expected_gradient = reference(logits, targets, cotangent)
-    np.testing.assert_allclose(
-        decode(loss), expected_loss, LOSS_RTOL, UNDERFLOW["float32"], strict=True
-    )
-    rtol = GRADIENT_RTOL + ROUNDING[dtype]
-    np.testing.assert_allclose(
-        decode(gradient), expected_gradient, rtol, UNDERFLOW[dtype], strict=True
-    )
+    expected = reference(decode(logits), targets, cotangent)
+    assert_near_reference(decode(loss), decode(gradient), expected, dtype_of(logits))

@@ -3,7 +3,7 @@ import tempfile
 import numpy as np
 import pytest
 
-from benchmarks.support.series_on_cuda import dispatches
+from benchmarks.support.series_kernels import dispatches
 from tests.kernels.launch import Kernels
 from tests.kernels.reference import DTYPES, assert_matches, decode, encode, random_case
 
@@ -12,7 +12,9 @@ pytestmark = [
     pytest.mark.parametrize("jit", [False, True], ids=["metal", "jit"]),
 ]
 # Rows that share a SIMD group, a block that takes a threadgroup, and the looped variant.
-every_variant = pytest.mark.parametrize("size", [37, 1027, 4099], ids=["shared", "block", "looped"])
+every_variant = pytest.mark.parametrize(
+    "size", [37, 1027, 16387], ids=["shared", "block", "looped"]
+)
 
 
 def check(kernels, *case, **options):
@@ -29,9 +31,9 @@ def test_the_kernels_match_float64_for_short_and_long_rows(jit, dtype, size):
     check(Kernels(jit), logits, targets, cotangent)
 
 
-def test_the_kernels_match_float64_around_each_size_at_which_the_team_changes(jit, dtype):
-    """A team doubles from 1 to 32 lanes, takes a threadgroup, and after 4096 classes loops."""
-    for size in [16 << n for n in range(9)]:
+def test_the_kernels_match_float64_around_each_size_at_which_the_threads_change(jit, dtype):
+    """A row's threads double from 1 to 32, become a threadgroup, and after 32 KiB loop."""
+    for size in [16 << n for n in range(11)]:
         for classes in size - 1, size, size + 1:
             logits, targets, cotangent = random_case((9, classes), dtype)
             targets[:2] = 0, -1
@@ -49,7 +51,7 @@ def test_rows_in_a_last_threadgroup_that_is_not_full_match_float64(jit, dtype, s
 
 @pytest.mark.parametrize("limit", [32, 64, 96, 448])
 def test_the_kernels_match_float64_under_a_low_thread_limit(jit, dtype, limit):
-    """Under a low one, a row that the team cannot hold is looped, however short."""
+    """Under a low one, a row that its threads cannot hold is looped, however short."""
     holds = limit * 64 // encode(0, dtype).itemsize
     for shape in (101, 5), (7, 300), (3, holds), (3, holds + 1), (3, 4096), (3, 9001):
         check(Kernels(jit, limit), *random_case(shape, dtype), donate=True)

@@ -67,7 +67,7 @@ class AnyGetter(Kernels):
     list(zip(DTYPES, [(), ("float",), ("float", "CROSS_ENTROPY_N_READS")], strict=True)),
 )
 def test_a_getter_may_give_the_kernels_any_number_of_template_arguments(dtype, arguments):
-    for size in 10, 1027, 4099:
+    for size in 10, 1027, 16387:
         case = random_case((3, size), dtype)
         assert_matches(*AnyGetter(*arguments)(*case, donate=True), *case)
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from benchmarks.support.series_check import ROUNDING
 from tests.kernels.launch import METAL_TYPES, Kernels, instantiation
-from tests.kernels.reference import DTYPES, ROUNDING, assert_matches, decode, random_case
+from tests.kernels.reference import DTYPES, assert_matches, decode, random_case
 from tests.simulator import UTILS, Fault, compile_library, jit_source
 from tests.wheels import LATER_VERSION
 

@@ -6,12 +6,12 @@ import sys
 import numpy as np
 import pytest
 
-from benchmarks.support.series_on_cuda import dispatches
-from tests.kernels.launch import jit_library
+from benchmarks.support.series_kernels import dispatches
+from tests.kernels.launch import HEADER, jit_library
 from tests.kernels.reference import DTYPES, assert_matches, encode, random_case
 from tests.series.host import View, evaluate
 from tests.series.host.build import CXX, HOST_CODE, build_driver, build_for_mac
-from tests.simulator import CompileError, Fault
+from tests.simulator import UTILS, CompileError, Fault, compile_library
 from tests.wheels import BASE_VERSION, LATER_VERSION, unpacked
 
 both_modes = pytest.mark.parametrize("jit", [False, True], ids=["nojit", "jit"])
@@ -65,6 +65,27 @@ def test_the_host_code_dispatches_the_expected_kernels_and_grids(driver, jit, dt
     assert run.copies == []
     # Libraries are cached by name, so each function and dtype needs its own.
     assert run.sources == {f"{f}_{dtype}": jit_library(f, dtype) for f in functions if jit}
+
+
+THREADS_PER_ROW = """
+[[kernel]] void probe(constant int& axis_size, constant uint& lsize, device uint* out) {
+  out[0] = xent::threads_per_row<float>(axis_size, lsize);
+  out[1] = xent::threads_per_row<half>(axis_size, lsize);
+}
+"""
+
+
+@pytest.mark.parametrize("column, dtype", [(0, "float32"), (1, "float16")])
+def test_the_host_code_and_the_kernels_give_a_row_the_same_threads(driver, column, dtype):
+    """The rule stands in both. A single row's threadgroup has the host code's number."""
+    probe = compile_library(UTILS + HEADER + THREADS_PER_ROW)["probe"]
+    out = np.empty(2, np.uint32)
+    for size in [(16 << n) + extra for n in range(8) for extra in (0, 1)]:
+        _, _, (by_the_host, _, _) = evaluate(driver, *random_case((1, size), dtype)).dispatches[0]
+        # Short rows must not take the threadgroup's size for theirs, so they are given another.
+        lsize = by_the_host if by_the_host > 32 else 128
+        probe([np.array(size, np.int32), np.array(lsize, np.uint32), out], (1, 1, 1), (1, 1, 1))
+        assert out[column] == by_the_host, size
 
 
 @pytest.mark.slow

@@ -164,7 +164,8 @@ def test_report_covers_the_machine_both_jit_modes_and_unpatched_mlx(project):
         assert "FAILED" not in text and str(project.root) not in text
         for command in ["-m unittest", "_bench.py", "-m mlx_xent check", "-m mlx_xent bench"]:
             assert command in text
-    assert "-m mlx_xent bench --head --step" in modes[1].partition("## Unpatched MLX")[2]
+    unpatched = modes[1].partition("## Unpatched MLX")[2]
+    assert "-m benchmarks.series" in unpatched and "-m mlx_xent bench --head --step" in unpatched
 
 
 def test_report_goes_on_after_a_failure(project):
@@ -203,6 +204,7 @@ def test_the_macos_job_exports_the_patches_and_builds_one_jit_mode(project):
         ("Darwin", "test.sh", ".[lm]"),
         ("Linux", "demo.sh", ".[cpu]"),
         ("Darwin", "demo.sh", "."),
+        ("Darwin", "demo.sh --series", "."),
         ("Linux", "demo.sh --simulator", ".[cpu,lm]"),
     ],
 )

@@ -8,8 +8,10 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm import load
 
+from benchmarks.support.series_check import reference
+from benchmarks.support.series_kernels import BYTES_PER_THREAD, MAX_GROUP_SIZE
 from tests.kernels.launch import Kernels
-from tests.kernels.reference import DTYPES, assert_matches, decode, reference
+from tests.kernels.reference import DTYPES, assert_matches, decode
 from tests.simulator.custom_kernel import to_numpy
 from tests.wheels import BASE_VERSION, LATER_VERSION
 
@@ -42,11 +44,12 @@ def report(dtype, logits, targets, version, jit):
     """Prints one line of the table, and returns whether every element is within tolerance."""
     case = logits, targets, np.ones(len(targets), np.float32)
     loss, gradient = Kernels(jit, version=version)(*case, donate=True)
-    expected_loss, expected_gradient = reference(*case)
+    expected_loss, expected_gradient = reference(decode(logits), *case[1:])
     loss_error = np.abs(loss / expected_loss - 1).max()
     gradient_error = np.abs(decode(gradient) - expected_gradient).max()
     build = f"MLX {version}, JIT {'on' if jit else 'off'}"
-    labels = f"{logits.shape[1]:<8}{'block' if logits.shape[1] <= 4096 else 'looped':8}{dtype:9}"
+    variant = "block" if logits[0].nbytes <= MAX_GROUP_SIZE * BYTES_PER_THREAD else "looped"
+    labels = f"{logits.shape[1]:<8}{variant:8}{dtype:9}"
     print(f"{labels}{loss.mean():10.6f}{loss_error:22.1e}{gradient_error:26.1e}  {build}")
     try:
         assert_matches(loss, gradient, *case)

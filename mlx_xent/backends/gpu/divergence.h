@@ -192,7 +192,8 @@ inline void visit(
 template <typename Student, typename Teacher>
 inline Part make_part(Student student, Teacher teacher, uint size, uint lane) {
   bool by_student = sizeof(*student.logits) <= sizeof(*teacher.logits);
-  uint lead = by_student ? skew(student.logits) : skew(teacher.logits);
+  uint lead =
+      by_student ? misalignment(student.logits) : misalignment(teacher.logits);
   bool contiguous = student.stride == 1 && teacher.stride == 1;
   return make_part(0, size, lane, lead, contiguous);
 }
@@ -206,8 +207,9 @@ walk(thread Pass& pass, Student student, Teacher teacher, Part part) {
   uint i = part.lane * N_READS;
   float s[2 * N_READS];
   float t[2 * N_READS];
-  if (LANES > SIMD_SIZE && skew(student.logits + part.body_begin) == 0 &&
-      skew(teacher.logits + part.body_begin) == 0) {
+  if (LANES > SIMD_SIZE &&
+      misalignment(student.logits + part.body_begin) == 0 &&
+      misalignment(teacher.logits + part.body_begin) == 0) {
     // Four reads under way hide the latency of long rows.
     for (; i + SPACING < body; i += 2 * SPACING) {
       uint first =
@@ -242,15 +244,16 @@ inline Divergence divergence(
     Teacher teacher,
     Part part,
     threadgroup float* scratch,
-    Team team) {
+    RowThreads threads) {
   PairSums s = {empty_normalizer(), empty_normalizer(), 0.0f, 0.0f, 0.0f};
   walk<false>(s, student, teacher, part);
-  d.q.maxval = team_max(s.q.maxval, scratch, team);
-  d.p.maxval = team_max(s.p.maxval, scratch + SIMD_SIZE, team);
+  d.q.maxval = row_reduce<MaxOp>(s.q.maxval, scratch, threads);
+  d.p.maxval = row_reduce<MaxOp>(s.p.maxval, scratch + SIMD_SIZE, threads);
   s = rebase(s, d.q.maxval, d.p.maxval);
-  float q_sum = team_sum(s.q.sum, scratch + 2 * SIMD_SIZE, team);
-  float p_sum = team_sum(s.p.sum, scratch + 3 * SIMD_SIZE, team);
-  float change = team_sum(s.difference, scratch + 4 * SIMD_SIZE, team) / p_sum;
+  float q_sum = row_reduce<SumOp>(s.q.sum, scratch + 2 * SIMD_SIZE, threads);
+  float p_sum = row_reduce<SumOp>(s.p.sum, scratch + 3 * SIMD_SIZE, threads);
+  float change =
+      row_reduce<SumOp>(s.difference, scratch + 4 * SIMD_SIZE, threads) / p_sum;
   float log_q_over_p = abs(change) < SERIES_LIMIT ? log1p_series(change)
                                                   : precise::log(q_sum / p_sum);
   bool has_softmax = q_sum * p_sum > 0.0f;
@@ -262,11 +265,11 @@ inline Divergence divergence(
   d.q.kl = d.p.kl = 0.0f;
   if (JS) {
     walk<true>(d, student, teacher, part);
-    d.q.kl = team_sum(d.q.kl, scratch + 5 * SIMD_SIZE, team);
-    d.p.kl = team_sum(d.p.kl, scratch + 6 * SIMD_SIZE, team);
+    d.q.kl = row_reduce<SumOp>(d.q.kl, scratch + 5 * SIMD_SIZE, threads);
+    d.p.kl = row_reduce<SumOp>(d.p.kl, scratch + 6 * SIMD_SIZE, threads);
   } else {
     float own = s.largest_log_ratio == INFINITY ? INFINITY : s.log_ratios;
-    float log_ratios = team_sum(own, scratch + 5 * SIMD_SIZE, team);
+    float log_ratios = row_reduce<SumOp>(own, scratch + 5 * SIMD_SIZE, threads);
     d.p.kl = has_softmax ? log_ratios / p_sum + log_q_over_p : NAN;
   }
   return d;

@@ -23,7 +23,7 @@ Teacher teacher_row = {
     teacher_strides[NDIM],
     teacher_scale,
     teacher_softcap};
-xent::Part part = xent::make_part(student_row, teacher_row, size, team.id);
+xent::Part part = xent::make_part(student_row, teacher_row, size, threads.lid);
 
 bool counts = true;
 #if MASKED
@@ -35,7 +35,7 @@ d.q.weight = student_weight;
 d.p.weight = teacher_weight;
 #if STATISTICS
 if (counts) {
-  d = xent::divergence(d, student_row, teacher_row, part, scratch, team);
+  d = xent::divergence(d, student_row, teacher_row, part, scratch, threads);
 }
 if (part.lane == 0) {
   value[index] = xent::value_of(d);

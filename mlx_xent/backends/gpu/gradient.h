@@ -73,9 +73,8 @@ template <int N, typename T>
 inline void
 write(device T* row, int64_t stride, uint first, const thread float* vals) {
   if (N > 1 && LANES > 1) {
-    constexpr int WIDTH = 16 / sizeof(T);
-    for (int i = 0; i + WIDTH <= N; i += WIDTH) {
-      store_wide(row + first + i, vals + i);
+    for (int i = 0; i + VEC_SIZE<T> <= N; i += VEC_SIZE<T>) {
+      store_vector(row + first + i, vals + i);
     }
     return;
   }

@@ -26,9 +26,12 @@ for (size_t next = task; next < n_rows;
 }
 
 #if REDUCE
-team = {lid, THREADS};
-total = xent::team_sum(total, scratch, team);
-total_share = xent::team_sum(total_share, scratch + xent::SIMD_SIZE, team);
+threads = {lid, THREADS};
+total = xent::row_reduce<xent::SumOp>(total, scratch, threads);
+total_share = xent::row_reduce<xent::SumOp>(
+    total_share,
+    scratch + xent::SIMD_SIZE,
+    threads);
 if (lid == 0) {
   if (MEAN) {
     total = xent::mean_of(total, total_share);

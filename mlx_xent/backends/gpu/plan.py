@@ -1,7 +1,7 @@
 """Decides how the GPU's threads share the rows.
 
-A row is split into one or more parts, and each part goes to a team of threads, its lanes. A team
-goes through its part in steps, in each of which a lane takes `STEP` classes.
+A row is split into one or more parts, and each part is shared by some threads, its lanes. They
+go through their part in steps, in each of which a lane takes `STEP` classes.
 """
 
 import functools

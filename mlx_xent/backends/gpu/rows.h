@@ -55,8 +55,8 @@ struct Part {
 };
 
 // A thread with a row to itself gathers at any stride. Threads that share one
-// read 16 aligned bytes, if the row is contiguous. `lead` is the skew at
-// `begin`.
+// read 16 aligned bytes, if the row is contiguous. `lead` is the misalignment
+// at `begin`.
 inline Part
 make_part(uint begin, uint end, uint lane, uint lead, bool contiguous) {
   uint body = begin;
@@ -74,7 +74,8 @@ make_part(const thread Row<T, P>& row, uint begin, uint span, uint lane) {
   bool contiguous = row.side.stride == 1 &&
       (!PROBABILITIES || row.probabilities_stride == 1) &&
       (!(SPREAD && WEIGHTED) || row.class_weights_stride == 1);
-  return make_part(begin, end, lane, skew(row.side.logits + begin), contiguous);
+  return make_part(
+      begin, end, lane, misalignment(row.side.logits + begin), contiguous);
 }
 
 inline uint n_singles(Part part) {
@@ -91,10 +92,10 @@ inline uint single(Part part, uint i) {
 template <int N, bool ALIGNED, typename T>
 inline void
 read(const device T* row, int64_t stride, uint first, thread float* vals) {
-  constexpr int WIDTH = 16 / sizeof(T);
-  if (N >= WIDTH && LANES > 1 && (ALIGNED || skew(row + first) == 0)) {
-    for (int i = 0; i + WIDTH <= N; i += WIDTH) {
-      unpack_wide<T>(load_wide(row + first + i), vals + i);
+  if (N >= VEC_SIZE<T> && LANES > 1 &&
+      (ALIGNED || misalignment(row + first) == 0)) {
+    for (int i = 0; i + VEC_SIZE<T> <= N; i += VEC_SIZE<T>) {
+      unpack<T>(load_vector(row + first + i), vals + i);
     }
     return;
   }

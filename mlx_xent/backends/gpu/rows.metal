@@ -39,10 +39,10 @@ row.class_weights_stride = class_weights_strides[0];
 #endif
 
 uint begin = part_index * span;
-xent::Part part = xent::make_part(row, begin, span, team.id);
+xent::Part part = xent::make_part(row, begin, span, threads.lid);
 
 #if STATISTICS
-xent::Statistics stats = xent::statistics(row, part, scratch, team);
+xent::Statistics stats = xent::statistics(row, part, scratch, threads);
 if (part.lane == 0) {
   xent::store_statistics(found + task, size_t(n_parts) * n_rows, stats);
 #if ARGMAX

@@ -71,11 +71,11 @@ add(Sums s, const thread Row<T, P>& row, uint first, thread float* z) {
 }
 
 // In halves, which floats hold exactly. Needs 2 * SIMD_SIZE floats of scratch.
-inline int team_min(int val, threadgroup float* scratch, Team team) {
-  int high = -int(team_max(-float(val >> 16), scratch, team));
+inline int row_min(int val, threadgroup float* scratch, RowThreads threads) {
+  int high = -int(row_reduce<MaxOp>(-float(val >> 16), scratch, threads));
   int own_low = val >> 16 == high ? val & 0xffff : 0xffff;
   return high << 16 |
-      -int(team_max(-float(own_low), scratch + SIMD_SIZE, team));
+      -int(row_reduce<MaxOp>(-float(own_low), scratch + SIMD_SIZE, threads));
 }
 
 template <typename T, typename P>
@@ -94,7 +94,7 @@ inline Statistics statistics(
     const thread Row<T, P>& row,
     Part part,
     threadgroup float* scratch,
-    Team team) {
+    RowThreads threads) {
   Sums s = empty_sums();
   if (row.label < ABSENT) {
     return {s.n.maxval, -INFINITY, score(row), 0.0f, 0.0f, 0.0f, NO_CLASS};
@@ -122,19 +122,20 @@ inline Statistics statistics(
     s = add<1>(s, row, single(part, i), &z);
   }
 
-  s = rebase(s, team_max(s.n.maxval, scratch, team));
-  float sum = team_sum(s.n.sum, scratch + SIMD_SIZE, team);
+  s = rebase(s, row_reduce<MaxOp>(s.n.maxval, scratch, threads));
+  float sum = row_reduce<SumOp>(s.n.sum, scratch + SIMD_SIZE, threads);
   Statistics all = {s.n.maxval, precise::log(sum), score(row)};
   if (SPREAD) {
-    all.qz_sum =
-        q_unit(row) * team_sum(s.qz_sum, scratch + 2 * SIMD_SIZE, team);
-    all.q_sum = q_unit(row) * team_sum(s.q_sum, scratch + 3 * SIMD_SIZE, team);
+    all.qz_sum = q_unit(row) *
+        row_reduce<SumOp>(s.qz_sum, scratch + 2 * SIMD_SIZE, threads);
+    all.q_sum = q_unit(row) *
+        row_reduce<SumOp>(s.q_sum, scratch + 3 * SIMD_SIZE, threads);
   }
   if (ENTROPY) {
-    all.pz_sum = team_sum(s.pz_sum, scratch + 4 * SIMD_SIZE, team);
+    all.pz_sum = row_reduce<SumOp>(s.pz_sum, scratch + 4 * SIMD_SIZE, threads);
   }
   if (ARGMAX) {
-    all.argmax = team_min(s.argmax, scratch + 5 * SIMD_SIZE, team);
+    all.argmax = row_min(s.argmax, scratch + 5 * SIMD_SIZE, threads);
   }
   return all;
 }

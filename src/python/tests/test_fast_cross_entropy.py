@@ -12,7 +12,7 @@ import numpy as np
 TOLERANCES = {mx.float32: 1e-4, mx.float16: 1e-3, mx.bfloat16: 8e-3}
 
 # Rows that share a threadgroup, a block that takes one, and the looped variant.
-SIZES = [7, 1027, 4099]
+SIZES = [7, 1027, 16387]
 
 skip_on_cuda = unittest.skipIf(mx.cuda.is_available(), "Not handled by the CUDA kernel")
 
@@ -83,7 +83,7 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
 
     def test_sizes(self):
         # The number of threads for a row, and the variant, change at powers of two.
-        sizes = [2**k + d for k in range(1, 14) for d in (-1, 0, 1)] + [1000, 50257]
+        sizes = [2**k + d for k in range(1, 15) for d in (-1, 0, 1)] + [1000, 50257]
         for dtype, n in itertools.product(TOLERANCES, sizes):
             with self.subTest(dtype=dtype, n=n):
                 self.check(*random_inputs((9, n), dtype), mx.random.normal((9,)))

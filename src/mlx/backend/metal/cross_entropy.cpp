@@ -13,12 +13,13 @@ namespace mlx::core::fast {
 namespace {
 
 constexpr size_t SIMD_SIZE = 32;
-constexpr size_t MAX_GROUP_SIZE = 512;
 
-// The threads of a threadgroup that short rows share.
+// The most threads for one row, and the size of a threadgroup that short rows
+// share. Both were tuned on an NVIDIA GPU.
+constexpr size_t MAX_GROUP_SIZE = 512;
 constexpr size_t SHARED_GROUP_SIZE = 128;
 
-// A thread's part of a block. It has to match BLOCK_READS in the kernels.
+// A thread's part of a block: BLOCK_READS vectors of 16 bytes.
 constexpr size_t BYTES_PER_THREAD = 64;
 
 // A grid dimension holds fewer than 2^32 threads.
@@ -33,7 +34,7 @@ array ensure_row_contiguous(const array& x, const Stream& s) {
   return x_copy;
 }
 
-// Runs a team of threads for each row of the logits, which are the first input.
+// Runs a kernel on each row of the logits, which are the first input.
 void dispatch_rows(
     const std::string& name,
     const std::vector<array>& inputs,
@@ -49,14 +50,16 @@ void dispatch_rows(
       std::min<size_t>(MAX_GROUP_SIZE, kernel->maxTotalThreadsPerThreadgroup());
   limit -= limit % SIMD_SIZE;
 
-  // As task_of in the kernels expects.
-  size_t team_size = ceildiv(axis_size * logits.itemsize(), BYTES_PER_THREAD);
+  // The kernels have no parameter for the threads of a row, so threads_per_row
+  // in cross_entropy.h repeats this rule. test_sizes in
+  // test_fast_cross_entropy.py fails if the two differ.
+  size_t row_threads = ceildiv(axis_size * logits.itemsize(), BYTES_PER_THREAD);
   size_t rows_per_group = 1;
-  if (team_size <= SIMD_SIZE) {
-    team_size = next_power_of_2(team_size);
-    rows_per_group = std::min(SHARED_GROUP_SIZE, limit) / team_size;
+  if (row_threads <= SIMD_SIZE) {
+    row_threads = next_power_of_2(row_threads);
+    rows_per_group = std::min(SHARED_GROUP_SIZE, limit) / row_threads;
   } else {
-    team_size = std::min(ceildiv(team_size, SIMD_SIZE) * SIMD_SIZE, limit);
+    row_threads = std::min(ceildiv(row_threads, SIMD_SIZE) * SIMD_SIZE, limit);
   }
 
   auto& compute_encoder = metal::get_command_encoder(s);
@@ -75,7 +78,8 @@ void dispatch_rows(
     compute_encoder.set_output_array(out, index++, out.nbytes() / n_rows * row);
     compute_encoder.set_bytes(axis_size, index);
     compute_encoder.dispatch_threadgroups(
-        MTL::Size(n_groups, 1, 1), MTL::Size(rows_per_group * team_size, 1, 1));
+        MTL::Size(n_groups, 1, 1),
+        MTL::Size(rows_per_group * row_threads, 1, 1));
     row += n_groups * rows_per_group;
   }
 }

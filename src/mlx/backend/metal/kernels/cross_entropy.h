@@ -1,80 +1,71 @@
-// Cross entropy over the last axis. A team of threads takes each row, and the
-// shortest rows share a threadgroup. The block variant holds a whole row in its
-// team's registers, and the looped one goes through it a block at a time.
+// Cross entropy over the last axis, and its gradient. The two kernels are at
+// the end of this file. As in logsumexp, a row is read in one of two ways:
+//
+// - block:  The row fits in the registers of its threads, and is read at once.
+//           See load_block, accumulate_block and write_block.
+// - looped: A longer row is read a block at a time. See accumulate_looped and
+//           write_looped.
+//
+// The kernels run the block variant as the first turn of the looped one. A
+// branch of its own takes more registers, and was slower on an NVIDIA GPU.
+//
+// A long row gets a threadgroup, and short rows share one. See threads_per_row.
 
 namespace xent {
 
 static constant constexpr int SIMD_SIZE = 32;
 
-// The 16 byte reads that a thread has under way at once, to hide their latency.
-static constant constexpr int BLOCK_READS = 4;
+// A thread reads and writes vectors of 16 bytes, which hold this many elements.
+template <typename T>
+static constant constexpr int VEC_SIZE = 16 / sizeof(T);
 
-// The most classes for the block variant, as in logsumexp.
-static constant constexpr int MAX_BLOCK_SIZE = 4096;
+// A thread has this many reads in flight at once, to hide their latency.
+static constant constexpr int BLOCK_READS = 4;
 
 // Above this the loss has too few fractional bits to recover the softmax from.
 static constant constexpr float MAX_INVERTIBLE_LOSS = 32.0f;
 
 ///////////////////////////////////////////////////////////////////////////////
-// Wide loads and stores
+// Vector loads and stores
 ///////////////////////////////////////////////////////////////////////////////
 
 template <typename T>
-inline void unpack(uint word, thread float* vals) {
-  vals[0] = float(as_type<T>(ushort(word)));
-  vals[1] = float(as_type<T>(ushort(word >> 16)));
-}
-
-template <>
-inline void unpack<float>(uint word, thread float* vals) {
-  vals[0] = as_type<float>(word);
-}
-
-template <typename T>
-inline uint pack(const thread float* vals) {
-  return uint(as_type<ushort>(T(vals[0]))) |
-      (uint(as_type<ushort>(T(vals[1]))) << 16);
-}
-
-template <>
-inline uint pack<float>(const thread float* vals) {
-  return as_type<uint>(vals[0]);
-}
+union Vector {
+  uint4 words;
+  T elements[VEC_SIZE<T>];
+};
 
 // The number of elements by which an address lies past a 16 byte boundary.
 template <typename T>
-inline uint skew(const device T* ptr) {
+inline uint misalignment(const device T* ptr) {
   return uint(reinterpret_cast<ulong>(ptr) % 16 / sizeof(T));
 }
 
-// Reads 16 aligned bytes.
+// src has to be aligned.
 template <typename T>
-inline uint4 load_wide(const device T* src) {
+inline uint4 load_vector(const device T* src) {
   return *reinterpret_cast<const device uint4*>(src);
 }
 
 template <typename T>
-inline void unpack_wide(uint4 words, thread float* vals) {
-  constexpr int PER_WORD = 4 / sizeof(T);
-  unpack<T>(words.x, vals);
-  unpack<T>(words.y, vals + PER_WORD);
-  unpack<T>(words.z, vals + 2 * PER_WORD);
-  unpack<T>(words.w, vals + 3 * PER_WORD);
+inline void unpack(uint4 words, thread float* vals) {
+  Vector<T> packed = {words};
+  for (int i = 0; i < VEC_SIZE<T>; i++) {
+    vals[i] = float(packed.elements[i]);
+  }
 }
 
-// Writes 16 bytes, aligned or not.
+// dst may be misaligned, since the logits decide where a vector begins.
 template <typename T>
-inline void store_wide(device T* dst, const thread float* vals) {
-  if (skew(dst) == 0) {
-    constexpr int PER_WORD = 4 / sizeof(T);
-    uint4 words;
-    words.x = pack<T>(vals);
-    words.y = pack<T>(vals + PER_WORD);
-    words.z = pack<T>(vals + 2 * PER_WORD);
-    words.w = pack<T>(vals + 3 * PER_WORD);
-    *reinterpret_cast<device uint4*>(dst) = words;
+inline void store_vector(device T* dst, const thread float* vals) {
+  if (misalignment(dst) == 0) {
+    Vector<T> packed = {};
+    for (int i = 0; i < VEC_SIZE<T>; i++) {
+      packed.elements[i] = T(vals[i]);
+    }
+    *reinterpret_cast<device uint4*>(dst) = packed.words;
   } else {
-    for (uint i = 0; i < 16 / sizeof(T); i++) {
+    for (int i = 0; i < VEC_SIZE<T>; i++) {
       dst[i] = T(vals[i]);
     }
   }
@@ -91,62 +82,82 @@ inline void replace(thread float* vals, uint index, float val) {
 }
 
 ///////////////////////////////////////////////////////////////////////////////
-// Reductions
+// Reductions over the threads of a row
 ///////////////////////////////////////////////////////////////////////////////
 
-// The threads that share a row: a power of two within a SIMD group, or a
-// threadgroup of whole SIMD groups.
-struct Team {
-  uint id;
+// A row that one simdgroup can hold gets a power of two of its lanes, and any
+// other row gets the threadgroup. The kernels have no parameter for this
+// number, so dispatch_rows in cross_entropy.cpp has to follow the same rule.
+template <typename T>
+inline uint threads_per_row(uint axis_size, uint lsize) {
+  constexpr uint PER_THREAD = BLOCK_READS * VEC_SIZE<T>;
+  if (axis_size > SIMD_SIZE * PER_THREAD) {
+    return lsize;
+  }
+  uint n_threads = 1;
+  while (n_threads * PER_THREAD < axis_size) {
+    n_threads *= 2;
+  }
+  return n_threads;
+}
+
+// A thread's position among the threads of its row, and their number.
+struct RowThreads {
+  uint lid;
   uint size;
 };
 
-// Each of these needs its own SIMD_SIZE floats of scratch.
-inline float team_max(float val, threadgroup float* scratch, Team t) {
-  if (t.size > SIMD_SIZE) {
-    uint lane = t.id % SIMD_SIZE;
-    val = simd_max(val);
-    if (lane == 0) {
-      scratch[t.id / SIMD_SIZE] = val;
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    val = lane < t.size / SIMD_SIZE ? float(scratch[lane]) : -INFINITY;
+struct MaxOp {
+  static float init() {
+    return -INFINITY;
   }
-  if (t.size >= SIMD_SIZE) {
+  static float apply(float a, float b) {
+    return max(a, b);
+  }
+  static float simd_reduce(float val) {
     return simd_max(val);
   }
-  for (ushort mask = 1; mask < t.size; mask *= 2) {
-    val = max(val, simd_shuffle_xor(val, mask));
-  }
-  return val;
-}
+};
 
-inline float team_sum(float val, threadgroup float* scratch, Team t) {
-  if (t.size > SIMD_SIZE) {
-    uint lane = t.id % SIMD_SIZE;
-    val = simd_sum(val);
-    if (lane == 0) {
-      scratch[t.id / SIMD_SIZE] = val;
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    val = lane < t.size / SIMD_SIZE ? float(scratch[lane]) : 0.0f;
+struct SumOp {
+  static float init() {
+    return 0.0f;
   }
-  if (t.size >= SIMD_SIZE) {
+  static float apply(float a, float b) {
+    return a + b;
+  }
+  static float simd_reduce(float val) {
     return simd_sum(val);
   }
-  for (ushort mask = 1; mask < t.size; mask *= 2) {
-    val += simd_shuffle_xor(val, mask);
+};
+
+// Gives every thread of a row the result. Each call needs its own SIMD_SIZE
+// floats of scratch. As in scan.h, this relies on the order of the lanes: a
+// thread's lane is its position in the threadgroup modulo SIMD_SIZE.
+template <typename Op>
+inline float
+row_reduce(float val, threadgroup float* scratch, RowThreads threads) {
+  if (threads.size > SIMD_SIZE) {
+    uint lane = threads.lid % SIMD_SIZE;
+    val = Op::simd_reduce(val);
+    if (lane == 0) {
+      scratch[threads.lid / SIMD_SIZE] = val;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    val = lane < threads.size / SIMD_SIZE ? float(scratch[lane]) : Op::init();
+  }
+  if (threads.size >= SIMD_SIZE) {
+    return Op::simd_reduce(val);
+  }
+  for (ushort mask = 1; mask < threads.size; mask *= 2) {
+    val = Op::apply(val, simd_shuffle_xor(val, mask));
   }
   return val;
 }
 
-template <int N>
-inline float max_of(float maxval, const thread float* vals) {
-  for (int i = 0; i < N; i++) {
-    maxval = max(maxval, vals[i]);
-  }
-  return maxval;
-}
+///////////////////////////////////////////////////////////////////////////////
+// Online softmax
+///////////////////////////////////////////////////////////////////////////////
 
 // The sum of exp(x - maxval) over some logits. maxval starts finite so that a
 // run of -inf merges as empty. A NaN shows in the sum, whatever max does to it.
@@ -164,7 +175,18 @@ inline Normalizer rebase(Normalizer n, float maxval) {
 }
 
 template <int N>
-inline Normalizer accumulate(Normalizer n, const thread float* vals) {
+inline float max_of(float maxval, const thread float* vals) {
+  for (int i = 0; i < N; i++) {
+    maxval = max(maxval, vals[i]);
+  }
+  return maxval;
+}
+
+// Adds N logits, but not vals[target]. With the target's term in the sum, a
+// small loss would be the log of a number next to 1, and lose its digits.
+template <int N>
+inline Normalizer accumulate(Normalizer n, thread float* vals, uint target) {
+  replace<N>(vals, target, -INFINITY);
   n = rebase(n, max_of<N>(n.maxval, vals));
   for (int i = 0; i < N; i++) {
     n.sum += fast::exp(vals[i] - n.maxval);
@@ -173,15 +195,12 @@ inline Normalizer accumulate(Normalizer n, const thread float* vals) {
 }
 
 // Needs 2 * SIMD_SIZE floats of scratch.
-inline Normalizer team_merge(Normalizer n, threadgroup float* scratch, Team t) {
-  n = rebase(n, team_max(n.maxval, scratch, t));
-  n.sum = team_sum(n.sum, scratch + SIMD_SIZE, t);
+inline Normalizer
+merge(Normalizer n, threadgroup float* scratch, RowThreads threads) {
+  n = rebase(n, row_reduce<MaxOp>(n.maxval, scratch, threads));
+  n.sum = row_reduce<SumOp>(n.sum, scratch + SIMD_SIZE, threads);
   return n;
 }
-
-///////////////////////////////////////////////////////////////////////////////
-// Rows
-///////////////////////////////////////////////////////////////////////////////
 
 // The log1p of utils.h calls a bare log. In source compiled at run time that is
 // the fast one, whose absolute error swamps a small loss.
@@ -191,126 +210,107 @@ inline float logaddexp(float a, float b) {
   return max(a, b) + (xp1 == 1.0f ? x : x * (precise::log(xp1) / (xp1 - 1.0f)));
 }
 
-// Negative targets wrap. The result is at least `size` if out of range.
-inline uint wrap_target(int target, uint size) {
-  return uint(target) + (target < 0 ? size : 0u);
-}
+///////////////////////////////////////////////////////////////////////////////
+// Reading a row
+///////////////////////////////////////////////////////////////////////////////
 
-// The target's logit. NaN if there is none or if it is +inf, which has no
-// softmax.
+// Says which elements of a row a thread reads. Those from `begin` to `end` are
+// aligned and are read as vectors. The edges around them are read one by one.
 template <typename T>
-inline float target_score(const device T* row, uint target, uint size) {
-  float score = target < size ? float(row[target]) : NAN;
-  return score == INFINITY ? NAN : score;
-}
-
-struct Task {
-  uint row;
-  Team team;
-};
-
-// A row that one SIMD group can hold gets as few of its lanes as do, and any
-// other a threadgroup. The host code sizes the grid by the same rule.
-template <typename T>
-inline Task task_of(uint size, uint group, uint lid, uint lsize) {
-  constexpr uint PER_THREAD = BLOCK_READS * 16 / sizeof(T);
-  if (size > SIMD_SIZE * PER_THREAD) {
-    return {group, {lid, lsize}};
-  }
-  uint shift = 0;
-  while ((PER_THREAD << shift) < size) {
-    shift++;
-  }
-  uint lanes = 1u << shift;
-  return {(group * lsize + lid) >> shift, {lid & (lanes - 1), lanes}};
-}
-
-// A thread's elements of a row. The aligned part, from `begin` to `end`, is
-// read 16 bytes at a time, and the edges around it one by one.
-struct Share {
-  Team team;
-  uint target;
+struct RowLoader {
+  const device T* src;
+  uint axis_size;
+  uint target; // at least axis_size if it is out of range
+  RowThreads threads;
   uint begin;
   uint end;
   uint n_edges;
-  uint first;
-  uint stride;
+  uint first; // where this thread's first vector begins
+  uint stride; // from each of its vectors to the next
 };
 
 template <typename T>
-inline Share share_of(const device T* row, uint target, uint size, Team t) {
-  constexpr uint WIDTH = 16 / sizeof(T);
-  uint begin = min((WIDTH - skew(row)) % WIDTH, size);
-  uint tail = (size - begin) % WIDTH;
-  uint first = begin + t.id * WIDTH;
-  return {t, target, begin, size - tail, begin + tail, first, t.size * WIDTH};
+inline RowLoader<T> make_loader(
+    const device T* src,
+    uint axis_size,
+    int target,
+    RowThreads threads) {
+  RowLoader<T> row = {};
+  row.src = src;
+  row.axis_size = axis_size;
+  row.target = uint(target) + (target < 0 ? axis_size : 0u);
+  row.threads = threads;
+  row.begin = min((VEC_SIZE<T> - misalignment(src)) % VEC_SIZE<T>, axis_size);
+  uint tail = (axis_size - row.begin) % VEC_SIZE<T>;
+  row.end = axis_size - tail;
+  row.n_edges = row.begin + tail;
+  row.first = row.begin + threads.lid * VEC_SIZE<T>;
+  row.stride = threads.size * VEC_SIZE<T>;
+  return row;
 }
-
-inline bool is_block(Share s, uint size) {
-  return size <= min(BLOCK_READS * s.stride, uint(MAX_BLOCK_SIZE));
-}
-
-inline uint edge_class(Share s, uint edge) {
-  return edge < s.begin ? edge : edge + (s.end - s.begin);
-}
-
-// A thread's reads from class `first` on. They stay packed until they are used,
-// so that none waits for another.
-struct Block {
-  uint first;
-  uint4 reads[BLOCK_READS];
-};
 
 template <typename T>
-inline Block load_block(const device T* row, Share s, uint first) {
-  Block b = {first, {}};
+inline uint edge_column(RowLoader<T> row, uint edge) {
+  return edge < row.begin ? edge : edge + (row.end - row.begin);
+}
+
+// NaN if the target is out of range, or if its logit is +inf, which leaves the
+// row without a softmax.
+template <typename T>
+inline float target_logit(RowLoader<T> row) {
+  float val = row.target < row.axis_size ? float(row.src[row.target]) : NAN;
+  return val == INFINITY ? NAN : val;
+}
+
+// Reads a thread's vectors from column `first` on. They stay packed until they
+// are used, so that no read waits for another.
+template <typename T>
+inline void load_block(RowLoader<T> row, uint first, thread uint4* block) {
   MLX_MTL_PRAGMA_UNROLL
-  for (int j = 0; j < BLOCK_READS; j++) {
-    uint i = first + j * s.stride;
-    if (i < s.end) {
-      b.reads[j] = load_wide(row + i);
+  for (int r = 0; r < BLOCK_READS; r++) {
+    uint col = first + r * row.stride;
+    if (col < row.end) {
+      block[r] = load_vector(row.src + col);
     }
   }
-  return b;
 }
 
-// The target is left out of the normalizer, to keep the digits of a small loss.
 template <typename T>
-inline Normalizer add_block(Normalizer n, Block b, Share s) {
-  constexpr int WIDTH = 16 / sizeof(T);
+inline Normalizer accumulate_block(Normalizer n, RowLoader<T> row, uint first) {
+  uint4 block[BLOCK_READS] = {};
+  load_block(row, first, block);
   MLX_MTL_PRAGMA_UNROLL
-  for (int j = 0; j < BLOCK_READS; j++) {
-    uint i = b.first + j * s.stride;
-    if (i < s.end) {
-      float vals[WIDTH];
-      unpack_wide<T>(b.reads[j], vals);
-      replace<WIDTH>(vals, s.target - i, -INFINITY);
-      n = accumulate<WIDTH>(n, vals);
+  for (int r = 0; r < BLOCK_READS; r++) {
+    uint col = first + r * row.stride;
+    if (col < row.end) {
+      float vals[VEC_SIZE<T>];
+      unpack<T>(block[r], vals);
+      n = accumulate<VEC_SIZE<T>>(n, vals, row.target - col);
     }
   }
   return n;
 }
 
+// Returns the normalizer of all of this thread's elements.
 template <typename T>
-inline Normalizer add_edges(Normalizer n, const device T* row, Share s) {
-  for (uint edge = s.team.id; edge < s.n_edges; edge += s.team.size) {
-    uint i = edge_class(s, edge);
-    float val = float(row[i]);
-    replace<1>(&val, s.target - i, -INFINITY);
-    n = accumulate<1>(n, &val);
+inline Normalizer accumulate_looped(RowLoader<T> row) {
+  Normalizer n = empty_normalizer();
+  for (uint col = row.first; col < row.end; col += BLOCK_READS * row.stride) {
+    n = accumulate_block(n, row, col);
+  }
+  for (uint i = row.threads.lid; i < row.n_edges; i += row.threads.size) {
+    uint col = edge_column(row, i);
+    float val = float(row.src[col]);
+    n = accumulate<1>(n, &val, row.target - col);
   }
   return n;
 }
 
-template <typename T>
-inline Normalizer add_looped(Normalizer n, const device T* row, Share s) {
-  for (uint i = s.first; i < s.end; i += BLOCK_READS * s.stride) {
-    n = add_block<T>(n, load_block(row, s, i), s);
-  }
-  return add_edges(n, row, s);
-}
+///////////////////////////////////////////////////////////////////////////////
+// Writing a row's gradient
+///////////////////////////////////////////////////////////////////////////////
 
-// A row's gradient: scale * exp((x - shift) - log_sum), but at the target.
+// The gradient is scale * exp((x - shift) - log_sum), except at the target.
 struct RowGradient {
   float scale;
   float shift;
@@ -320,7 +320,7 @@ struct RowGradient {
 
 // Turns N logits into their gradient. `target` counts from the first of them.
 template <int N>
-inline void to_gradient(RowGradient g, uint target, thread float* vals) {
+inline void to_gradient(RowGradient g, thread float* vals, uint target) {
   for (int i = 0; i < N; i++) {
     vals[i] = g.scale * fast::exp((vals[i] - g.shift) - g.log_sum);
   }
@@ -328,35 +328,40 @@ inline void to_gradient(RowGradient g, uint target, thread float* vals) {
 }
 
 template <typename T>
-inline void write_block(device T* out, RowGradient g, Block b, Share s) {
-  constexpr int WIDTH = 16 / sizeof(T);
+inline void
+write_block(device T* out, RowGradient g, RowLoader<T> row, uint first) {
+  uint4 block[BLOCK_READS] = {};
+  load_block(row, first, block);
   MLX_MTL_PRAGMA_UNROLL
-  for (int j = 0; j < BLOCK_READS; j++) {
-    uint i = b.first + j * s.stride;
-    if (i < s.end) {
-      float vals[WIDTH];
-      unpack_wide<T>(b.reads[j], vals);
-      to_gradient<WIDTH>(g, s.target - i, vals);
-      store_wide(out + i, vals);
+  for (int r = 0; r < BLOCK_READS; r++) {
+    uint col = first + r * row.stride;
+    if (col < row.end) {
+      float vals[VEC_SIZE<T>];
+      unpack<T>(block[r], vals);
+      to_gradient<VEC_SIZE<T>>(g, vals, row.target - col);
+      store_vector(out + col, vals);
     }
   }
 }
 
 template <typename T>
-inline void
-write_edges(device T* out, RowGradient g, const device T* row, Share s) {
-  for (uint edge = s.team.id; edge < s.n_edges; edge += s.team.size) {
-    uint i = edge_class(s, edge);
-    float val = float(row[i]);
-    to_gradient<1>(g, s.target - i, &val);
-    out[i] = T(val);
+inline void write_looped(device T* out, RowGradient g, RowLoader<T> row) {
+  for (uint col = row.first; col < row.end; col += BLOCK_READS * row.stride) {
+    write_block(out, g, row, col);
+  }
+  for (uint i = row.threads.lid; i < row.n_edges; i += row.threads.size) {
+    uint col = edge_column(row, i);
+    float val = float(row.src[col]);
+    to_gradient<1>(g, &val, row.target - col);
+    out[col] = T(val);
   }
 }
 
 } // namespace xent
 
-// A threadgroup is a whole number of teams. An instantiation may name an
-// accumulator and a number of reads, but they are always float and BLOCK_READS.
+// The unnamed template parameters (AccT and N_READS) and the two simd
+// parameters are unused. MLX 0.32.3 and later declare these kernels with them,
+// and keeping them lets this file replace theirs with no change to the getters.
 template <typename T, typename = float, int = 4>
 [[kernel]] void cross_entropy(
     const device T* logits,
@@ -372,26 +377,19 @@ template <typename T, typename = float, int = 4>
   (void)simd_group_id;
   threadgroup float scratch[2 * xent::SIMD_SIZE];
 
-  uint size = axis_size;
-  xent::Task task = xent::task_of<T>(size, gid, lid, lsize);
-  logits += size_t(task.row) * size;
-  uint target = xent::wrap_target(targets[task.row], size);
-  xent::Share s = xent::share_of(logits, target, size, task.team);
+  uint n_threads = xent::threads_per_row<T>(axis_size, lsize);
+  uint row_index = (gid * lsize + lid) / n_threads;
+  xent::RowThreads threads = {lid % n_threads, n_threads};
+  logits += size_t(row_index) * axis_size;
+  auto row = xent::make_loader(logits, axis_size, targets[row_index], threads);
 
-  xent::Normalizer n = xent::empty_normalizer();
-  if (xent::is_block(s, size)) {
-    auto block = xent::load_block(logits, s, s.first);
-    n = xent::add_block<T>(xent::add_edges(n, logits, s), block, s);
-  } else {
-    n = xent::add_looped(n, logits, s);
-  }
-  n = xent::team_merge(n, scratch, task.team);
+  auto n = xent::merge(xent::accumulate_looped(row), scratch, threads);
 
-  if (task.team.id == 0) {
+  if (threads.lid == 0) {
+    // These are the odds against the target, and the loss is log(1 + odds).
     // Subtract first: added to a large maxval the log would be rounded away.
-    float score = xent::target_score(logits, target, size);
-    float odds = (n.maxval - score) + precise::log(n.sum);
-    loss[task.row] = xent::logaddexp(odds, 0.0f);
+    float log_odds = (n.maxval - xent::target_logit(row)) + precise::log(n.sum);
+    loss[row_index] = xent::logaddexp(log_odds, 0.0f);
   }
 }
 
@@ -409,30 +407,23 @@ template <typename T, typename = float, int = 4>
     uint lsize [[threads_per_threadgroup]]) {
   threadgroup float scratch[2 * xent::SIMD_SIZE];
 
-  uint size = axis_size;
-  xent::Task task = xent::task_of<T>(size, gid, lid, lsize);
-  logits += size_t(task.row) * size;
-  grad += size_t(task.row) * size;
-  uint target = xent::wrap_target(targets[task.row], size);
-  xent::Share s = xent::share_of(logits, target, size, task.team);
+  uint n_threads = xent::threads_per_row<T>(axis_size, lsize);
+  uint row_index = (gid * lsize + lid) / n_threads;
+  xent::RowThreads threads = {lid % n_threads, n_threads};
+  logits += size_t(row_index) * axis_size;
+  grad += size_t(row_index) * axis_size;
+  auto row = xent::make_loader(logits, axis_size, targets[row_index], threads);
 
-  // A short row is on its way while the target's logit is fetched.
-  bool is_block = xent::is_block(s, size);
-  xent::Block block = {};
-  if (is_block) {
-    block = xent::load_block(logits, s, s.first);
-  }
-
-  float row_loss = loss[task.row];
+  // Taking the softmax as exp((x - x[target]) - loss) saves a pass.
+  float row_loss = loss[row_index];
   xent::RowGradient g;
-  g.scale = cotangent[task.row];
-  g.shift = xent::target_score(logits, target, size);
+  g.scale = cotangent[row_index];
+  g.shift = xent::target_logit(row);
   g.log_sum = row_loss;
   bool is_huge = row_loss > xent::MAX_INVERTIBLE_LOSS;
-  if (simd_any(is_huge)) { // the teams of a SIMD group reduce together
-    // The target's share is below exp(-32), so the others make up the sum.
-    auto n = xent::add_looped(xent::empty_normalizer(), logits, s);
-    n = xent::team_merge(n, scratch, task.team);
+  if (simd_any(is_huge)) { // The rows of a simdgroup have to reduce together.
+    // The target's term is below exp(-32), so the others make up the sum.
+    auto n = xent::merge(xent::accumulate_looped(row), scratch, threads);
     g.shift = is_huge ? n.maxval : g.shift;
     g.log_sum = is_huge ? precise::log(n.sum) : g.log_sum;
   }
@@ -443,13 +434,5 @@ template <typename T, typename = float, int = 4>
 
   // Every thread has to read the target's logit before it is overwritten.
   threadgroup_barrier(mem_flags::mem_device);
-
-  if (is_block) {
-    xent::write_block(grad, g, block, s);
-  } else {
-    for (uint i = s.first; i < s.end; i += xent::BLOCK_READS * s.stride) {
-      xent::write_block(grad, g, xent::load_block(logits, s, i), s);
-    }
-  }
-  xent::write_edges(grad, g, logits, s);
+  xent::write_looped(grad, g, row);
 }

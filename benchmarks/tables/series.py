@@ -1,0 +1,54 @@
+"""Lays out the results of `benchmarks.series`."""
+
+from ..support.result_files import Result
+from .markdown import format_figures, markdown, method_label, pivot, shape_label
+
+
+def _line_label(result: Result) -> str:
+    return shape_label(result) + (", model" if result["logits"] == "model" else "")
+
+
+def rivals(results: list[Result], dtype: str = "bfloat16") -> str:
+    """Show the kernels' times, and two ratios: the series to a copy, and MLX's to the series."""
+    shown = [
+        result
+        for result in results
+        if result["dtype"] == dtype and result["passes"] in ("copy", "both")
+    ]
+    ms = {(_line_label(result), result["method"]): result["queued_ms"] for result in shown}
+    ratios = []
+    for result in shown:
+        line = _line_label(result)
+        for numerator, denominator in ("series", "copy"), ("MLX Metal", "series"):
+            if result["method"] == numerator and (line, denominator) in ms:
+                method = f"{numerator} / {denominator}"
+                ratio = ms[line, numerator] / ms[line, denominator]
+                ratios.append(result | {"method": method, "queued_ms": ratio})
+    return pivot(shown + ratios, _line_label, method_label, "queued_ms")
+
+
+def threadgroups(results: list[Result]) -> str:
+    """Show the series' time by the size of its threadgroups, with a star at the host code's."""
+    cells = {
+        (shape_label(result), result["threads"]): format_figures(result, "queued_ms")
+        + " *" * result["is_default"]
+        for result in results
+        if result["passes"] == "threadgroups"
+    }
+    sizes = sorted({threads for _, threads in cells})
+    table = [["", *map(str, sizes)]]
+    for shape in dict.fromkeys(shape for shape, _ in cells):
+        table.append([shape, *(cells.get((shape, threads), "") for threads in sizes)])
+    return markdown(table)
+
+
+def summary(results: list[Result]) -> str:
+    """Return every table of a run, as text that can be pasted into a pull request."""
+    dtypes = list(dict.fromkeys(result["dtype"] for result in results))
+    parts = ["Milliseconds for forward plus backward, by rows x classes."]
+    for dtype in dtypes:
+        parts += [f"In {dtype}:", rivals(results, dtype)]
+    for dtype in dtypes[:1]:
+        parts.append(f"The series in {dtype}, by threadgroup size. A star marks the host code's.")
+        parts.append(threadgroups(results))
+    return "\n\n".join(parts) + "\n"
