@@ -1,44 +1,34 @@
-"""A temporary folder for each process that runs beside others.
+"""Where and how MLX builds its CPU kernels in the tests: each process has a folder of its own.
 
 MLX 0.32.2 links `mx.compile`'s CPU kernels in place under `$TMPDIR/mlx`, so a process
 that shares the folder may load a library which another is still writing.
 """
 
 import atexit
+import importlib.util
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import mlx.core as mx
-
-PREAMBLE = "mlx/backend/cpu/compiled_preamble.h"
+HERE = Path(__file__).parent
 
 
 def use_own_folder():
     os.environ["TMPDIR"] = folder = tempfile.mkdtemp(prefix=f"xent-{os.getpid()}-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    if sys.platform == "linux" and shutil.which("g++"):
-        link = Path(folder, "mlx", mx.__version__, "cpu", f"{PREAMBLE}.gch")
-        link.parent.mkdir(parents=True)
-        link.symlink_to(precompiled_preamble())
 
 
-def precompiled_preamble():
-    """Every kernel includes this header. Beside its source, it compiles five times as fast.
-
-    The flags are MLX's. If they or the folder change, g++ just reads the header again.
-    """
-    path = Path(__file__).parents[1] / "build" / "preambles" / f"{mx.__version__}.gch"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        include, partial = Path(mx.__file__).parent / "include", path.with_suffix(f".{os.getpid()}")
-        flags = ["-std=c++17", "-O3", "-w", "-fPIC", "-I", include, "-x", "c++-header"]
-        subprocess.run(["g++", *flags, include / PREAMBLE, "-o", partial], check=True)
-        partial.replace(path)
-    return path
+def use_fast_compiler():
+    """Puts bin/g++ before the real one, for this process and those that it starts."""
+    real, zig = shutil.which("g++"), importlib.util.find_spec("ziglang")
+    if sys.platform != "linux" or real is None or "TESTS_GXX" in os.environ:
+        return
+    os.environ["TESTS_GXX"] = real
+    os.environ["TESTS_ZIG"] = str(Path(zig.origin).with_name("zig")) if zig else ""
+    os.environ["TESTS_KERNELS"] = str(HERE.parent / "build" / "kernels")
+    os.environ["PATH"] = f"{HERE / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 
 def own_kernels():
