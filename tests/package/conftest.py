@@ -8,11 +8,44 @@ import pytest
 import mlx_xent
 from mlx_xent import backends
 from mlx_xent.backends.gpu import GPU
+from mlx_xent.hooks import table
 
 HAS_GPU = mx.is_available(mx.gpu)
 REAL = ["composed", "cpu", *(["gpu"] if HAS_GPU else [])]
 # Where there is a GPU, it runs the kernels itself.
 EVERY = [*REAL, *([] if HAS_GPU else ["simulator"])]
+UNAWARE_OF_MLX = sys.stdlib_module_names | {
+    *("_pytest", "huggingface_hub", "matplotlib", "numpy", "rich", "sympy", "torch", "transformers")
+}
+
+
+def backends_and_seeds(seeds, simulated):
+    """Parametrizes `backend` and `seed`. A pair tells how many seeds run by default, and in all.
+
+    The simulator takes fewer, since it compiles new kernels for nearly every one.
+    """
+    cases = []
+    for name in EVERY:
+        default, total = simulated if name == "simulator" else seeds
+        cases += [(name, seed) for seed in range(default)]
+        cases += [pytest.param(name, n, marks=pytest.mark.slow) for n in range(default, total)]
+    return pytest.mark.parametrize(("backend", "seed"), cases, indirect=["backend"])
+
+
+class SysWithFewerModules:
+    def __getattr__(self, name):
+        return getattr(sys, name)
+
+    @property
+    def modules(self):
+        modules = list(sys.modules.items())
+        return {k: module for k, module in modules if k.partition(".")[0] not in UNAWARE_OF_MLX}
+
+
+@pytest.fixture(autouse=True)
+def fewer_modules(monkeypatch):
+    """`enable()` and `disable()` search every module, which takes longer than most tests do."""
+    monkeypatch.setattr(table, "sys", SysWithFewerModules())
 
 
 @pytest.fixture

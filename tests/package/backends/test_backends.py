@@ -25,6 +25,7 @@ from mlx_xent.backends.interface import (
 )
 from mlx_xent.backends.merge import entropy_parts, merge_statistics
 
+from ..conftest import backends_and_seeds
 from ..support.compare import ROUNDING, assert_loss, to_numpy
 from ..support.reference import restride, to_torch
 from ..support.softmax_reference import torch_divergence, torch_entropy, torch_z
@@ -33,7 +34,7 @@ INF, NAN, LOWEST = np.inf, np.nan, float(np.finfo(np.float32).min)
 DTYPES = [mx.float32, mx.float16, mx.bfloat16]
 # Rows of these widths go to a thread, a SIMD group and a threadgroup. The last is also split.
 WIDTHS = [11, 1003, 20011]
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))]
+random_problems = backends_and_seeds((4, 24), simulated=(2, 12))
 
 
 def put(row, where, value):
@@ -181,7 +182,7 @@ def random_shape(rng):
     return (*rng.integers(1, 5, rng.integers(0, 4)).tolist(), int(2 ** rng.uniform(0, 14.5)))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@random_problems
 def test_statistics_of_random_shapes_and_strides_match_float64(backend, seed):
     rng = np.random.default_rng(seed)
     shape = random_shape(rng)
@@ -295,7 +296,7 @@ def test_a_small_divergence_keeps_its_digits(backend, beta):
     assert_loss(value, torch_divergence(to_torch(student), to_torch(teacher), beta), 0.01, 0)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@random_problems
 def test_divergences_of_random_shapes_and_strides_match_float64(backend, seed):
     rng = np.random.default_rng(seed)
     shape = random_shape(rng)

@@ -1,5 +1,6 @@
 """The C++ kernels compile for arm64, and pass their tests on narrower x86 vectors."""
 
+import itertools
 import os
 import platform
 import subprocess
@@ -12,12 +13,16 @@ from mlx_xent.backends.cpu import build
 
 ROOT = Path(__file__).parents[3]
 KERNELS = sorted({path.name for path in build.SOURCE.glob("*.cpp")} - {"primitives.cpp"})
+BY_DEFAULT = "statistics.cpp", "aarch64-macos"
 
 
 @pytest.mark.parametrize(
-    "target", [pytest.param("aarch64-linux-gnu", marks=pytest.mark.slow), "aarch64-macos"]
+    ("name", "target"),
+    [
+        case if case == BY_DEFAULT else pytest.param(*case, marks=pytest.mark.slow)
+        for case in itertools.product(KERNELS, ["aarch64-linux-gnu", "aarch64-macos"])
+    ],
 )
-@pytest.mark.parametrize("name", KERNELS)
 def test_the_kernels_compile_for_arm64(target, name, tmp_path):
     pytest.importorskip("ziglang")
     command = [sys.executable, "-m", "ziglang", "c++", "-target", target, "-std=c++20", "-g0"]

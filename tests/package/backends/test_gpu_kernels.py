@@ -38,7 +38,9 @@ VARIANTS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [mx.float32, pytest.param(mx.float16, marks=pytest.mark.slow), mx.bfloat16]
+)
 @pytest.mark.parametrize(("shape", "axis", "lanes", "split"), VARIANTS)
 def test_each_way_of_dealing_rows_to_threads_matches_float64(
     kernels, shape, axis, lanes, split, dtype
@@ -96,7 +98,7 @@ def test_offsets_do_not_wrap_in_logits_of_more_than_2_to_the_31_elements(kernels
     assert_gradient(mx.stack([lines[i] for i in ends.tolist()]), exact.grad)
 
 
-@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("every", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_long_rows_that_are_not_split_match_float64(kernels, every):
     assert planning.plan(257, 16411, False).parts == 1
     logits, targets = problem((257, 16411 * every), mx.bfloat16)

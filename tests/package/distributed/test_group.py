@@ -101,7 +101,7 @@ def test_targets_or_options_that_differ_between_ranks_or_too_few_class_weights_g
 
 
 @pytest.mark.parametrize("fault", ["dies", "more rows", "fewer rows"])
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_faulty_rank_gives_nobody_a_plausible_loss(size, fault, tmp_path):
     outputs = unsupervised(size, tmp_path, "-m", f"{__package__}.faulty_worker", fault)
     endings = []

@@ -32,6 +32,11 @@ from ..support.graphs import matmuls
 pytestmark = [pytest.mark.filterwarnings("error:mlx_xent"), pytest.mark.usefixtures("tuned")]
 
 
+@pytest.fixture
+def fewer_modules():
+    """Unlike in the other tests, the hooks search all the modules here."""
+
+
 def names():
     owners = [
         mx,

@@ -243,7 +243,7 @@ def test_a_loss_under_enable_stores_no_logits(name, request):
     stored = ids.size * 8192 * 4
     with enabled(stored // 64):
         run = lambda ids: step(model, EVERY[name], inputs=ids, targets=ids, mask=ids > 9)  # noqa: E731
-        assert extra_bytes(run, ids) < stored / 3
+        assert extra_bytes(run, ids, needs_warm_up=False) < stored / 3
 
 
 @pytest.mark.parametrize("head", ["layer", "matmul"])

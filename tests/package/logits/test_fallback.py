@@ -76,10 +76,12 @@ def step_of(seed, model, compiled=False):
     return make_step(model.unfreeze() if seed % 3 else model, loss, compiled)
 
 
-SEEDS = [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 90))]
+def seeds(default, total):
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(default, total)]
+    return pytest.mark.parametrize("seed", [*range(default), *slow])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@seeds(24, 90)
 def test_a_random_program_with_unknown_ops_gives_stocks_results_in_stocks_matmuls(seed):
     got, want, work, stock_work = on_both(
         lambda: [with_work(step_of(seed, Model())(*make_batch(6)))]
@@ -100,14 +102,14 @@ def test_a_compiled_random_program_with_unknown_ops_takes_stocks_matmuls(seed):
     assert work == stock_work
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@seeds(6, 90)
 def test_a_random_program_with_unknown_ops_has_about_stocks_peak(seed):
     dtype = mx.bfloat16 if seed % 2 else mx.float32
 
     def peaks():
         step = step_of(seed, Model(vocab=2048, size=8, dtype=dtype))
         batch = make_batch(99, shape=(2, 128))
-        return sorted(extra_bytes(step, *batch, ballasts=0) for _ in range(3))
+        return sorted(extra_bytes(step, *batch, ballasts=0, needs_warm_up=i == 0) for i in range(3))
 
     # A peak varies by a copy or two, with how far MLX's host thread happens to get ahead.
     (ours, _, _), (_, stocks, _) = both(peaks, 64 << 10)

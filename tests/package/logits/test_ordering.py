@@ -159,7 +159,8 @@ def stored_share(make_model, rows):
     n_bytes = vocab * shape[0] * shape[1] * 4
     with enabled(n_bytes // 128):
         step = make_step(make_model(vocab=vocab, size=8), mean_of(rows))
-        return extra_bytes(step, *make_batch(512, shape=shape), ballasts=4) / n_bytes
+        batch = make_batch(512, shape=shape)
+        return extra_bytes(step, *batch, ballasts=4, needs_warm_up=False) / n_bytes
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])

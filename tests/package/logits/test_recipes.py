@@ -75,7 +75,8 @@ def peak(expression, ballasts=4):  # Each read has a ballast.
     step = mx.value_and_grad(
         lambda h: expression(Logits(h, head, max_logit_bytes=STORED // CHUNKS)).sum()
     )
-    return extra_bytes(step, mx.random.normal((*ROWS, SIZE)), ballasts=ballasts) / STORED
+    hidden = mx.random.normal((*ROWS, SIZE))
+    return extra_bytes(step, hidden, ballasts=ballasts, needs_warm_up=False) / STORED
 
 
 @pytest.mark.parametrize("name", FREE)

@@ -52,7 +52,9 @@ def test_a_compiled_random_weighted_sum_takes_at_most_stocks_matmuls_on_its_boun
         assert ours <= stocks * 4
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize(
+    "seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 40))]
+)
 def test_any_random_loss_gives_stocks_results(seed):
     loss = RandomLoss(seed, "any", may_evaluate=True)
     got, want, _, _ = on_both(lambda: steps(loss, seed, (5, 16)), 12 * ONE_ROW)

@@ -2,8 +2,8 @@
 
 import mlx.core as mx
 import numpy as np
-import pytest
 
+from ..conftest import backends_and_seeds
 from ..support.reference import check, every_option, probabilities, problem, restride
 
 
@@ -25,9 +25,6 @@ def check_random_problem(seed):
     check(logits, targets, axis=axis, reduction=reduction, **options)
 
 
-# On the GPU and in the simulator, each seed compiles kernels of its own.
-@pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 60))]
-)
+@backends_and_seeds((12, 60), simulated=(3, 24))
 def test_cross_entropy_of_random_shapes_strides_and_options_matches_float64(backend, seed):
     check_random_problem(seed)

@@ -17,10 +17,15 @@ def settled_memory():
     return mx.get_active_memory()
 
 
-def extra_bytes(function, *inputs, ballasts=1):
-    """The peak beyond the inputs, and up to so many ballasts, which pace small heads on a GPU."""
+def extra_bytes(function, *inputs, ballasts=1, needs_warm_up=True):
+    """The peak beyond the inputs, and up to so many ballasts, which pace small heads on a GPU.
+
+    A first call compiles, so it is not measured. On a GPU it also sets up workspaces, so only
+    the CPU can do without it.
+    """
     mx.eval(inputs)
-    mx.eval(function(*inputs))  # the first call compiles, and sets up workspaces
+    if needs_warm_up or mx.default_device() == mx.gpu:
+        mx.eval(function(*inputs))
     before = settled_memory()
     extra, ballast = peak_bytes(lambda: function(*inputs)) - before, ballast_bytes()
     return extra - ballast * min(ballasts, extra // ballast) if ballast else extra
