@@ -10,6 +10,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 unset PYTHONPATH
+# Many processes import the same modules, of which pip compiles none.
+unset PYTHONDONTWRITEBYTECODE
 
 # Each install gets an empty cache, so it has to compile from its own files.
 check() {
@@ -54,7 +56,7 @@ with_mlx_lm=$(site_packages)
 
 enter_venv "$scratch/git"
 # Older pips take no extras with a file URL, so MLX's back end is named beside it.
-pip_install "git+file://${root// /%20}" "mlx$(extras)"
+pip_install "git+file://${root// /%20}" "mlx$(extras)" --no-compile
 check git
 # To save installing them again, mlx-lm and datasets come from the other
 # environment, which is searched after this one.

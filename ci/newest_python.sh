@@ -6,7 +6,7 @@
 
 require_program python3.14 python=3.14
 PYTHON=python3.14
-enter_package_venv newest-python "$(extras)" --no-compile pytest pytest-xdist
+enter_package_venv newest-python "$(extras)" pytest pytest-xdist
 cd "$root"
 python -m pytest -m 'not slow' -n 2 --dist worksteal \
   tests/package/{compat,hooks,commands/test_run.py,logits/test_thresholds.py} \

@@ -83,10 +83,13 @@ enter_package_venv() {
   shift 2
   require_compiler
   enter_venv "$venv"
+  # Most of pip's time would go into bytecode for modules that are never imported. So pip
+  # writes none, and Python must keep that of the others, which many processes import.
+  unset PYTHONDONTWRITEBYTECODE
   wanted="$package $* $(cksum <"$root/pyproject.toml")"
   if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $venv" >&2
-    pip_install --editable "$package" "$@"
+    pip_install --no-compile --editable "$package" "$@"
     echo "$wanted" >"$venv/installed"
   fi
 }
