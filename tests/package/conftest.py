@@ -19,6 +19,14 @@ UNAWARE_OF_MLX = sys.stdlib_module_names | {
 }
 
 
+# For a test whose kernels take seconds to compile for the simulator, where others check them too.
+slow_in_the_simulator = pytest.mark.parametrize(
+    "backend",
+    [pytest.param(x, marks=pytest.mark.slow) if x == "simulator" else x for x in EVERY],
+    indirect=True,
+)
+
+
 def backends_and_seeds(seeds, simulated):
     """Parametrizes `backend` and `seed`. A pair tells how many seeds run by default, and in all.
 

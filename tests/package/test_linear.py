@@ -7,6 +7,7 @@ import torch
 
 from mlx_xent import linear_cross_entropy
 
+from .conftest import slow_in_the_simulator
 from .support.array_heads import CLASSES, ROWS, SIZE, arrays, compare, targets
 from .support.compare import assert_loss, assert_near
 from .support.reference import every_option, probabilities, to_torch, torch_loss
@@ -14,6 +15,7 @@ from .support.reference import every_option, probabilities, to_torch, torch_loss
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 @pytest.mark.parametrize("soft", [False, True])
+@slow_in_the_simulator
 def test_linear_cross_entropy_matches_float64_with_every_option_and_gradient(
     backend, soft, reduction
 ):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import mlx_xent
 from mlx_xent import cross_entropy, nll_loss
 
+from .conftest import slow_in_the_simulator
 from .support.compare import assert_gradient, assert_loss, to_numpy
 from .support.reference import (
     check,
@@ -28,6 +29,7 @@ INF, NAN = math.inf, math.nan
 
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("classes", [7, 1003, 4099])
+@slow_in_the_simulator
 def test_cross_entropy_matches_float64_with_every_option_at_once(backend, classes, soft):
     logits, targets = problem((5, classes), mx.bfloat16)
     targets = probabilities(logits.shape) if soft else targets
@@ -74,6 +76,7 @@ def test_cross_entropy_takes_the_classes_on_any_axis(backend, shape, axis):
 @pytest.mark.parametrize(
     "dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 )
+@slow_in_the_simulator
 def test_cross_entropy_takes_targets_of_any_integer_dtype(backend, dtype):
     limits = np.iinfo(dtype)
     # 156 is -100 as a byte.

@@ -25,7 +25,7 @@ from mlx_xent.backends.interface import (
 )
 from mlx_xent.backends.merge import entropy_parts, merge_statistics
 
-from ..conftest import backends_and_seeds
+from ..conftest import backends_and_seeds, slow_in_the_simulator
 from ..support.compare import ROUNDING, assert_loss, to_numpy
 from ..support.reference import restride, to_torch
 from ..support.softmax_reference import torch_divergence, torch_entropy, torch_z
@@ -277,6 +277,7 @@ def test_a_student_equal_to_its_teacher_has_exactly_zero_divergence(backend, cla
 
 
 @pytest.mark.parametrize("beta", [None, 0.5, pytest.param(0.1, marks=pytest.mark.slow)])
+@slow_in_the_simulator
 def test_a_small_divergence_keeps_its_digits(backend, beta):
     """Students at a KL of 1e-4, from flat to confident teachers, with and without an offset."""
     rng, students, teachers = np.random.default_rng(0), [], []
