@@ -14,12 +14,12 @@ from .support import harness, openblas
 LINES: dict[str, tuple[str, dict[str, Any]]] = {
     "frozen": ("frozen", {}),
     "frozen, not compiled": ("frozen", {"compiled": False}),
-    "frozen, quarter chunks": ("frozen", {"share_of_chunk": 1 / 4}),
+    "frozen, small chunks": ("frozen", {"share_of_chunk": 1 / 4}),
     "frozen, sparse at 1/8": ("frozen", {"sparse_gradient": 1 / 8}),
-    "frozen, a quarter count": ("a quarter count", {}),
+    "frozen, 75% masked": ("a quarter count", {}),
     "4-bit": ("4-bit", {}),
     "trained": ("trained", {}),
-    "trained, quarter chunks": ("trained", {"share_of_chunk": 1 / 4}),
+    "trained, small chunks": ("trained", {"share_of_chunk": 1 / 4}),
 }
 
 

@@ -6,7 +6,6 @@ It needs a Linux CPU, and the packages that ci/trainers.sh installs.
 import itertools
 import os
 import statistics
-import subprocess
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -14,21 +13,14 @@ from typing import Any
 
 from mlx_xent.commands.machine import version
 
-from . import ROOT
 from .support import harness, openblas, tiny_models
 from .support.trainer_jobs import Job
 from .support.trainer_runs import Outcome, compare, launch
 
 # The head has 29% of the weights that a token is multiplied by. Qwen2.5-0.5B's has 28%.
 SIZES = {"num_hidden_layers": 8, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 4096}
+ROUTES = "stock", "run", "lora"
 WARM_UP_STEPS = 8  # They build the kernels that later processes find on disk.
-
-
-def unpack_commit(commit: str, folder: Path) -> Path:
-    folder.mkdir()
-    archive = subprocess.check_output(["git", "archive", commit, "mlx_xent", "src"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder
 
 
 def tracing(outcome: Outcome) -> dict[str, float]:
@@ -66,7 +58,6 @@ def main() -> None:
     parser = harness.make_parser(__doc__)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=3, help="runs of each route, in turns")
-    parser.add_argument("--commit", help="also go through `run` as it was at this commit")
     args = parser.parse_args()
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # a thread that spins would count as CPU time
     openblas.restart_with_openblas()
@@ -77,20 +68,14 @@ def main() -> None:
         model = tiny_models.save(Path(scratch, "model"), vision=False, **SIZES)
         job = Job("mlx_lm.lora", "sft", str(model), args.steps, sequences=2, words=14, spread=0.9)
         job = replace(job, adapted_layers=SIZES["num_hidden_layers"], flags="--max-seq-length 1024")
-        routes: dict[str, Any] = {route: (route, None) for route in ("stock", "run", "lora")}
-        if args.commit:
-            routes[f"run at {args.commit}"] = (
-                "run",
-                unpack_commit(args.commit, Path(scratch, "old")),
-            )
 
         def take_turns(job: Job) -> dict[str, Outcome]:
             folder = Path(tempfile.mkdtemp(dir=scratch))
-            return {name: launch(job, folder / name, *route) for name, route in routes.items()}
+            return {route: launch(job, folder / route, route) for route in ROUTES}
 
         take_turns(replace(job, steps=WARM_UP_STEPS))
         rounds = [take_turns(job) for _ in range(args.rounds)]
-        for name in routes:
+        for name in ROUTES:
             runs = [figures(job, each[name], each["stock"]) for each in rounds]
             medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
             row: dict[str, Any] = {"route": name, "steps": args.steps}

@@ -16,16 +16,16 @@ RUNS = {
     "default": [
         "Qwen3-0.6B, dense, 4x2048",
         "Qwen3-0.6B, 4-bit, 2x2048",
-        "Qwen3-0.6B, 4-bit, 2x2048, a quarter count",
+        "Qwen3-0.6B, 4-bit, 2x2048, 75% masked",
         "Qwen3-0.6B, 4-bit, 1x128",
     ],
     "Metal's limits": ["Qwen3-0.6B, 4-bit, 4x2048, checkpointed"],
     "Mac-like": [
         "Qwen3-0.6B, dense, 4x512",
-        "Qwen3-0.6B, dense, 4x512, a quarter count",
+        "Qwen3-0.6B, dense, 4x512, 75% masked",
         "Qwen3-0.6B, dense, 4x512, sparse at 1/8",
         "270M, dense, 4x1024, full fine-tune",
-        "270M, dense, 4x1024, full fine-tune, a quarter count",
+        "270M, dense, 4x1024, full fine-tune, 75% masked",
     ],
 }
 
@@ -37,7 +37,7 @@ def rivals(run: str, steps: int) -> dict[str, harness.Rival]:
     if "full fine-tune" not in flags:
         model_workloads.add_lora(model)
     options: Any = {"sparse_gradient": 1 / 8 if "sparse at 1/8" in flags else None}
-    share = 0.25 if "a quarter count" in flags else 1.0
+    share = 0.25 if "75% masked" in flags else 1.0
     layer_class = type(model.layers[0])
 
     def measure(loss_options: Any) -> harness.Figures:

@@ -31,7 +31,7 @@ _HEADS = [
     f"`nn.losses`, {head}{rows}{compiled}"
     for compiled in ("", ", not compiled")
     for head in ("frozen", "trained")
-    for rows in ("", ", a quarter count")
+    for rows in ("", ", 75% masked")
 ]
 RUNS = {
     "default": [*_HEADS[:4], "by hand, frozen"],
@@ -62,7 +62,7 @@ def loss_steps(run: str, shape: tuple[int, ...]) -> dict[str, harness.Rival]:
     if "frozen" in flags:
         model.head.freeze()
     targets = mx.random.randint(0, classes, (rows,))
-    mask = mx.arange(rows) % (4 if "a quarter count" in flags else 1) == 0
+    mask = mx.arange(rows) % (4 if "75% masked" in flags else 1) == 0
     mx.eval(model.parameters(), targets, mask)
 
     def loss(targets: mx.array, mask: mx.array) -> mx.array:

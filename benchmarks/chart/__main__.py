@@ -2,59 +2,42 @@
 
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from .. import ROOT
-from ..support.result_files import Result, load_results
+from ..tables import headline
 
-OUR_COLOR, PEER_COLOR = "#1f6feb", "#8c959f"
-# These give the label of each peer, by its "method" in the results.
-HEADS = {
-    "MLX matmul + fused": "MLX, full logits",
-    "torch.compile": "torch.compile",
-    "Liger": "Liger",
-    "Cut Cross-Entropy": "Cut Cross-Entropy",
-}
-DIVERGENCES = {
-    "KL in MLX ops": "MLX ops",
-    "KL, torch.compile": "torch.compile",
-    "KL, Liger": "Liger",
-}
-# These labels have no room above their points.
-LABEL_OFFSETS = {"Liger": (-20, -3), "MLX, full logits": (0, -14)}
+OUR_COLOR, STOCK_COLOR = "#1f6feb", "#8c959f"
+BAR_HEIGHT = 0.38
 
 
-def draw(axes: Any, title: str, results: list[Result], ours: str, peers: dict[str, str]) -> None:
-    """Plot time against memory: ours as a line over chunk sizes, and each peer as a point."""
-    line = sorted(
-        (result["peak_gib"], result["ms"]) for result in results if result["method"] == ours
-    )
-    axes.plot(*zip(*line, strict=True), "o-", color=OUR_COLOR)
-    text = {"textcoords": "offset points", "fontsize": 9}
-    axes.annotate(
-        "mlx_xent, by chunk size", line[len(line) // 2], (-30, -22), color=OUR_COLOR, **text
-    )
-    for result in results:
-        if result["method"] in peers:
-            point = result["peak_gib"], result["ms"]
-            axes.plot(*point, "s", color=PEER_COLOR)
-            name = peers[result["method"]]
-            axes.annotate(name, point, LABEL_OFFSETS.get(name, (0, 7)), ha="center", **text)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.margins(x=0.2, y=0.15)
-    axes.set(ylim=(0, None), xlabel="peak GiB", ylabel="ms", title=title)
-    axes.spines[["top", "right"]].set_visible(False)
+def draw(axes: Any, title: str, figures: dict[str, headline.Comparison], names: list[str]) -> None:
+    """Draw a pair of bars for each figure. `names` are those of stock MLX's bar and of ours."""
+    places = np.arange(len(figures))
+    sides = zip(*figures.values(), strict=True)
+    styles = zip(names, (STOCK_COLOR, OUR_COLOR), (-0.5, 0.5), strict=True)
+    for values, (name, color, offset) in zip(sides, styles, strict=True):
+        bars = axes.barh(places + offset * BAR_HEIGHT, values, BAR_HEIGHT, color=color, label=name)
+        axes.bar_label(bars, fmt="{:.3g}", padding=3, fontsize=9)
+    axes.set_yticks(places, [label.replace(", ", ",\n") for label in figures])
+    axes.set(title=title, xticks=[], ylim=(len(figures) - 0.5, -0.5))
+    axes.margins(x=0.15)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, frameon=False)
 
 
 def main() -> None:
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle("Frozen heads of 8192 x 2048 x 128256 in bfloat16, on an NVIDIA GPU, not a Mac")
-    left, right = figure.subplots(1, 2)
-    frozen = [result for result in load_results("linear") if result["work"] == "frozen"]
-    draw(left, "The loss and its gradient", frozen, "mlx_xent", HEADS)
-    heads = [result for result in load_results("distill") if len(result["shape"]) == 3]
-    draw(right, "Distillation by KL", heads, "kl_div", DIVERGENCES)
+    figure = Figure(figsize=(12, 4), layout="constrained")
+    figure.suptitle("Measured on an NVIDIA GPU, not on a Mac. Shorter is better.")
+    kernels, time, memory = figure.subplots(1, 3)
+    kernel_names = ["MLX's Metal kernel", "the series"]
+    draw(kernels, "The loss and its gradient, ms", headline.kernels("queued_ms"), kernel_names)
+    kernels.set_ylabel("tokens x vocabulary")
+    step_names = ["stock MLX", "mlx_xent run"]
+    draw(time, "A training step, ms", headline.steps("ms"), step_names)
+    draw(memory, "Its peak memory, GiB", headline.steps("peak_gib"), step_names)
+    memory.set_yticks([])
     figure.savefig(ROOT / "docs" / "chart.png", dpi=120)
 
 

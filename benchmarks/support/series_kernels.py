@@ -57,8 +57,10 @@ _ATTRIBUTES = {
     "threads_per_threadgroup": "group_size",
 }
 
-# MLX's own header takes these from the headers around it. A bare log is at best the fast one.
+# MLX's own header takes these from the headers around it. A bare log is at best the fast one,
+# and a kernel's body would find another `Limits`, which is that of MLX's CUDA back end.
 _MLX_UTILS_ON_CUDA = """
+#define Limits MetalLimits
 template <typename T> struct Limits {
   static constexpr T min = -cuda::std::numeric_limits<T>::infinity();
   static constexpr T finite_min = cuda::std::numeric_limits<T>::lowest();

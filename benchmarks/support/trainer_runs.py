@@ -50,12 +50,10 @@ class Outcome:
         return float(rate)
 
 
-def launch(job: Job, folder: Path, route: str, package: Path | None = None) -> Outcome:
+def launch(job: Job, folder: Path, route: str) -> Outcome:
     """Run the job in a process and a new folder of its own.
 
-    Args:
-        route: "stock", or the command of mlx_xent to go through: "run" or "lora".
-        package: A folder with another version of mlx_xent.
+    `route` is "stock", or the command of mlx_xent to go through: "run" or "lora".
     """
     job.write_inputs(folder)
     command = [sys.executable]
@@ -64,7 +62,7 @@ def launch(job: Job, folder: Path, route: str, package: Path | None = None) -> O
         command += ["--max-logit-bytes", str(job.max_logit_bytes)] if job.max_logit_bytes else []
     command += job.arguments()[2:] if route == "lora" else job.arguments()
     environment = os.environ | {"MEASURE_WITH_VOCABULARY": str(job.vocabulary_size)}
-    _prepend(environment, "PYTHONPATH", OUTSIDE, package)
+    _prepend(environment, "PYTHONPATH", OUTSIDE)
     if CAN_COUNT_WORK:
         # LD_PRELOAD cannot hold a path with a space, so it gets the name alone.
         library = folder / "libhead_work.so"
@@ -80,8 +78,8 @@ def launch(job: Job, folder: Path, route: str, package: Path | None = None) -> O
     return Outcome(folder, done.stdout, done.stderr, **cost)
 
 
-def _prepend(environment: dict[str, str], name: str, *paths: Path | str | None) -> None:
-    environment[name] = os.pathsep.join(str(x) for x in [*paths, environment.get(name)] if x)
+def _prepend(environment: dict[str, str], name: str, path: Path | str) -> None:
+    environment[name] = os.pathsep.join(str(x) for x in [path, environment.get(name)] if x)
 
 
 def compare(job: Job, stock: Outcome, ours: Outcome) -> dict[str, float]:

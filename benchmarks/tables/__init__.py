@@ -1,7 +1,8 @@
 """Turns benchmarks/results into the docs' tables. `python -m benchmarks.tables` rewrites them.
 
 A page marks a table's place with the lines `<!-- table NAME -->` and `<!-- end -->`, where NAME is
-a key of `TABLES`. The modules of this package lay the tables out.
+a key of `TABLES`, or "headline" for the README's. The modules of this package lay the tables
+out.
 """
 
 import re
@@ -9,11 +10,14 @@ from collections.abc import Callable
 
 from .. import ROOT
 from ..support.result_files import Result, load_file, load_results
-from . import mlx_lm_commands, series, sparse, timings, trainers
+from . import headline, mlx_lm_commands, series, sparse, timings, trainers
 
 PAGES = [
-    ROOT / "docs" / name
-    for name in ("benchmarks.md", "integrations.md", "sharding.md", "sparse.md")
+    ROOT / "README.md",
+    *(
+        ROOT / "docs" / f"{name}.md"
+        for name in ("benchmarks", "integrations", "sharding", "sparse")
+    ),
 ]
 
 # Each table has the function that lays it out, and the names of its files of results.
@@ -56,6 +60,7 @@ def filled(page: str) -> str:
 
     def fill(match: re.Match[str]) -> str:
         start_marker, name, end_marker = match.groups()
-        return f"{start_marker}{table(name)}\n{end_marker}"
+        text = headline.table() if name == "headline" else table(name)
+        return f"{start_marker}{text}\n{end_marker}"
 
     return re.sub(r"(<!-- table (\S+) -->\n).*?(<!-- end -->)", fill, page, flags=re.DOTALL)

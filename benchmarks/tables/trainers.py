@@ -3,7 +3,6 @@
 A cell with two figures has the one on stock MLX, and then the one through `python -m mlx_xent run`.
 """
 
-import re
 import statistics
 
 from ..support.result_files import Result
@@ -46,7 +45,7 @@ def long_run(results: list[Result]) -> str:
     formats |= {"tracing_s": ".1f", "heap_growth_mib": ".0f"}
     for result in results:
         route = result["route"]
-        name = "stock MLX" if route == "stock" else re.sub(r"^\w+", r"`\g<0>`", route)
+        name = "stock MLX" if route == "stock" else f"`{route}`"
         cells = [format(result[key], spec) if result[key] else "" for key, spec in formats.items()]
         table.append([name, _spread(result["cpu_s"]), *cells])
     return markdown(table)
