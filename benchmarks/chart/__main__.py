@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from .. import ROOT
 from ..tables import headline
+from ..tables.markdown import format_figure
 
 OUR_COLOR, STOCK_COLOR = "#1f6feb", "#8c959f"
 BAR_HEIGHT = 0.38
@@ -19,7 +20,7 @@ def draw(axes: Any, title: str, figures: dict[str, headline.Comparison], names: 
     styles = zip(names, (STOCK_COLOR, OUR_COLOR), (-0.5, 0.5), strict=True)
     for values, (name, color, offset) in zip(sides, styles, strict=True):
         bars = axes.barh(places + offset * BAR_HEIGHT, values, BAR_HEIGHT, color=color, label=name)
-        axes.bar_label(bars, fmt="{:.3g}", padding=3, fontsize=9)
+        axes.bar_label(bars, fmt=format_figure, padding=3, fontsize=9)
     axes.set_yticks(places, [label.replace(", ", ",\n") for label in figures])
     axes.set(title=title, xticks=[], ylim=(len(figures) - 0.5, -0.5))
     axes.margins(x=0.15)

@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 from ..support.result_files import Result, load_results
-from .markdown import markdown, shape_label
+from .markdown import format_figure, markdown, shape_label
 
 # These give the README's name for each run of `benchmarks.step` in the Mac-like setting.
 _STEPS = {
     "LoRA of 0.6B, all tokens count": "Qwen3-0.6B, dense, 4x512",
     "LoRA of 0.6B, prompt masked": "Qwen3-0.6B, dense, 4x512, 75% masked",
-    "full fine-tune of 270M, all tokens count": "270M, dense, 4x1024, full fine-tune",
-    "full fine-tune of 270M, prompt masked": "270M, dense, 4x1024, full fine-tune, 75% masked",
+    "full fine-tuning of 270M, all tokens count": "270M, dense, 4x1024, full fine-tune",
+    "full fine-tuning of 270M, prompt masked": "270M, dense, 4x1024, full fine-tune, 75% masked",
 }
 # These shapes of `benchmarks.series` have the vocabularies of language models.
 _SHAPES = ["4096 x 128256", "4096 x 50257", "8192 x 32000"]
@@ -25,7 +25,7 @@ class Comparison(NamedTuple):
     def cell(self, unit: str) -> str:
         change = round(100 * (self.ours / self.stock - 1))
         words = f"{abs(change)}% {'more' if change > 0 else 'less'}" if change else "the same"
-        return f"{self.stock:.3g} to {self.ours:.3g} {unit}, **{words}**"
+        return f"**{words}** ({format_figure(self.stock)} to {format_figure(self.ours)} {unit})"
 
 
 def steps(figure: str) -> dict[str, Comparison]:
@@ -53,10 +53,10 @@ def kernels(figure: str) -> dict[str, Comparison]:
 
 
 def table() -> str:
-    lines = [["from stock MLX to ours", "time", "peak memory"]]
+    lines = [["compared with stock MLX", "time", "peak memory"]]
     shape = _SHAPES[0]
-    times = {f"the series' kernels, on {shape} logits": kernels("queued_ms")[shape]}
-    times |= {f"a step with `mlx_xent run`: {name}": ms for name, ms in steps("ms").items()}
+    times = {f"the series: the loss and gradient of {shape} logits": kernels("queued_ms")[shape]}
+    times |= {f"the package: a step of {name}": ms for name, ms in steps("ms").items()}
     peaks = [kernels("peak_gib")[shape], *steps("peak_gib").values()]
     for (name, ms), peak in zip(times.items(), peaks, strict=True):
         lines.append([name, ms.cell("ms"), peak.cell("GiB")])

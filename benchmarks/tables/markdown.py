@@ -29,9 +29,13 @@ def pivot(results: list[Result], line_label: Label, column_label: Label, *keys: 
 
 
 def format_figures(result: Result, *keys: str) -> str:
-    """Join the figures named `keys` that `result` has, each with at least three digits."""
-    values = [result[key] for key in keys if key in result]
-    return " / ".join(f"{value:.0f}" if value >= 100 else f"{value:#.3g}" for value in values)
+    """Join the figures named `keys` that `result` has."""
+    return " / ".join(format_figure(result[key]) for key in keys if key in result)
+
+
+def format_figure(value: float) -> str:
+    """Give a figure at least three digits."""
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
 def shape_label(result: Result) -> str:

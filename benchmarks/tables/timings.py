@@ -32,7 +32,7 @@ def gpu_losses(results: list[Result]) -> str:
 
 def races(results: list[Result]) -> str:
     """Give each rival of a `harness.Results.race` a line, beside the first rival of that race."""
-    table = [["", "ms", "ratio", "peak"]]
+    table = [["", "time, ms", "ratio (range)", "peak, GiB"]]
     first_rivals: dict[tuple[str, str], Result] = {}
     for result in results:
         first = first_rivals.setdefault((result["work"], result["setting"]), result)

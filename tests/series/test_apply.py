@@ -7,7 +7,7 @@ from tests.series.stand_in import commit_file, edit, git, snapshot
 
 APPLY = "scripts/apply.sh"
 EXPORT = "scripts/export.sh"
-TRAILERS = ("Remove-Lines:", "Part-Of:")
+TRAILERS = ("Remove-Lines:", "Part-Of:", "Reword:")
 NEW_FILE = "mlx/backend/metal/cross_entropy.cpp"
 
 
