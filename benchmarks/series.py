@@ -19,7 +19,7 @@ from mlx_xent.compat.arithmetic import to_numpy
 from .support import harness, series_check, series_kernels
 from .support.baselines import copy, unfused_cross_entropy
 from .support.series_check import Loss
-from .support.series_kernels import BACKWARD, FORWARD, Kernels
+from .support.series_kernels import BACKWARD, FORWARD, MIN_ROWS, Kernels
 from .tables import series as tables
 
 SHAPES = [
@@ -37,16 +37,25 @@ MAC_LOGIT_BYTES = 256 * 2**20
 Add = Callable[..., None]
 
 
-def is_right(series: Kernels, dtype: str) -> bool:
-    """Check the kernels at each size of row, and print the outcome."""
-    for classes in series_check.CLASSES:
-        try:
-            series_check.check(series.loss, classes, dtype)
-        except AssertionError as error:
-            print(f"{dtype}: WRONG at {classes} classes{error}")
-            return False
-    print(f"{dtype}: the loss and the gradient match float64")
-    return True
+def faults(header: str, limit: int, dtype: str) -> list[str]:
+    """Check the kernels as the host code launches them, and in each threadgroup that is tried."""
+    checks = [(as_in_the_host_code(header, limit), series_check.CLASSES)]
+    checks += [(kernels, [100, 9001]) for kernels in in_other_threadgroups(header, limit)]
+    for kernels, sizes in checks:
+        for classes in sizes:
+            try:
+                series_check.check(kernels.loss, classes, dtype)
+            except AssertionError as error:
+                return [f"WRONG in {dtype}, at {classes} classes, with {kernels.sizes}:{error}"]
+    return []
+
+
+def as_in_the_host_code(header: str, limit: int) -> Kernels:
+    return Kernels(header, limit=min(series_kernels.MAX_GROUP_SIZE, limit))
+
+
+def in_other_threadgroups(header: str, limit: int) -> list[Kernels]:
+    return [Kernels(header, limit=min(size, limit), shared=size) for size in THREADGROUP_SIZES]
 
 
 def errors(loss_fn: Loss, problem: tuple[mx.array, mx.array]) -> harness.Figures:
@@ -99,7 +108,8 @@ def steps(loss: Loss) -> dict[str, Callable[[mx.array, mx.array], object]]:
 def time_rivals(add: Add, series: Kernels, logits: mx.array, targets: mx.array) -> None:
     add(harness.measure_mlx, partial(copy, logits), "copy", passes="copy")
     losses = {"series": series.loss, **mlx_kernels(logits, targets)}
-    losses["MLX unfused"] = unfused_cross_entropy
+    if mx.cuda.is_available():  # It takes 8 times the logits' memory, which a Mac may not have.
+        losses["MLX unfused"] = unfused_cross_entropy
     for method, loss in losses.items():
         for passes, step in steps(loss).items():
             add(harness.measure_mlx, partial(step, logits, targets), method, passes=passes)
@@ -111,8 +121,7 @@ def time_threadgroups(
     """Time the series at each threadgroup size, up to `limit`, that changes how it is launched."""
     plans = [series.plan(logits)]
     candidates = [series]
-    for size in THREADGROUP_SIZES:
-        kernels = Kernels(series.header, limit=min(size, limit), shared=size)
+    for kernels in in_other_threadgroups(series.header, limit):
         if kernels.plan(logits) not in plans:
             plans.append(kernels.plan(logits))
             candidates.append(kernels)
@@ -131,14 +140,10 @@ def default_shapes(dtype: mx.Dtype) -> list[tuple[int, ...]]:
     return shapes
 
 
-def measure_dtype(args: argparse.Namespace, results: harness.Results, name: str) -> bool:
-    """Check and time the kernels for the dtype `name`, and return whether they are right."""
+def time_dtype(args: argparse.Namespace, results: harness.Results, name: str, limit: int) -> None:
+    """Time the kernels for the dtype `name`, whose threadgroups can have `limit` threads."""
     dtype = getattr(mx, name)
-    header = series_kernels.series_header()
-    limit = series_kernels.thread_limit(header, dtype)
-    series = Kernels(header, limit=min(limit, series_kernels.MAX_GROUP_SIZE))
-    right = is_right(series, name)
-
+    series = as_in_the_host_code(series_kernels.series_header(), limit)
     for shape in args.shapes or default_shapes(dtype):
         add = partial(results.add, dtype=name, logits="random", shape=shape)
         logits = mx.random.normal(shape, dtype)
@@ -158,7 +163,6 @@ def measure_dtype(args: argparse.Namespace, results: harness.Results, name: str)
         logits, targets = logits[rows], targets[rows]
         mx.eval(logits, targets)
         time_rivals(partial(add, shape=logits.shape), series, logits, targets)
-    return right
 
 
 def main() -> None:
@@ -173,17 +177,24 @@ def main() -> None:
         parser.error("this needs a GPU: a Mac with Apple silicon, or MLX on CUDA")
     if not series_kernels.MLX_HEADER.exists():
         parser.error("this needs MLX 0.32.3 or later, which has a Metal kernel to compare with")
+    if any(len(shape) != 2 or shape[0] < MIN_ROWS for shape in args.shapes or []):
+        parser.error(f"a shape is rows x classes, such as 4096x32000, with {MIN_ROWS} rows or more")
 
     harness.SECONDS = args.seconds
     results = harness.Results(args)
-    wrong = [name for name in args.dtypes if not measure_dtype(args, results, name)]
+    header = series_kernels.series_header()
+    found = []
+    for name in args.dtypes:
+        limit = series_kernels.thread_limit(header, getattr(mx, name))
+        found += faults(header, limit, name)
+        time_dtype(args, results, name, limit)
 
+    # The outcome comes last, because scripts/report.sh keeps only the end of the output.
     print(f"\n{results.data['device']}, MLX {results.data['versions']['mlx']}")
     print(tables.summary(results.data["results"]))
-    if wrong:
-        sys.exit(
-            f"FAILED: the kernels do not match float64 in {', '.join(wrong)}. See WRONG above."
-        )
+    if found:
+        print(*found, sep="\n", flush=True)
+        sys.exit("FAILED: the kernels do not match float64.")
     print(f"OK: the kernels match float64 in {', '.join(args.dtypes)}.")
 
 

@@ -4,8 +4,8 @@
 # Installs the package into a virtual environment of its own, checks it on this
 # machine and times it. It fails if the package has to fall back on plain ops.
 #
-#   --series     instead, check the Metal kernels of the patch series on this GPU,
-#                and time them beside MLX's own. MLX is not built.
+#   --series     instead, check the Metal kernels of the patch series on a Mac's
+#                GPU, and time them beside MLX's own. MLX is not built.
 #   --simulator  instead, run both variants of the Metal kernels in the simulator
 #                on the logits of a small language model, which is downloaded
 

@@ -17,8 +17,8 @@ GRADIENT_RTOL = 3e-5
 ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 UNDERFLOW = {"float32": 1e-37, "float16": 2.0**-25, "bfloat16": 1e-37}
 
-# These lie on both sides of the sizes at which a row's threads or the variant change.
-CLASSES = [1, 7, 10, 33, 100, 512, 513, 1024, 1025, 4096, 8192, 8193, 16385, 50257]
+# A row's threads double, or its loop takes another turn, just above a power of two.
+CLASSES = [1, 7, 10, *(2**k + extra for k in range(4, 15) for extra in (0, 1)), 50257]
 
 
 def _row_reference(logits: np.ndarray, target: int) -> tuple[Any, Any]:

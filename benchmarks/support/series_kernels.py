@@ -24,6 +24,9 @@ MAX_GROUP_SIZE = 512
 SHARED_GROUP_SIZE = 128
 BYTES_PER_THREAD = 64
 
+# MLX passes a custom kernel any shorter array in `constant` memory, and the kernels take `device`.
+MIN_ROWS = 8
+
 MLX_HEADER = Path(mx.__file__).with_name("include") / "mlx/backend/metal/kernels/cross_entropy.h"
 
 # These are each kernel's buffers, in the order of its parameters. The last is its output.
@@ -105,40 +108,44 @@ def mlx_header_for_cuda() -> str:
     return f"constexpr int {n_reads}{_MLX_UTILS_ON_CUDA}{MLX_HEADER.read_text('utf-8')}"
 
 
-def custom_source(header: str, name: str) -> tuple[str, str]:
-    """Return the `header` and `source` arguments, in Metal, of a custom kernel that runs `name`."""
+def custom_source(header: str, name: str, for_cuda: bool) -> tuple[str, str]:
+    """Return the `header` and `source` arguments of a custom kernel that runs the kernel `name`."""
     (kernel,) = (match for match in _KERNEL.finditer(header) if match["name"] == name)
+    header = _KERNEL.sub("", header)
     lines = [_DISPATCH]
     for kind, parameter, default in re.findall(r"(\w+) (\w+) = (\w+)", kernel["template"]):
-        lines.append(
-            f"{'using' if kind == 'typename' else 'constexpr int'} {parameter} = {default};"
-        )
+        keywords = "using" if kind == "typename" else "constexpr int"
+        lines.append(f"{keywords} {parameter} = {default};")
 
-    # Each is a pair of the parameter's name and its attribute, which buffers lack.
-    parameters = re.findall(r"(\w+)(?: \[\[(\w+)\]\])?(?:,|$)", kernel["parameters"])
-    for buffer in _BUFFERS[name]:
-        parameter, _ = parameters.pop(0)
-        row_size = "sizes[0]" if buffer in _BUFFERS_WITH_CLASSES else "1"
-        lines.append(f"auto {parameter} = {buffer} + first_row * {row_size};")
-    axis_size, _ = parameters.pop(0)
-    lines.append(f"int {axis_size} = sizes[0];")
-    for parameter, attribute in parameters:
-        lines.append(f"uint {parameter} = {_ATTRIBUTES.get(attribute, attribute)};")
-    return _KERNEL.sub("", header), "\n".join(lines) + kernel["body"]
+    # The parameters are the buffers, the size of a row, and then those that have an attribute.
+    parameters = [text.strip() for text in kernel["parameters"].split(",")]
+    n_buffers = len(_BUFFERS[name])
+    pointers, (axis_size, *positions) = parameters[:n_buffers], parameters[n_buffers:]
+    lines.append(f"int {axis_size.split()[-1]} = sizes[0];")
+    for position in positions:
+        declaration, attribute = position.removesuffix("]]").split(" [[")
+        lines.append(f"{declaration} = {_ATTRIBUTES.get(attribute, attribute)};")
+    addresses = [
+        f"{buffer} + first_row" + (" * sizes[0]" if buffer in _BUFFERS_WITH_CLASSES else "")
+        for buffer in _BUFFERS[name]
+    ]
+    if not for_cuda:
+        lines += [f"{x} = {address};" for x, address in zip(pointers, addresses, strict=True)]
+        return header, "\n".join(lines) + kernel["body"]
 
-
-def to_cuda(header: str, body: str) -> tuple[str, str]:
+    # Metal assumes that a kernel's buffers do not overlap, and so may move a load ahead of a
+    # store. CUDA has to be told so, on the parameters of a function.
+    restricted = ", ".join(pointers).replace("*", "* __restrict__")
+    lines.append(f"[&]({restricted}) {{{kernel['body']}}}({', '.join(addresses)});")
     prelude = source.load("cuda_prelude.h") + "#define thread_position_in_threadgroup threadIdx\n"
-    return prelude + source.to_cuda(header), source.to_cuda(body)
+    return prelude + source.to_cuda(header), source.to_cuda("\n".join(lines))
 
 
 @functools.cache
 def _custom_kernel(header: str, name: str) -> Any:
-    header, body = custom_source(header, name)
-    make_kernel: Any = mx.fast.metal_kernel
-    if mx.cuda.is_available():
-        make_kernel = mx.fast.cuda_kernel
-        header, body = to_cuda(header, body)
+    for_cuda = mx.cuda.is_available()
+    header, body = custom_source(header, name, for_cuda)
+    make_kernel = mx.fast.cuda_kernel if for_cuda else mx.fast.metal_kernel
     *inputs, output = _BUFFERS[name]
     # MLX tells kernels apart by name.
     unique_name = f"{name}_{zlib.crc32((header + body).encode()):08x}"
@@ -196,8 +203,8 @@ def thread_limit(header: str, dtype: mx.Dtype) -> int:
     On Metal that depends on the chip and on a kernel's registers. The host code asks the pipeline,
     which Python cannot reach, but MLX refuses a threadgroup that is too large.
     """
-    logits = mx.zeros((8, 65536), dtype)  # These rows are long enough to take any threadgroup.
-    targets, ones = mx.zeros(8, mx.int32), mx.ones(8)
+    logits = mx.zeros((MIN_ROWS, 65536), dtype)  # Such a row takes the largest threadgroup.
+    targets, ones = mx.zeros(MIN_ROWS, mx.int32), mx.ones(MIN_ROWS)
     for limit in range(1024, SIMD_SIZE, -SIMD_SIZE):
         kernels = Kernels(header, limit=limit)
         try:

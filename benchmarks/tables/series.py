@@ -3,28 +3,31 @@
 from ..support.result_files import Result
 from .markdown import format_figures, markdown, method_label, pivot, shape_label
 
+# Each ratio has a title, and the method and passes of its numerator and of its denominator.
+_RATIOS = {
+    "series / copy": (("series", "both"), ("copy", "copy")),
+    "MLX Metal / series": (("MLX Metal", "both"), ("series", "both")),
+    "the same, forward alone": (("MLX Metal", "forward"), ("series", "forward")),
+}
+
 
 def _line_label(result: Result) -> str:
     return shape_label(result) + (", model" if result["logits"] == "model" else "")
 
 
 def rivals(results: list[Result], dtype: str = "bfloat16") -> str:
-    """Show the kernels' times, and two ratios: the series to a copy, and MLX's to the series."""
-    shown = [
-        result
-        for result in results
-        if result["dtype"] == dtype and result["passes"] in ("copy", "both")
+    """Show the time of each method for both passes, and the ratios of `_RATIOS`."""
+    results = [
+        result for result in results if result["dtype"] == dtype and result["passes"] != "errors"
     ]
-    ms = {(_line_label(result), result["method"]): result["queued_ms"] for result in shown}
-    ratios = []
-    for result in shown:
-        line = _line_label(result)
-        for numerator, denominator in ("series", "copy"), ("MLX Metal", "series"):
-            if result["method"] == numerator and (line, denominator) in ms:
-                method = f"{numerator} / {denominator}"
-                ratio = ms[line, numerator] / ms[line, denominator]
-                ratios.append(result | {"method": method, "queued_ms": ratio})
-    return pivot(shown + ratios, _line_label, method_label, "queued_ms")
+    ms = {(_line_label(x), x["method"], x["passes"]): x["queued_ms"] for x in results}
+    cells = [result for result in results if result["passes"] in ("copy", "both")]
+    for line, result in {_line_label(result): result for result in results}.items():
+        for title, (above, below) in _RATIOS.items():
+            if (line, *above) in ms and (line, *below) in ms:
+                ratio = ms[(line, *above)] / ms[(line, *below)]
+                cells.append(result | {"method": title, "queued_ms": ratio})
+    return pivot(cells, _line_label, method_label, "queued_ms")
 
 
 def threadgroups(results: list[Result]) -> str:

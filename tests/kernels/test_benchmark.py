@@ -10,12 +10,12 @@ import mlx.core as mx
 import pytest
 
 from benchmarks import series
-from benchmarks.support import harness, series_check, series_kernels
+from benchmarks.support import harness, series_kernels
 from tests import simulator
-from tests.kernels.reference import DTYPES
 from tests.wheels import LATER_VERSION, unpacked
 
 HAS_GPU = mx.default_device() == mx.gpu
+REFUSED = object()  # This is an output that fails only when it is evaluated, as on Metal.
 only_in_the_simulator = pytest.mark.skipif(HAS_GPU, reason="changes the simulated GPU")
 
 
@@ -34,13 +34,19 @@ def launches(monkeypatch):
 
         def call(*, threadgroup, **keywords):
             if threadgroup[0] > 448:
-                raise ValueError("more than the maximum allowed threads per threadgroup (448).")
+                return [REFUSED]
             launches.append(threadgroup[0])
             return kernel(threadgroup=threadgroup, **keywords)
 
         return call
 
-    real_metal_kernel = mx.fast.metal_kernel
+    def evaluate(*arrays):
+        if any(x is REFUSED for x in arrays):
+            raise ValueError("more than the maximum allowed threads per threadgroup (448).")
+        real_eval(*arrays)
+
+    real_metal_kernel, real_eval = mx.fast.metal_kernel, mx.eval
+    monkeypatch.setattr(mx, "eval", evaluate)
     monkeypatch.setattr(mx.fast, "metal_kernel", metal_kernel)
     monkeypatch.setattr(mx, "compile", lambda function: function)  # The simulator cannot be traced.
     monkeypatch.setattr(harness, "ON_GPU", True)
@@ -56,19 +62,11 @@ def run(monkeypatch, *arguments):
     series.main()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_custom_kernels_match_float64(dtype):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])  # A whole run checks bfloat16.
+def test_the_custom_kernels_match_float64_in_every_threadgroup(dtype):
     header = series_kernels.series_header()
     limit = series_kernels.thread_limit(header, getattr(mx, dtype))
-    for classes in series_check.CLASSES:
-        series_check.check(series_kernels.Kernels(header, limit=limit).loss, classes, dtype)
-
-
-@pytest.mark.parametrize("size", [32, 256, 448])
-def test_the_custom_kernels_match_float64_at_other_threadgroup_sizes(size):
-    kernels = series_kernels.Kernels(series_kernels.series_header(), limit=size, shared=size)
-    for classes in 10, 100, 4096, 16385:
-        series_check.check(kernels.loss, classes, "bfloat16")
+    assert series.faults(header, limit, dtype) == []
 
 
 @only_in_the_simulator
@@ -80,7 +78,7 @@ def test_a_run_checks_times_and_tries_the_threadgroups_that_the_gpu_allows(
 
     results = json.loads(out.read_text())["results"]
     methods = [result["method"] for result in results if result["passes"] in ("copy", "both")]
-    assert methods == ["copy", "series", "MLX Metal", "MLX unfused"] * 2
+    assert methods == ["copy", "series", "MLX Metal"] * 2
     tried = [result["threads"] for result in results if result["passes"] == "threadgroups"]
     assert tried == [448, 32, 64, 128, 256] + [128, 32, 64, 256, 448]
     assert set(tried) <= set(launches)
@@ -95,9 +93,17 @@ def test_a_run_checks_times_and_tries_the_threadgroups_that_the_gpu_allows(
 def test_a_run_fails_if_a_kernel_is_wrong(monkeypatch, capsys):
     wrong = series_kernels.series_header().replace("precise::log(xp1)", "fast::log(xp1)")
     monkeypatch.setattr(series_kernels, "series_header", lambda: wrong)
-    with pytest.raises(SystemExit, match="FAILED: the kernels do not match float64 in bfloat16"):
+    with pytest.raises(SystemExit, match="FAILED: the kernels do not match float64"):
         run(monkeypatch, "--shapes", "8x10", "--dtypes", "bfloat16")
-    assert "bfloat16: WRONG at " in capsys.readouterr().out
+    _, after_the_tables = capsys.readouterr().out.split("by threadgroup size")
+    assert "WRONG in bfloat16, at " in after_the_tables
+
+
+@pytest.mark.parametrize("shape", ["7x100", "100"])
+def test_a_shape_that_cannot_run_is_refused(shape, monkeypatch, capsys):
+    with pytest.raises(SystemExit):
+        run(monkeypatch, "--shapes", shape)
+    assert "with 8 rows or more" in capsys.readouterr().err
 
 
 def test_a_run_without_a_gpu_says_what_it_needs(monkeypatch, capsys):

@@ -125,7 +125,7 @@ class TestFastCrossEntropy(mlx_tests.MLXTestCase):
                     self.check(*inputs)
 
     def test_equal_logits(self):
-        for n, exponent in itertools.product([2, 4099], range(21)):
+        for n, exponent in itertools.product([2, 16387], range(21)):
             with self.subTest(n=n, exponent=exponent):
                 logits, targets = mx.full((1, n), 10.0**exponent), mx.array([1])
                 loss = mx.fast.cross_entropy(logits, targets)

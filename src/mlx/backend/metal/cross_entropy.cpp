@@ -15,7 +15,7 @@ namespace {
 constexpr size_t SIMD_SIZE = 32;
 
 // The most threads for one row, and the size of a threadgroup that short rows
-// share. Both were tuned on an NVIDIA GPU.
+// share.
 constexpr size_t MAX_GROUP_SIZE = 512;
 constexpr size_t SHARED_GROUP_SIZE = 128;
 
@@ -51,8 +51,7 @@ void dispatch_rows(
   limit -= limit % SIMD_SIZE;
 
   // The kernels have no parameter for the threads of a row, so threads_per_row
-  // in cross_entropy.h repeats this rule. test_sizes in
-  // test_fast_cross_entropy.py fails if the two differ.
+  // in cross_entropy.h repeats this rule. The two have to match.
   size_t row_threads = ceildiv(axis_size * logits.itemsize(), BYTES_PER_THREAD);
   size_t rows_per_group = 1;
   if (row_threads <= SIMD_SIZE) {

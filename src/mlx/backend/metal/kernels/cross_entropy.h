@@ -1,15 +1,14 @@
 // Cross entropy over the last axis, and its gradient. The two kernels are at
-// the end of this file. As in logsumexp, a row is read in one of two ways:
+// the end of this file. A long row gets a threadgroup, and short rows share
+// one: see threads_per_row.
 //
-// - block:  The row fits in the registers of its threads, and is read at once.
-//           See load_block, accumulate_block and write_block.
-// - looped: A longer row is read a block at a time. See accumulate_looped and
-//           write_looped.
+// A block is the part of a row that its threads hold in their registers at
+// once. That gives the same two variants as in logsumexp:
 //
-// The kernels run the block variant as the first turn of the looped one. A
-// branch of its own takes more registers, and was slower on an NVIDIA GPU.
+// - block:  The row is a single block. See accumulate_block and write_block.
+// - looped: The row is several blocks. See accumulate_looped and write_looped.
 //
-// A long row gets a threadgroup, and short rows share one. See threads_per_row.
+// Both go through the loop, because a branch for the first costs registers.
 
 namespace xent {
 
@@ -20,6 +19,7 @@ template <typename T>
 static constant constexpr int VEC_SIZE = 16 / sizeof(T);
 
 // A thread has this many reads in flight at once, to hide their latency.
+// BYTES_PER_THREAD in cross_entropy.cpp has to be 16 times this.
 static constant constexpr int BLOCK_READS = 4;
 
 // Above this the loss has too few fractional bits to recover the softmax from.
@@ -50,6 +50,7 @@ inline uint4 load_vector(const device T* src) {
 template <typename T>
 inline void unpack(uint4 words, thread float* vals) {
   Vector<T> packed = {words};
+  MLX_MTL_PRAGMA_UNROLL
   for (int i = 0; i < VEC_SIZE<T>; i++) {
     vals[i] = float(packed.elements[i]);
   }
@@ -60,6 +61,7 @@ template <typename T>
 inline void store_vector(device T* dst, const thread float* vals) {
   if (misalignment(dst) == 0) {
     Vector<T> packed = {};
+    MLX_MTL_PRAGMA_UNROLL
     for (int i = 0; i < VEC_SIZE<T>; i++) {
       packed.elements[i] = T(vals[i]);
     }
@@ -218,6 +220,7 @@ inline float logaddexp(float a, float b) {
 // aligned and are read as vectors. The edges around them are read one by one.
 template <typename T>
 struct RowLoader {
+  uint index; // of the row
   const device T* src;
   uint axis_size;
   uint target; // at least axis_size if it is out of range
@@ -231,21 +234,28 @@ struct RowLoader {
 
 template <typename T>
 inline RowLoader<T> make_loader(
-    const device T* src,
+    const device T* logits,
+    const device int* targets,
     uint axis_size,
-    int target,
-    RowThreads threads) {
+    uint gid,
+    uint lid,
+    uint lsize) {
+  uint n_threads = threads_per_row<T>(axis_size, lsize);
   RowLoader<T> row = {};
-  row.src = src;
+  row.index = (gid * lsize + lid) / n_threads;
+  row.src = logits + size_t(row.index) * axis_size;
   row.axis_size = axis_size;
+  int target = targets[row.index];
   row.target = uint(target) + (target < 0 ? axis_size : 0u);
-  row.threads = threads;
-  row.begin = min((VEC_SIZE<T> - misalignment(src)) % VEC_SIZE<T>, axis_size);
+  row.threads = {lid % n_threads, n_threads};
+
+  uint head = (VEC_SIZE<T> - misalignment(row.src)) % VEC_SIZE<T>;
+  row.begin = min(head, axis_size);
   uint tail = (axis_size - row.begin) % VEC_SIZE<T>;
   row.end = axis_size - tail;
   row.n_edges = row.begin + tail;
-  row.first = row.begin + threads.lid * VEC_SIZE<T>;
-  row.stride = threads.size * VEC_SIZE<T>;
+  row.first = row.begin + row.threads.lid * VEC_SIZE<T>;
+  row.stride = n_threads * VEC_SIZE<T>;
   return row;
 }
 
@@ -359,9 +369,9 @@ inline void write_looped(device T* out, RowGradient g, RowLoader<T> row) {
 
 } // namespace xent
 
-// The unnamed template parameters (AccT and N_READS) and the two simd
-// parameters are unused. MLX 0.32.3 and later declare these kernels with them,
-// and keeping them lets this file replace theirs with no change to the getters.
+// The unnamed template parameters and the two simd parameters are unused. They
+// keep the signatures that MLX 0.32.3 and later instantiate. The VJP has no
+// simd parameters, so both kernels take a thread's lane from lid.
 template <typename T, typename = float, int = 4>
 [[kernel]] void cross_entropy(
     const device T* logits,
@@ -377,19 +387,14 @@ template <typename T, typename = float, int = 4>
   (void)simd_group_id;
   threadgroup float scratch[2 * xent::SIMD_SIZE];
 
-  uint n_threads = xent::threads_per_row<T>(axis_size, lsize);
-  uint row_index = (gid * lsize + lid) / n_threads;
-  xent::RowThreads threads = {lid % n_threads, n_threads};
-  logits += size_t(row_index) * axis_size;
-  auto row = xent::make_loader(logits, axis_size, targets[row_index], threads);
+  auto row = xent::make_loader(logits, targets, axis_size, gid, lid, lsize);
+  auto n = xent::merge(xent::accumulate_looped(row), scratch, row.threads);
 
-  auto n = xent::merge(xent::accumulate_looped(row), scratch, threads);
-
-  if (threads.lid == 0) {
+  if (row.threads.lid == 0) {
     // These are the odds against the target, and the loss is log(1 + odds).
     // Subtract first: added to a large maxval the log would be rounded away.
     float log_odds = (n.maxval - xent::target_logit(row)) + precise::log(n.sum);
-    loss[row_index] = xent::logaddexp(log_odds, 0.0f);
+    loss[row.index] = xent::logaddexp(log_odds, 0.0f);
   }
 }
 
@@ -407,23 +412,19 @@ template <typename T, typename = float, int = 4>
     uint lsize [[threads_per_threadgroup]]) {
   threadgroup float scratch[2 * xent::SIMD_SIZE];
 
-  uint n_threads = xent::threads_per_row<T>(axis_size, lsize);
-  uint row_index = (gid * lsize + lid) / n_threads;
-  xent::RowThreads threads = {lid % n_threads, n_threads};
-  logits += size_t(row_index) * axis_size;
-  grad += size_t(row_index) * axis_size;
-  auto row = xent::make_loader(logits, axis_size, targets[row_index], threads);
+  auto row = xent::make_loader(logits, targets, axis_size, gid, lid, lsize);
+  grad += size_t(row.index) * axis_size;
 
   // Taking the softmax as exp((x - x[target]) - loss) saves a pass.
-  float row_loss = loss[row_index];
+  float row_loss = loss[row.index];
   xent::RowGradient g;
-  g.scale = cotangent[row_index];
+  g.scale = cotangent[row.index];
   g.shift = xent::target_logit(row);
   g.log_sum = row_loss;
   bool is_huge = row_loss > xent::MAX_INVERTIBLE_LOSS;
   if (simd_any(is_huge)) { // The rows of a simdgroup have to reduce together.
     // The target's term is below exp(-32), so the others make up the sum.
-    auto n = xent::merge(xent::accumulate_looped(row), scratch, threads);
+    auto n = xent::merge(xent::accumulate_looped(row), scratch, row.threads);
     g.shift = is_huge ? n.maxval : g.shift;
     g.log_sum = is_huge ? precise::log(n.sum) : g.log_sum;
   }
