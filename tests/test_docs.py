@@ -61,6 +61,7 @@ def test_the_fine_tuning_guide_runs_and_prints_what_it_shows(tmp_path):
     for shown, used in [
         ("HuggingFaceTB/SmolLM2-135M-Instruct", f"'{tiny}'"),
         ("python make_data.py", f"python - <<'END'\n{make_data}END"),
+        ("k=24", "k=2"),  # The tiny model has a token for each character.
         # The tiny model's logits would fit in a chunk of the default size.
         ("mlx_xent run -m", "mlx_xent run --max-logit-bytes 64K -m"),
     ]:
