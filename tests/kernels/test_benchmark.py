@@ -62,6 +62,7 @@ def run(monkeypatch, *arguments):
     series.main()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float16"])  # A whole run checks bfloat16.
 def test_the_custom_kernels_match_float64_in_every_threadgroup(dtype):
     header = series_kernels.series_header()

@@ -91,6 +91,7 @@ def test_the_simulator_catches_undefined_behaviour_planted_in_the_header(name):
         run(planted(old, new))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WRONG)
 def test_the_float64_reference_catches_wrong_arithmetic_planted_in_the_header(name):
     header = planted(*WRONG[name])

@@ -9,6 +9,7 @@ import pytest
 
 from mlx_xent import sharded
 
+from .conftest import slow_in_the_simulator
 from .support.compare import assert_loss, assert_near
 from .support.reference import (
     every_option,
@@ -33,6 +34,7 @@ def linear(weight, bias):
 @pytest.mark.parametrize(
     ("kind", "reduction"), [("logits", "none"), ("array", "mean"), ("module", "none")]
 )
+@slow_in_the_simulator
 def test_the_sharded_steps_give_the_loss_and_gradients_of_the_whole_vocabulary(
     backend, kind, reduction, soft
 ):

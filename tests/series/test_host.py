@@ -228,9 +228,8 @@ def test_the_fake_device_catches_a_fault_planted_in_the_host_code(name):
         evaluate(build_driver(planted(old, new)), as_view(logits, "strided"), targets, cotangent)
 
 
-@pytest.mark.parametrize(
-    "version", [BASE_VERSION, pytest.param(LATER_VERSION, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("version", [BASE_VERSION, LATER_VERSION])
 def test_the_host_code_compiles_for_a_mac(version):
     assert b"15CrossEntropyVJP8eval_gpu" in build_for_mac(version=version).read_bytes()
 

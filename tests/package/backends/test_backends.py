@@ -139,6 +139,7 @@ def check_statistics(rows, names=None, together=False):
 
 @pytest.mark.parametrize("label", [ABSENT, IGNORED, 0, 5])
 @pytest.mark.parametrize("classes", WIDTHS)
+@slow_in_the_simulator
 def test_entropy_argmax_and_gradient_of_extreme_rows_match_float64(backend, classes, label):
     rows = Rows(batch(ROWS, classes), mx.full(len(ROWS), label), axis=1)
     check_statistics(rows, list(ROWS), together=label == 5)

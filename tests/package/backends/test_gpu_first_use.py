@@ -89,6 +89,7 @@ def test_sound_metal_kernels_pass_the_trials_at_first_use(monkeypatch):
     assert load_on_metal(monkeypatch).name == "metal"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(mx.metal.is_available(), reason="a Mac's fast max may drop the NaN")
 def test_a_max_that_keeps_nan_is_found_at_first_use(monkeypatch):
     edit_sources(lambda _, text: text.replace("precise::max", "max"), monkeypatch)

@@ -8,6 +8,7 @@ import torch
 from mlx_xent import cross_entropy, nll_loss
 from mlx_xent.rows import soft_target_gradients
 
+from ..conftest import slow_in_the_simulator
 from ..support.compare import assert_gradient, assert_loss, assert_near, to_numpy
 from ..support.graphs import primitives
 from ..support.memory import settled_memory
@@ -129,6 +130,7 @@ def test_composed_transforms_skip_ignored_and_masked_logits(vmap_backend):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("soft", [False, True])
+@slow_in_the_simulator
 def test_gradients_of_weights_and_probabilities_match_float64(backend, soft, reduction):
     x, targets = problem(SHAPE)
     options = every_option(*SHAPE) | {"reduction": reduction}
