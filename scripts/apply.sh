@@ -40,8 +40,8 @@ fetch() {
     ! mlx fetch --quiet --no-tags --refmap= $depth "$remote" "$1" ||
       ! mlx rev-parse --verify 'FETCH_HEAD^{commit}' || return 0
   done
-  die "Could not fetch $1 from $url. Check the name and the network, or pass a checkout" \
-    "that has it as MLX_DIR."
+  die "Could not fetch $1 from $url. Check the name and the network, or give the path" \
+    "of an MLX checkout that has it as the last argument."
 }
 
 # Refuses to move HEAD away from work of the user's.

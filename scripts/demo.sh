@@ -19,6 +19,8 @@ case $#:$1 in
     python -m mlx_xent bench
     ;;
   1:--series)
+    [ "$(uname -s)" = Darwin ] ||
+      die "--series needs a Mac with Apple silicon. docs/benchmarks.md shows how to run it on CUDA."
     enter_package_venv demo "$(extras)"
     cd "$root"
     python -m benchmarks.series

@@ -15,6 +15,8 @@ _STEPS = {
 # These shapes of `benchmarks.series` have the vocabularies of language models.
 _SHAPES = ["4096 x 128256", "4096 x 50257", "8192 x 32000"]
 
+_NOISE_PERCENT = 2  # Rounds of one comparison differ by this much.
+
 
 class Comparison(NamedTuple):
     """One figure for the same work, on stock MLX and with this project."""
@@ -24,7 +26,9 @@ class Comparison(NamedTuple):
 
     def cell(self, unit: str) -> str:
         change = round(100 * (self.ours / self.stock - 1))
-        words = f"{abs(change)}% {'more' if change > 0 else 'less'}" if change else "the same"
+        words = f"{abs(change)}% {'more' if change > 0 else 'less'}"
+        if abs(change) <= _NOISE_PERCENT:
+            words = "the same"
         return f"**{words}** ({format_figure(self.stock)} to {format_figure(self.ours)} {unit})"
 
 

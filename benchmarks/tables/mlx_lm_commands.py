@@ -26,12 +26,14 @@ def finetune(results: list[Result]) -> str:
     curves = {name(result): result["losses"] for result in results if result["method"] == "mlx-lm"}
 
     def distance(result: Result) -> str:
+        if result["method"] == "mlx-lm":
+            return ""
         pairs = zip(result["losses"], curves[name(result)], strict=True)
         return f"{max(abs(a - b) for a, b in pairs):.2g}"
 
     columns: dict[str, Callable[[Result], str]] = {
         "last loss": lambda result: f"{result['losses'][-1]:.4f}",
-        "farthest from mlx-lm's curve": distance,
+        "largest gap to mlx-lm's losses": distance,
         "step, s": lambda result: f"{result['step_s']:.2f}",
         "peak, GiB": lambda result: f"{result['peak_gib']:.2f}",
     }
@@ -49,6 +51,6 @@ def _pairs(
     table = [["", shape, *columns]]
     for name in dict.fromkeys(result[key] for result in results):
         pair = by_name_and_method[name, "mlx-lm"], by_name_and_method[name, "mlx_xent"]
-        cells = [" / ".join(map(cell, pair)) for cell in columns.values()]
+        cells = [" / ".join(filter(None, map(cell, pair))) for cell in columns.values()]
         table.append([name, " x ".join(map(str, pair[0]["shape"])), *cells])
     return markdown(table)

@@ -12,7 +12,7 @@ PREFIX = "mlx_xent: "
 
 _NO_HEAD = [
     "no head was found, so nothing was saved. Among the causes:",
-    "  The head is not about as wide as an embedding is long. Name its width with --classes.",
+    "  The last layer's output size is not the vocabulary's. Give that size with --classes.",
     "  The work is in a child process. Call mlx_xent.enable() there.",
     "  The step was compiled and run before enable(). Call that first.",
 ]
@@ -51,13 +51,17 @@ def as_text(lines: list[str]) -> str:
     return "\n".join(PREFIX + line for line in lines)
 
 
-def lines_of_heads() -> list[str]:
-    """Heads of one size that are called from one line share their lines."""
+def lines_of_heads(has_failed: bool = False) -> list[str]:
+    """Heads of one size that are called from one line share their lines.
+
+    If a program `has_failed` before it has called a head, its own error is the cause to show.
+    """
     ledger.settle_all()
     alike: dict[object, list[HeadStats]] = defaultdict(list)
     for head in every_head:
         alike[head.hidden_size, head.classes, head.place].append(head)
-    return [line for heads in alike.values() for line in _lines_of(heads)] or _NO_HEAD
+    lines = [line for heads in alike.values() for line in _lines_of(heads)]
+    return lines if lines or has_failed else _NO_HEAD
 
 
 def peak_memory(n_bytes: int) -> str:

@@ -31,13 +31,19 @@ def run(words: list[str]) -> int:
     options = loss_options.from_args(parser, args)
     if not args.off:
         enable(**options, classes=args.classes)
+    has_failed = False
+    main_pid, get_peak_bytes = os.getpid(), _track_peak_memory()
     # Exit handlers run last to first, after the program's threads have ended, so this one is last.
-    atexit.register(_print_report, os.getpid(), _track_peak_memory(), args.off)
+    atexit.register(lambda: _print_report(main_pid, get_peak_bytes, args.off, has_failed))
 
-    if args.script is None:
-        interpreter.run_module(args.module, words[start:])
-    else:
-        interpreter.run_script(_find_script(args.script, parser), words[start:])
+    try:
+        if args.script is None:
+            interpreter.run_module(args.module, words[start:])
+        else:
+            interpreter.run_script(_find_script(args.script, parser), words[start:])
+    except BaseException as error:
+        has_failed = not isinstance(error, SystemExit) or error.code not in (0, None)
+        raise
     return 0
 
 
@@ -139,12 +145,14 @@ def _track_peak_memory() -> Callable[[], int]:
     return update_peak
 
 
-def _print_report(main_pid: int, get_peak_bytes: Callable[[], int], is_off: bool) -> None:
+def _print_report(
+    main_pid: int, get_peak_bytes: Callable[[], int], is_off: bool, has_failed: bool
+) -> None:
     if os.getpid() != main_pid:  # A forked child inherits the exit handlers.
         return
     interpreter.flush_output()
     peak = report.peak_memory(get_peak_bytes())
-    lines = [f"off; {peak}"] if is_off else [*report.lines_of_heads(), peak]
+    lines = [f"off; {peak}"] if is_off else [*report.lines_of_heads(has_failed), peak]
     # It goes to the file descriptor, since the program may replace or close `sys.stderr`.
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(report.as_text(lines) + "\n"))

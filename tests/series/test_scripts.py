@@ -216,6 +216,12 @@ def test_a_script_installs_the_package_only_on_its_first_run(project, system, co
     assert package in args.split()
 
 
+def test_the_demo_of_the_series_refuses_another_system_before_it_installs(project):
+    project.env["SYSTEM"] = "Linux"
+    assert "needs a Mac" in project.run("scripts/demo.sh", "--series", status=1)
+    assert calls(project, "pip install") == []
+
+
 def test_a_failed_install_is_tried_again(project):
     project.env["FAIL"] = "*pip install*"
     project.run("scripts/demo.sh", status=1)

@@ -17,7 +17,7 @@ from mlx_xent.commands.loss_options import parse_size
 from ..distributed.launch import ENVIRONMENT, mlx_launch
 
 RUN = ["-m", "mlx_xent", "run"]
-REPORT = r"((?:mlx_xent: .*\n)+)mlx_xent: peak memory ([\d.]+ [KM]iB)\.\n"
+REPORT = r"((?:mlx_xent: .*\n)*)mlx_xent: peak memory ([\d.]+ [KM]iB)\.\n"
 
 WHO_AM_I = """
 import sys
@@ -160,6 +160,18 @@ def test_run_ends_with_pythons_output_and_exit_status(ending):
 def test_run_reports_a_failing_or_missing_program_as_python_does(program, status):
     write("fails.py", FAILS.replace("'before'", "'before', flush=True"))
     assert same_as_python(*program.split()).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("source", "is_explained"),
+    [(None, False), ("import missing", False), ("exit(2)", False), ("exit(0)", True)],
+)
+def test_run_says_why_it_found_no_head_unless_the_program_has_failed(source, is_explained):
+    if source is not None:
+        write("script.py", source)
+    stderr = python(*RUN, "script.py").stderr
+    assert ("no head was found" in stderr) == is_explained
+    assert "mlx_xent: peak memory" in stderr
 
 
 def test_run_reports_a_broken_pipe_as_python_does():

@@ -257,6 +257,7 @@ def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
     "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
 )
 @pytest.mark.parametrize("has_hooks", [False, True])
+@pytest.mark.filterwarnings("ignore:mlx_xent is storing")  # Some chains have an unknown op.
 def test_random_chains_of_ops_match_stored_logits(tuned, first, dtype, has_hooks):
     if mx.ones(1000, dtype).sum() != 1000:
         pytest.skip("this MLX sums in half precision, so its stored logits are no reference")
