@@ -17,7 +17,9 @@ from mlx_xent.commands.loss_options import parse_size
 from ..distributed.launch import ENVIRONMENT, mlx_launch
 
 RUN = ["-m", "mlx_xent", "run"]
-REPORT = r"((?:mlx_xent: .*\n)*)mlx_xent: peak memory ([\d.]+ [KM]iB)\.\n"
+REPORT = r"((?:mlx_xent: .*\n)+)mlx_xent: peak memory ([\d.]+ [KM]iB)\.\n"
+# A program that fails before it calls a head gets only the peak.
+REPORT_AFTER_FAILURE = r"(?:mlx_xent: .*\n)*mlx_xent: peak memory [\d.]+ [KM]iB\.\n"
 
 WHO_AM_I = """
 import sys
@@ -58,9 +60,9 @@ def python(*words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **variables):
     )
 
 
-def without_report(text):
+def without_report(text, report=REPORT):
     rest, _, _ = text.partition("mlx_xent: ")
-    assert re.fullmatch(REPORT, text[len(rest) :]), text
+    assert re.fullmatch(report, text[len(rest) :]), text
     return rest
 
 
@@ -68,7 +70,8 @@ def same_as_python(*words, flags=(), options=()):
     """Compare `run` with Python, whose result is returned. The order of both streams counts."""
     want = python(*options, *words, stderr=subprocess.STDOUT)
     got = python(*options, *RUN, *flags, *words, stderr=subprocess.STDOUT)
-    assert without_report(got.stdout) == want.stdout
+    report = REPORT if want.returncode == 0 else REPORT_AFTER_FAILURE
+    assert without_report(got.stdout, report) == want.stdout
     assert got.returncode == want.returncode
     return want
 
