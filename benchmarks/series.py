@@ -108,7 +108,8 @@ def steps(loss: Loss) -> dict[str, Callable[[mx.array, mx.array], object]]:
 def time_rivals(add: Add, series: Kernels, logits: mx.array, targets: mx.array) -> None:
     add(harness.measure_mlx, partial(copy, logits), "copy", passes="copy")
     losses = {"series": series.loss, **mlx_kernels(logits, targets)}
-    if mx.cuda.is_available():  # It takes 8 times the logits' memory, which a Mac may not have.
+    # The unfused loss takes 8 times the logits' memory, which a Mac may not have.
+    if mx.cuda.is_available():
         losses["MLX unfused"] = unfused_cross_entropy
     for method, loss in losses.items():
         for passes, step in steps(loss).items():

@@ -47,10 +47,12 @@ _KERNEL = re.compile(
 # The threadgroup after those of the first dispatch is the second, with its offsets and its size.
 # Metal makes that last threadgroup smaller, and CUDA has threads left over.
 _DISPATCH = """
-bool is_second = threadgroup_position_in_grid.x == sizes[1];
+uint n_classes = sizes[0], first_groups = sizes[1], first_threads = sizes[2];
+uint second_row = sizes[3], second_threads = sizes[4];
+bool is_second = threadgroup_position_in_grid.x == first_groups;
 uint group_index = is_second ? 0 : threadgroup_position_in_grid.x;
-uint group_size = is_second ? sizes[4] : sizes[2];
-size_t first_row = is_second ? sizes[3] : 0;
+uint group_size = is_second ? second_threads : first_threads;
+size_t first_row = is_second ? second_row : 0;
 uint thread_index = thread_position_in_threadgroup.x;
 if (thread_index >= group_size) return;
 """
@@ -121,12 +123,12 @@ def custom_source(header: str, name: str, for_cuda: bool) -> tuple[str, str]:
     parameters = [text.strip() for text in kernel["parameters"].split(",")]
     n_buffers = len(_BUFFERS[name])
     pointers, (axis_size, *positions) = parameters[:n_buffers], parameters[n_buffers:]
-    lines.append(f"int {axis_size.split()[-1]} = sizes[0];")
+    lines.append(f"int {axis_size.split()[-1]} = n_classes;")
     for position in positions:
         declaration, attribute = position.removesuffix("]]").split(" [[")
         lines.append(f"{declaration} = {_ATTRIBUTES.get(attribute, attribute)};")
     addresses = [
-        f"{buffer} + first_row" + (" * sizes[0]" if buffer in _BUFFERS_WITH_CLASSES else "")
+        f"{buffer} + first_row" + (" * n_classes" if buffer in _BUFFERS_WITH_CLASSES else "")
         for buffer in _BUFFERS[name]
     ]
     if not for_cuda:

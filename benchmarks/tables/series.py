@@ -51,7 +51,7 @@ def summary(results: list[Result]) -> str:
     parts = ["Milliseconds for forward plus backward, by rows x classes."]
     for dtype in dtypes:
         parts += [f"In {dtype}:", rivals(results, dtype)]
-    for dtype in dtypes[:1]:
-        parts.append(f"The series in {dtype}, by threadgroup size. A star marks the host code's.")
+    if dtypes:  # --only may have left nothing to measure.
+        parts.append(f"The series in {dtypes[0]}, by threadgroup size. A star marks its own.")
         parts.append(threadgroups(results))
     return "\n\n".join(parts) + "\n"

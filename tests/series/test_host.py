@@ -77,7 +77,7 @@ THREADS_PER_ROW = """
 
 @pytest.mark.parametrize("column, dtype", [(0, "float32"), (1, "float16")])
 def test_the_host_code_and_the_kernels_give_a_row_the_same_threads(driver, column, dtype):
-    """The rule stands in both. A single row's threadgroup has the host code's number."""
+    """Each has its own copy of the rule. With one row, a threadgroup is that row's threads."""
     probe = compile_library(UTILS + HEADER + THREADS_PER_ROW)["probe"]
     out = np.empty(2, np.uint32)
     for size in [(16 << n) + extra for n in range(8) for extra in (0, 1)]:

@@ -14,6 +14,7 @@ from mlx_xent import Logits
 
 from ..support.compare import to_numpy
 from ..support.enabled import enabled
+from ..support.seeds import seeds
 
 ROWS, SIZE, CLASSES = (2, 3, 4), 8, 24
 TOLERANCE = {mx.float32: 1e-5, mx.bfloat16: 2**-6}
@@ -253,9 +254,7 @@ def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
 
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
-@pytest.mark.parametrize(
-    "first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 9))]
-)
+@pytest.mark.parametrize("first", seeds(1, 9))
 @pytest.mark.parametrize("has_hooks", [False, True])
 @pytest.mark.filterwarnings("ignore:mlx_xent is storing")  # Some chains have an unknown op.
 def test_random_chains_of_ops_match_stored_logits(tuned, first, dtype, has_hooks):

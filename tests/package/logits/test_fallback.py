@@ -14,6 +14,7 @@ from ..support.planned import (
     on_both,
     with_work,
 )
+from ..support.seeds import seeds
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:mlx_xent is storing"),
@@ -76,12 +77,7 @@ def step_of(seed, model, compiled=False):
     return make_step(model.unfreeze() if seed % 3 else model, loss, compiled)
 
 
-def seeds(default, total):
-    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(default, total)]
-    return pytest.mark.parametrize("seed", [*range(default), *slow])
-
-
-@seeds(24, 90)
+@pytest.mark.parametrize("seed", seeds(24, 90))
 def test_a_random_program_with_unknown_ops_gives_stocks_results_in_stocks_matmuls(seed):
     got, want, work, stock_work = on_both(
         lambda: [with_work(step_of(seed, Model())(*make_batch(6)))]
@@ -102,7 +98,7 @@ def test_a_compiled_random_program_with_unknown_ops_takes_stocks_matmuls(seed):
     assert work == stock_work
 
 
-@seeds(6, 90)
+@pytest.mark.parametrize("seed", seeds(6, 90))
 def test_a_random_program_with_unknown_ops_has_about_stocks_peak(seed):
     dtype = mx.bfloat16 if seed % 2 else mx.float32
 

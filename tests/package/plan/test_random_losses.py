@@ -11,6 +11,7 @@ from ..support.compare import ROUNDING, to_numpy
 from ..support.enabled import assert_same, both
 from ..support.planned import ONE_ROW, make_model, make_step, on_both, with_work
 from ..support.random_losses import RandomLoss, random_batch
+from ..support.seeds import seeds
 
 # On the CPU each compiled loss runs the C++ compiler several times, so most of those are slow.
 MANY = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(100, 130)]
@@ -52,9 +53,7 @@ def test_a_compiled_random_weighted_sum_takes_at_most_stocks_matmuls_on_its_boun
         assert ours <= stocks * 4
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 40))]
-)
+@pytest.mark.parametrize("seed", seeds(20, 40))
 def test_any_random_loss_gives_stocks_results(seed):
     loss = RandomLoss(seed, "any", may_evaluate=True)
     got, want, _, _ = on_both(lambda: steps(loss, seed, (5, 16)), 12 * ONE_ROW)
