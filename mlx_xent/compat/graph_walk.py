@@ -35,22 +35,20 @@ class Graph:
     """The graph of an array `x`, in which some `marked` arrays can be recognised."""
 
     def __init__(self, x: mx.array, marked: Sequence[mx.array] = ()) -> None:
-        self._marked = {f"marked{i}": each for i, each in enumerate(marked)}
-        # A node has only one name, so `x` gets one more op in case it is marked itself.
-        self._op_of = _parse(_export(self._marked | {"x": mx.depends(x, [])}))
+        (self._name, *self._marked_names), self._op_of = _read([x, *marked])
 
     def op_names(self) -> set[str]:
         """Return the names of all ops that evaluating `x` would run."""
-        arrays = self._behind(barriers=()) - {"x"}
+        arrays = self._behind(barriers=())
         return {self._op_of[array].name for array in arrays if array in self._op_of}
 
     def has_marked(self, unless_behind: Collection[str] = ()) -> bool:
         """Whether `x` is made from a marked array, by a path that has no op with these names."""
-        return not self._marked.keys().isdisjoint(self._behind(unless_behind))
+        return not self._behind(unless_behind).isdisjoint(self._marked_names)
 
     def _behind(self, barriers: Collection[str]) -> set[str]:
-        found = {"x"}
-        waiting = ["x"]
+        found = {self._name}
+        waiting = [self._name]
         while waiting:
             op = self._op_of.get(waiting.pop())
             if op is not None and op.name not in barriers:
@@ -62,32 +60,27 @@ class Graph:
 
 def has_collective(arrays: Sequence[mx.array]) -> bool:
     """Whether evaluating these arrays would exchange data with other ranks."""
-    return bool(_COLLECTIVE.search(_export({f"x{i}": x for i, x in enumerate(arrays)})))
+    return bool(_COLLECTIVE.search(_export(*arrays)))
 
 
 def are_behind(arrays: Sequence[mx.array], results: Sequence[mx.array]) -> list[bool]:
     """Return whether evaluating the results needs each array. No array may lead to another."""
-    named = {f"x{i}": x for i, x in enumerate(results)}
-    text = _export(named | {f"wanted{i}": x for i, x in enumerate(arrays)})
-    inputs = set(re.findall(r'^"wanted(\d+)" -> ', text, re.MULTILINE))
-    return [str(i) in inputs for i in range(len(arrays))]
+    names, op_of = _read([*arrays, *results])
+    inputs = {name for op in op_of.values() for name in op.inputs}
+    return [name in inputs for name in names[: len(arrays)]]
 
 
 def is_same_node(a: mx.array, b: mx.array) -> bool:
     """Whether two Python objects point to one node, which the text then gives only one name."""
-    return '"a"' not in _export({"a": a, "b": b})
+    return '"a"' not in _export(a=a, b=b)
 
 
 def are_surely_equal(a: mx.array, b: mx.array) -> bool:
     """Whether they are one array, or the same cast, reshape or double transpose of one."""
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    text = _export({"a": a, "b": b})
-    if '"a"' not in text:
-        return True
-    op_of = _parse(text)
+    (left, right), op_of = _read([a, b])
     names: list[str] = []
-    left, right = "a", "b"
     while left != right:
         if left not in op_of or right not in op_of or op_of[left].name != op_of[right].name:
             return False
@@ -106,9 +99,22 @@ def _gives_equal_arrays(op_names: list[str], shape: tuple[int, ...]) -> bool:
     return op_names.count("AsType") <= 1 and all(name in allowed for name in others)
 
 
-def _export(named: dict[str, mx.array]) -> str:
+def _read(arrays: Sequence[mx.array]) -> tuple[list[str], dict[str, _Op]]:
+    """Return the name that MLX gives each array, and the ops behind them all.
+
+    MLX takes names of our choice only as keywords, and at most 1024 of those, which is fewer than a
+    large model has parameters. So the arrays become the inputs of one op, which lists them in order.
+    """
+    # The op takes its first input's device, and only the CPU accepts every dtype.
+    anchor = mx.zeros((1,), stream=mx.cpu)
+    op_of = _parse(_export(root=mx.depends(anchor, list(arrays))))
+    _, *names = op_of.pop("root").inputs
+    return names, op_of
+
+
+def _export(*arrays: mx.array, **named: mx.array) -> str:
     text = io.StringIO()
-    thread = threading.Thread(target=mx.export_to_dot, args=(text,), kwargs=named)
+    thread = threading.Thread(target=mx.export_to_dot, args=(text, *arrays), kwargs=named)
     with _stack_size_lock:
         usual_size = threading.stack_size(_STACK_BYTES)
         try:

@@ -5,7 +5,13 @@ import pytest
 
 from mlx_xent.compat.arrays import plain_array
 from mlx_xent.compat.graph_state import is_evaluated
-from mlx_xent.compat.graph_walk import Graph, are_surely_equal, has_collective, is_same_node
+from mlx_xent.compat.graph_walk import (
+    Graph,
+    are_behind,
+    are_surely_equal,
+    has_collective,
+    is_same_node,
+)
 
 from ..support.process import run_python
 
@@ -61,6 +67,20 @@ def test_the_arguments_of_a_trace_can_be_marked():
 
     mx.compile(function)(evaluated(3), evaluated(3))
     assert found == [True, False]
+
+
+def test_there_can_be_more_arrays_than_mlx_takes_keywords():
+    arrays = [mx.array(float(i)) for i in range(3000)]
+    results = [-x for x in arrays[::2]]
+    assert are_behind(arrays, results) == [True, False] * 1500
+    assert Graph(results[-1], arrays).has_marked()
+    assert not Graph(results[-1], arrays[1::2]).has_marked()
+    assert not has_collective(results)
+
+
+def test_an_array_that_only_the_cpu_can_hold_can_be_marked():
+    wide = mx.array([1.0], mx.float64)
+    assert Graph(-wide.astype(mx.float32, stream=mx.cpu), [wide]).has_marked()
 
 
 def test_a_graph_of_one_rank_has_no_collective():

@@ -53,6 +53,17 @@ def test_each_call_projects_the_rows_that_count_rounded_up_to_a_traced_bound(tra
     assert rows_projected(run, matmuls_a_row=2 + trained) == [4, 4, 4, 6, 6, 4]
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_step_can_have_as_many_arrays_as_a_large_model(trained):
+    def run():
+        model = make_model(trained)
+        model.others = [mx.array(float(i)) for i in range(1100)]
+        step = make_step(model, masked_loss, compiled=True)
+        return [with_work(step(*make_batch(4)))]
+
+    assert rows_projected(run, matmuls_a_row=2 + trained) == [4]
+
+
 def test_a_count_above_all_bounds_takes_the_trace_with_every_row():
     assert rows_projected(steps_of(masked_loss, [4, 7, 16, 4])) == [4, ROWS, ROWS, 4]
 
