@@ -103,7 +103,7 @@ def _read(arrays: Sequence[mx.array]) -> tuple[list[str], dict[str, _Op]]:
     """Return the name that MLX gives each array, and the ops behind them all.
 
     MLX takes names of our choice only as keywords, and at most 1024 of those, which is fewer than a
-    large model has parameters. So the arrays become the inputs of one op, which lists them in order.
+    large model has parameters. So the arrays become inputs of one op, which lists them in order.
     """
     # The op takes its first input's device, and only the CPU accepts every dtype.
     anchor = mx.zeros((1,), stream=mx.cpu)

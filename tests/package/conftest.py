@@ -7,6 +7,7 @@ import pytest
 
 import mlx_xent
 from mlx_xent import backends
+from mlx_xent.accounting import observer
 from mlx_xent.backends.gpu import GPU
 from mlx_xent.hooks import table
 
@@ -77,8 +78,9 @@ def seed():
 
 @pytest.fixture(autouse=True)
 def forget_warnings():
-    """A model class that stores its logits is named only once."""
+    """Stored logits are reported only once for each model class, and for each calling line."""
     mlx_xent.lm.model_logits._warned.clear()
+    observer._warned.clear()
 
 
 @functools.cache
