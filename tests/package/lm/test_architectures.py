@@ -16,12 +16,11 @@ from mlx.utils import tree_flatten
 from torch.nn.functional import cross_entropy
 
 from mlx_xent import lm
-from mlx_xent.commands.measure import peak_bytes
 from mlx_xent.lm import model_logits
 
 from ..support.architectures import NAMES, TABLE, VOCAB, build, variants
 from ..support.compare import ROUNDING, assert_loss, to_numpy
-from ..support.memory import settled_memory
+from ..support.memory import extra_bytes
 from ..support.reference import to_torch
 
 mlx_lm = pytest.importorskip("mlx_lm")
@@ -242,5 +241,4 @@ def test_a_training_step_peaks_below_half_the_size_of_the_logits(tuned, compiled
 
     if compiled:
         function = mx.compile(function, inputs=model.state, outputs=model.state)
-    before = settled_memory()
-    assert peak_bytes(lambda: function(batch)) - before < rows * classes * 4 / 2
+    assert extra_bytes(function, batch, needs_warm_up=False) < rows * classes * 4 / 2
