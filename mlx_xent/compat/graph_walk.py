@@ -35,7 +35,8 @@ class Graph:
     """The graph of an array `x`, in which some `marked` arrays can be recognised."""
 
     def __init__(self, x: mx.array, marked: Sequence[mx.array] = ()) -> None:
-        (self._name, *self._marked_names), self._op_of = _read([x, *marked])
+        (self._name, *self._marked_names), text = _names_and_text([x, *marked])
+        self._op_of = _parse(text)
 
     def op_names(self) -> set[str]:
         """Return the names of all ops that evaluating `x` would run."""
@@ -65,9 +66,9 @@ def has_collective(arrays: Sequence[mx.array]) -> bool:
 
 def are_behind(arrays: Sequence[mx.array], results: Sequence[mx.array]) -> list[bool]:
     """Return whether evaluating the results needs each array. No array may lead to another."""
-    names, op_of = _read([*arrays, *results])
-    inputs = {name for op in op_of.values() for name in op.inputs}
-    return [name in inputs for name in names[: len(arrays)]]
+    names, text = _names_and_text([*arrays, *results])
+    # This is the graph of a whole training step, which is much quicker to search than to parse.
+    return [f'\n"{name}" -> ' in text for name in names[: len(arrays)]]
 
 
 def is_same_node(a: mx.array, b: mx.array) -> bool:
@@ -79,7 +80,8 @@ def are_surely_equal(a: mx.array, b: mx.array) -> bool:
     """Whether they are one array, or the same cast, reshape or double transpose of one."""
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    (left, right), op_of = _read([a, b])
+    (left, right), text = _names_and_text([a, b])
+    op_of = _parse(text)
     names: list[str] = []
     while left != right:
         if left not in op_of or right not in op_of or op_of[left].name != op_of[right].name:
@@ -99,17 +101,18 @@ def _gives_equal_arrays(op_names: list[str], shape: tuple[int, ...]) -> bool:
     return op_names.count("AsType") <= 1 and all(name in allowed for name in others)
 
 
-def _read(arrays: Sequence[mx.array]) -> tuple[list[str], dict[str, _Op]]:
-    """Return the name that MLX gives each array, and the ops behind them all.
+def _names_and_text(arrays: Sequence[mx.array]) -> tuple[list[str], str]:
+    """Return the name that MLX gives each array, and the text of the ops behind them all.
 
     MLX takes names of our choice only as keywords, and at most 1024 of those, which is fewer than a
     large model has parameters. So the arrays become inputs of one op, which lists them in order.
     """
     # The op takes its first input's device, and only the CPU accepts every dtype.
     anchor = mx.zeros((1,), stream=mx.cpu)
-    op_of = _parse(_export(root=mx.depends(anchor, list(arrays))))
-    _, *names = op_of.pop("root").inputs
-    return names, op_of
+    text = _export(root=mx.depends(anchor, list(arrays)))
+    last_op_start = text.rindex("{ ", 0, text.rindex("[label"))
+    _, *names = _parse(text[last_op_start:])["root"].inputs
+    return names, text[:last_op_start]
 
 
 def _export(*arrays: mx.array, **named: mx.array) -> str:
