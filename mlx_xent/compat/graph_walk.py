@@ -110,9 +110,11 @@ def _names_and_text(arrays: Sequence[mx.array]) -> tuple[list[str], str]:
     # The op takes its first input's device, and only the CPU accepts every dtype.
     anchor = mx.zeros((1,), stream=mx.cpu)
     text = _export(root=mx.depends(anchor, list(arrays)))
-    last_op_start = text.rindex("{ ", 0, text.rindex("[label"))
-    _, *names = _parse(text[last_op_start:])["root"].inputs
-    return names, text[:last_op_start]
+    # An op is listed after its inputs, so the root has the last line with a label.
+    root_label = text.rindex("[label")
+    root_start = text.rindex("{ ", 0, root_label)
+    _anchor_name, *names = _parse(text[root_start:])["root"].inputs
+    return names, text[:root_start]
 
 
 def _export(*arrays: mx.array, **named: mx.array) -> str:
