@@ -104,7 +104,7 @@ class Chain:
             lambda: (z.square() + 1).log(),
             lambda: z - z.logsumexp(-1, keepdims=True),
             lambda: z - z.mean(0),
-            lambda: z - z[:1] / 2,  # A row minus itself would tie, and ties follow the rounding.
+            lambda: z - z[:1],
             lambda: copy.copy(z),
             lambda: mx.tanh(z),
             lambda: z.swapaxes(0, -1),
