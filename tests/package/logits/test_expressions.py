@@ -242,6 +242,11 @@ def check(seed, dtype, wrap=lambda f: f, has_hooks=False):
     if isinstance(want, str) or isinstance(got, str):
         assert got == want
         return
+    try:
+        mx.eval(want)
+    except RuntimeError as error:  # MLX's gather on CUDA takes few axes, and a chain may have more.
+        assert "ndim can not be larger" in str(error)
+        return
     # Where terms cancel, their rounding is left. Each element of a read adds a term near 1.
     terms = sum(y.size for y in want[:-3]) ** 0.5
     for i, (x, y) in enumerate(zip(got, want, strict=True)):

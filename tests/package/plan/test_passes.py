@@ -212,13 +212,15 @@ def test_an_item_inside_the_function_takes_no_more_memory_than_on_stock_mlx(redu
 
 
 def test_a_short_batch_that_fits_in_the_default_chunk_projects_only_the_rows_that_count():
+    """With fewer rows, the weight's gradient and a GPU matmul's workspace would set the peak."""
+
     def run():
-        step, batch = make_step(wide_model(), masked_loss), make_batch(32, shape=(4, 128))
+        step, batch = make_step(wide_model(), masked_loss), make_batch(32, shape=(8, 128))
         return step(*batch), extra_bytes(step, *batch)
 
     (got, peak), (want, _) = both(run, max_logit_bytes=None)
     assert_same(got, want)
-    assert peak < 4 * 128 * WIDE * 4 / 2
+    assert peak < 8 * 128 * WIDE * 4 / 2
 
 
 @pytest.mark.parametrize(
