@@ -60,7 +60,8 @@ def map_logits(fn: Callable[..., Any], logits: mx.array, *rows: mx.array) -> Any
         result_types.append(type(result))
         return _named_outputs(result, n_rows=len(chunks[0]))
 
-    outputs = map_rows(RowFunction(forward, is_user_function=True), list(recipes.values()), per_row)
+    row_function = RowFunction(forward, has_kinks=True, is_user_function=True)
+    outputs = map_rows(row_function, list(recipes.values()), per_row)
     # `forward` sees this in the backward pass, by when a loop's variable may have moved on.
     fn = with_frozen_closure(fn)
     result_type = result_types[0]

@@ -167,7 +167,8 @@ def top_k(logits: mx.array, k: int) -> tuple[mx.array, mx.array]:
         values = _gather(recipe, chunks[0], indices)  # (n, k)
         return {"elements": values + nan_where(has_nan, values.dtype), "indices": indices}
 
-    outputs = map_rows(_gathering_function("top_k", forward, recipe, k), [recipe], {})
+    fn = _gathering_function("top_k", forward, recipe, k)._replace(has_kinks=True)
+    outputs = map_rows(fn, [recipe], {})
     return outputs["elements"], outputs["indices"]
 
 

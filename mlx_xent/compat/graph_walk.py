@@ -47,6 +47,11 @@ class Graph:
         """Whether `x` is made from a marked array, by a path that has no op with these names."""
         return not self._behind(unless_behind).isdisjoint(self._marked_names)
 
+    def ops_on_marked(self) -> set[str]:
+        """Return the names of the ops behind `x` that take a marked array as an input."""
+        ops = [self._op_of[array] for array in self._behind(barriers=()) if array in self._op_of]
+        return {op.name for op in ops if not set(op.inputs).isdisjoint(self._marked_names)}
+
     def _behind(self, barriers: Collection[str]) -> set[str]:
         found = {self._name}
         waiting = [self._name]

@@ -148,13 +148,16 @@ class _ReadBuilder:
 
         reached = {node for recipe in self.recipes for node in reached_by_gradient(recipe.base)}
         row_function = self.with_steps.row_function()
+        chunk_size = ChunkSize.smallest([x.chunk_size(len(recipes)) for x in self.recipes])
+        if fn.is_user_function:  # Checking it after a pass by other chunks takes one more pass.
+            chunk_size = chunk_size.fixed()
         self.flat = FlatRead(
             fn=row_function._replace(has_value=fn.has_value and (total or not self.codebooks)),
             projections=[recipe.replicated(p) for p, recipe in recipe_of.items()],
             per_row=per_row,
             shared=shared | {i: x.array for i, x in operands.items() if not x.row_shape},
             n_rows=self.n_rows,
-            chunk_size=ChunkSize.smallest([x.chunk_size(len(recipes)) for x in self.recipes]),
+            chunk_size=chunk_size,
             stopped=[i for i, projection in enumerate(recipe_of) if projection not in reached],
             can_join=first.settings.group is None,
             is_float32=any(recipe.has_full_precision for recipe in self.recipes),

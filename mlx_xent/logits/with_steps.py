@@ -12,6 +12,7 @@ import mlx.core as mx
 
 from ..compat.autodiff import Arrays, NamedArrays, with_vjp
 from ..loop.head_call import Projection
+from ..loop.kinks import has_kinks
 from ..loop.row_function import FusedKernel, GradientRequest, RowFunction, chunk_vjp
 from ..steps import Node, Step, all_in_order, leaves
 from .recipe import Operand, Recipe, Shape, cast_float, compute
@@ -45,11 +46,13 @@ class WithSteps:
         kernel = None
         if fn.kernel is not None and direct[:1] == [0]:
             kernel = FusedKernel(self._run_kernel, fn.kernel.finish)
+        steps = all_in_order(recipe.base for recipe in self.recipes)
         return fn._replace(
             forward=self._forward,
             kernel=kernel,
             logit_operands=self.operands.keys() if self.projections else (),
             columns=[name for name, x in self.operands.items() if x.is_columns],
+            has_kinks=fn.has_kinks or has_kinks(steps),
             dlogits_bounds=[fn.dlogits_bound(index) for index in direct],
         )
 

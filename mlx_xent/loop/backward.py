@@ -4,7 +4,7 @@ If the forward pass has precomputed them, they only need a factor. Otherwise the
 """
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -13,6 +13,7 @@ from ..backends.interface import accumulator
 from ..compat.autodiff import Arrays, NamedArrays
 from ..heads.head import PER_ROW, Head
 from . import user_checks
+from .chunking import ChunkSize, chunk_slices
 from .chunks import GradientSums, PassInputs, chunked_forward_backward
 from .row_function import GradientRequest, RowFunction
 
@@ -31,6 +32,15 @@ class ReadBackward:
     precomputed: GradientSums | None  # for a cotangent of 1 on each row's "value"
     last_results: Arrays  # The next pass waits for these, so that passes do not overlap.
     has_drawn: bool = False  # whether `fn` drew random numbers in the forward pass
+    fixed_chunk_size: ChunkSize | None = None  # If given, every pass takes this one.
+
+    def rounding_alike(self) -> "ReadBackward":
+        """Return a copy that takes all its gradients from the same chunks. kinks.py says why.
+
+        An operand's gradient needs short chunks, so the precomputed gradients are of no use.
+        """
+        chunk_size = self.inputs.chunk_size.for_float32().fixed()
+        return replace(self, fixed_chunk_size=chunk_size, precomputed=None)
 
     def gradients(self, request: GradientRequest) -> NamedArrays:
         grads = self._from_precomputed(request)
@@ -45,7 +55,10 @@ class ReadBackward:
         return {k: c if c.ndim else mx.broadcast_to(c, shape) for k, c in self.cotangents.items()}
 
     def nan_if_recompute_differs(self, outputs: NamedArrays | None = None) -> mx.array:
-        """Check a user's function by the `outputs` of a later pass, or by a pass of its own."""
+        """Check a user's function by the `outputs` of a later pass, or by a pass of its own.
+
+        A matmul rounds by its shape, so `outputs` have to come from the forward pass's chunks.
+        """
         if not self.fn.is_user_function:
             return mx.array(0.0)
         if not outputs:
@@ -82,15 +95,18 @@ class ReadBackward:
     def _from_another_pass(self, request: GradientRequest) -> NamedArrays:
         if self.has_drawn:
             user_checks.refuse_second_draw()
-        fn, inputs = self.fn, self.inputs
+        fn, chunk_size = self.fn, self.inputs.chunk_size
         if request.head is None and any(name in fn.logit_operands for name in request.names):
             fn = fn._replace(forward=self._forward_in_float32)
-            inputs = inputs._replace(chunk_size=inputs.chunk_size.for_float32())
+            chunk_size = chunk_size.for_float32()
+        inputs = self.inputs._replace(chunk_size=self.fixed_chunk_size or chunk_size)
 
         outputs, sums = chunked_forward_backward(
             fn, inputs, request, self.cotangents_per_row(), self.last_results
         )
-        factor = 1 + self.nan_if_recompute_differs(outputs)
+        chunks = chunk_slices(inputs.n_rows, inputs.chunk_size.rows)
+        forward_chunks = chunk_slices(inputs.n_rows, self.inputs.chunk_size.rows)
+        factor = 1 + self.nan_if_recompute_differs(outputs if chunks == forward_chunks else None)
         grads = {name: sums.finished(name, factor) for name in request.names}
         self.last_results = list(grads.values())
         return grads

@@ -28,6 +28,10 @@ class ChunkSize(NamedTuple):
         rows, n_bytes, are_default = zip(*sizes, strict=True)
         return ChunkSize(min(rows), min(n_bytes), all(are_default))
 
+    def fixed(self) -> "ChunkSize":
+        """Return the same size, which does not grow for a weight's gradient."""
+        return self._replace(is_default=False)
+
     def for_weight_gradient(self, hidden_size: int) -> "ChunkSize":
         """Return the size for a pass that sums the gradient of a weight (V, hidden_size).
 

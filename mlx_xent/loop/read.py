@@ -21,7 +21,7 @@ from ..compat.custom_op import custom_op
 from ..compat.graph_state import untraced
 from ..compat.pacing import Pacer, Wait
 from ..compat.random_state import random_key
-from . import user_checks
+from . import kinks, user_checks
 from .backward import PendingGradient, ReadBackward
 from .chunks import GradientSums, PassInputs, chunked_forward_backward
 from .head_call import FIRST_ORDER_ONLY, Projection
@@ -124,6 +124,14 @@ class _ReadVjp:
         read = self.read
         backward = self._start_backward(unprefixed("output", arrays), cotangents)
         dependencies = [*arrays.values(), *cotangents.values()]
+        names = [name for name in unprefixed("argument", arrays) if ("argument", name) in wanted]
+
+        can_join = read.can_join and not self.has_drawn
+        if read.fn.has_kinks:
+            weights = [projection.call.head.arrays["weight"] for projection in read.projections]
+            if kinks.may_come_from_logits([arrays["argument", name] for name in names], weights):
+                backward = backward.rounding_alike()
+                can_join = False  # A joint pass has chunks of its own.
 
         may_cancel = any(name in read.fn.needs_float32_sum for name in cotangents)
         of_anchors = {}
@@ -132,12 +140,11 @@ class _ReadVjp:
                 pending = PendingGradient(
                     backward,
                     head_index=i,
-                    can_join=read.can_join and not self.has_drawn,
+                    can_join=can_join,
                     needs_float32_sum=read.is_float32 or may_cancel,
                 )
                 of_anchors[i] = projection.gradient_deferrer()(pending, dependencies)
 
-        names = [name for name in unprefixed("argument", arrays) if ("argument", name) in wanted]
         grads = prefixed("argument", backward.gradients(GradientRequest(None, names)))
         # The outputs pass their cotangents on, to whatever a user's function has captured.
         grads |= prefixed("output", cotangents)

@@ -43,6 +43,7 @@ class RowFunction(NamedTuple):
             does. Their gradients may cancel too, and are taken in float32.
         columns: The names of those that are the logits of a few more classes. They have a row for
             each row, and their gradients are precomputed together with a head's.
+        has_kinks: Whether its gradient can jump, as that of a `max` does. See loop/kinks.py.
         writes_masked_rows: Whether a row that is not valid still gets outputs, from the other
             arrays alone. Otherwise its outputs are 0.
         is_user_function: Whether it comes from `map_logits`, and needs loop/user_checks.py.
@@ -58,6 +59,7 @@ class RowFunction(NamedTuple):
     needs_float32_sum: Collection[str] = ()
     logit_operands: Collection[Any] = ()
     columns: Collection[Any] = ()
+    has_kinks: bool = False
     writes_masked_rows: bool = False
     is_user_function: bool = False
     sparse_share: float | None = None

@@ -18,6 +18,7 @@ from ..compat.autodiff import Arrays, NamedArrays
 from ..heads import float16
 from ..loop.chunking import ChunkSize
 from ..loop.head_call import HeadCall, Projection
+from ..loop.kinks import has_kinks
 from ..loop.row_function import FusedKernel, RowFunction
 from ..steps import sharing_results
 from .flat_read import FlatRead
@@ -44,8 +45,9 @@ def merge_group(group: Group, loss: RowLoss | None, loss_arrays: NamedArrays) ->
         if i not in flat.stopped
     }
     chunk_size = ChunkSize.smallest([flat.chunk_size for flat in flats])
+    fn = merged.row_function(_dlogits_bounds(group, loss))
     return FlatRead(
-        fn=merged.row_function(_dlogits_bounds(group, loss)),
+        fn=fn._replace(has_kinks=_has_kinks(group, loss)),
         projections=group.projections,
         per_row=per_row,
         shared=_numbered([flat.shared for flat in flats]),
@@ -186,6 +188,12 @@ def _valid_rows(group: Group) -> mx.array | None:
         hidden = mx.stop_gradient(projection.rows_of(projection.call.hidden))  # (N, H)
         given.append(mx.isfinite(hidden).all(1))
     return mx.stop_gradient(functools.reduce(mx.logical_or, given))
+
+
+def _has_kinks(group: Group, loss: RowLoss | None) -> bool:
+    """The kinks of a metric beside the loss, such as an accuracy, have no part in the gradient."""
+    of_reads = any(x.read.flat.fn.has_kinks for x in group.differentiated)
+    return of_reads or (loss is not None and has_kinks(loss.steps))
 
 
 def _dlogits_bounds(group: Group, loss: RowLoss | None) -> list[float16.Bound | None]:

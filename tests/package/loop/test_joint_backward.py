@@ -102,6 +102,18 @@ def test_an_operands_gradient_is_accurate_where_reads_cancel(tuned, shape, head,
     assert np.linalg.norm(got - want) < 2**-8 * np.linalg.norm(want)
 
 
+def test_gradients_that_cancel_are_accurate_where_a_learned_bias_meets_a_max(tuned):
+    def loss(hidden, weight):
+        bias = 0 * hidden[0, 0] + mx.zeros(CLASSES)  # This is differentiated along with `hidden`.
+        z = Logits(hidden, weight).astype(mx.float32) + bias
+        largest = z.max(-1, keepdims=True)
+        lse = (z - largest).exp().sum(-1).log() + largest[:, 0]
+        return lse.sum() - gathered(z).sum()
+
+    stored = errors(lambda hidden, weight: widened(hidden @ weight.T), mx.bfloat16)
+    assert (errors(loss, mx.bfloat16) < 1.5 * stored).all()
+
+
 def test_gradients_that_cancel_are_accurate_on_a_slice_of_the_classes(tuned):
     def padded(hidden, weight):
         return widened(Logits(hidden, mx.concatenate([weight] * 3))[:, :CLASSES])

@@ -1,0 +1,37 @@
+"""Finds the reads whose passes have to round exactly alike.
+
+At a *kink*, as where `abs` gets 0 or where two classes tie for a `max`, a gradient jumps, and the
+last bit of a logit decides which side is taken. A matmul rounds by its shape, so passes with
+different chunks may take different sides.
+
+That is harmless as long as each parameter's gradient comes from one pass. But take
+`(z - z[:1]).abs()`, in which the whole first sequence is at the kink. The head gets one gradient
+through `z`, and another through the operand `z[:1]`, from another pass. The two cancel only if both
+passes take the same side.
+"""
+
+from collections.abc import Iterable
+
+from ..compat.autodiff import Arrays
+from ..compat.graph_walk import Graph
+from ..steps import Node, Step
+
+# Any step that is not named here is taken to have a kink.
+_SMOOTH_STEPS = frozenset(
+    """
+    __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __pow__ __rpow__
+    __neg__ add subtract multiply divide power negative square sqrt rsqrt reciprocal
+    exp expm1 log log1p log2 log10 logaddexp sin cos tanh sigmoid erf where stop_gradient
+    sum mean cumsum logsumexp softmax log_softmax gather column concatenated multi_target_logprob
+    cast_float _scale_and_cap _index _assigned _look_up _reshape_rows
+    """.split()
+)
+
+
+def has_kinks(nodes: Iterable[Node]) -> bool:
+    return any(isinstance(x, Step) and x.name not in _SMOOTH_STEPS for x in nodes)
+
+
+def may_come_from_logits(arrays: Arrays, weights: Arrays) -> bool:
+    """Whether one of the arrays is computed from a head's weight, other than by a tied embedding."""
+    return any(Graph(x, weights).ops_on_marked() - {"Gather"} for x in arrays)
