@@ -17,21 +17,20 @@ from ..compat.graph_walk import Graph
 from ..steps import Node, Step
 
 # Any step that is not named here is taken to have a kink.
-_SMOOTH_STEPS = frozenset(
-    """
+_SMOOTH_STEPS = """
     __add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__ __rtruediv__ __pow__ __rpow__
     __neg__ add subtract multiply divide power negative square sqrt rsqrt reciprocal
     exp expm1 log log1p log2 log10 logaddexp sin cos tanh sigmoid erf where stop_gradient
     sum mean cumsum logsumexp softmax log_softmax gather column concatenated multi_target_logprob
     cast_float _scale_and_cap _index _assigned _look_up _reshape_rows
-    """.split()
-)
+"""
+_SMOOTH = frozenset(_SMOOTH_STEPS.split())
 
 
 def has_kinks(nodes: Iterable[Node]) -> bool:
-    return any(isinstance(x, Step) and x.name not in _SMOOTH_STEPS for x in nodes)
+    return any(isinstance(x, Step) and x.name not in _SMOOTH for x in nodes)
 
 
 def may_come_from_logits(arrays: Arrays, weights: Arrays) -> bool:
-    """Whether one of the arrays is computed from a head's weight, other than by a tied embedding."""
+    """Whether any array is computed from a head's weight, other than by a tied embedding."""
     return any(Graph(x, weights).ops_on_marked() - {"Gather"} for x in arrays)
