@@ -40,28 +40,13 @@ class Graph:
 
     def op_names(self) -> set[str]:
         """Return the names of all ops that evaluating `x` would run."""
-        arrays = self._behind(barriers=())
+        arrays = _behind(self._op_of, [self._name])
         return {self._op_of[array].name for array in arrays if array in self._op_of}
 
     def has_marked(self, unless_behind: Collection[str] = ()) -> bool:
         """Whether `x` is made from a marked array, by a path that has no op with these names."""
-        return not self._behind(unless_behind).isdisjoint(self._marked_names)
-
-    def ops_on_marked(self) -> set[str]:
-        """Return the names of the ops behind `x` that take a marked array as an input."""
-        ops = [self._op_of[array] for array in self._behind(barriers=()) if array in self._op_of]
-        return {op.name for op in ops if not set(op.inputs).isdisjoint(self._marked_names)}
-
-    def _behind(self, barriers: Collection[str]) -> set[str]:
-        found = {self._name}
-        waiting = [self._name]
-        while waiting:
-            op = self._op_of.get(waiting.pop())
-            if op is not None and op.name not in barriers:
-                new = set(op.inputs) - found
-                found |= new
-                waiting += new
-        return found
+        arrays = _behind(self._op_of, [self._name], barriers=unless_behind)
+        return not arrays.isdisjoint(self._marked_names)
 
 
 def has_collective(arrays: Sequence[mx.array]) -> bool:
@@ -74,6 +59,21 @@ def are_behind(arrays: Sequence[mx.array], results: Sequence[mx.array]) -> list[
     names, text = _names_and_text([*arrays, *results])
     # This is the graph of a whole training step, which is much quicker to search than to parse.
     return [f'\n"{name}" -> ' in text for name in names[: len(arrays)]]
+
+
+def share_a_source(
+    arrays: Sequence[mx.array], other: mx.array, unless_through: Sequence[mx.array] = ()
+) -> bool:
+    """Whether one of the `arrays` is made from `other`, or from anything that `other` is made from.
+
+    A path from the `arrays` ends at any array in `unless_through`.
+    """
+    (other_name, *names), text = _names_and_text([other, *arrays, *unless_through])
+    op_of = _parse(text)
+    sources = _behind(op_of, [other_name])
+    for barrier in names[len(arrays) :]:
+        op_of.pop(barrier, None)
+    return not sources.isdisjoint(_behind(op_of, names[: len(arrays)]))
 
 
 def is_same_node(a: mx.array, b: mx.array) -> bool:
@@ -104,6 +104,19 @@ def _gives_equal_arrays(op_names: list[str], shape: tuple[int, ...]) -> bool:
     is_oblong = len(shape) == 2 and shape[0] != shape[1]
     allowed = ("Transpose",) if is_oblong and "Transpose" in others else _RESHAPES
     return op_names.count("AsType") <= 1 and all(name in allowed for name in others)
+
+
+def _behind(op_of: dict[str, _Op], names: list[str], barriers: Collection[str] = ()) -> set[str]:
+    """Return these arrays and all that they are made from, without passing the `barriers` ops."""
+    found = set(names)
+    waiting = list(names)
+    while waiting:
+        op = op_of.get(waiting.pop())
+        if op is not None and op.name not in barriers:
+            new = set(op.inputs) - found
+            found |= new
+            waiting += new
+    return found
 
 
 def _names_and_text(arrays: Sequence[mx.array]) -> tuple[list[str], str]:

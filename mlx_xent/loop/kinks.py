@@ -13,7 +13,8 @@ passes take the same side.
 from collections.abc import Iterable
 
 from ..compat.autodiff import Arrays
-from ..compat.graph_walk import Graph
+from ..compat.graph_walk import share_a_source
+from ..heads.head import Head
 from ..steps import Node, Step
 
 # Any step that is not named here is taken to have a kink.
@@ -31,6 +32,13 @@ def has_kinks(nodes: Iterable[Node]) -> bool:
     return any(isinstance(x, Step) and x.name not in _SMOOTH for x in nodes)
 
 
-def may_come_from_logits(arrays: Arrays, weights: Arrays) -> bool:
-    """Whether any array is computed from a head's weight, other than by a tied embedding."""
-    return any(Graph(x, weights).ops_on_marked() - {"Gather"} for x in arrays)
+def may_repeat_logits(operands: Arrays, head: Head) -> bool:
+    """Whether an operand is computed from the head's weight, other than by way of the head's input.
+
+    With a tied embedding, everything that comes from the hidden states also comes from the weight.
+    """
+    weight, hidden = head.arrays["weight"], head.arrays["x"]
+    # The graph of the hidden states is the whole model's, so it is read only if that may matter.
+    if not operands or not share_a_source(operands, weight):
+        return False
+    return share_a_source(operands, weight, unless_through=[hidden])

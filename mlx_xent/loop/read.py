@@ -128,8 +128,9 @@ class _ReadVjp:
 
         can_join = read.can_join and not self.has_drawn
         if read.fn.has_kinks:
-            weights = [projection.call.head.arrays["weight"] for projection in read.projections]
-            if kinks.may_come_from_logits([arrays["argument", name] for name in names], weights):
+            operands = [arrays["argument", name] for name in names]
+            heads = [projection.call.head for projection in read.projections]
+            if any(kinks.may_repeat_logits(operands, head) for head in heads):
                 backward = backward.rounding_alike()
                 can_join = False  # A joint pass has chunks of its own.
 

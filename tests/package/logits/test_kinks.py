@@ -96,6 +96,46 @@ def test_the_gradients_of_equal_logits_cancel_at_a_kink(name, has_hooks, dtype):
     assert max(abs(grad).max().item() for grad in grads) < TOLERANCE[dtype]
 
 
+HEADS = {
+    "Logits": lambda hidden, embedding: Logits(hidden, embedding),
+    "as_linear": lambda hidden, embedding: embedding.as_linear(hidden),
+    "a derived weight": lambda hidden, embedding: Logits(2 * hidden, embedding.weight / 2),
+}
+# Each takes the embedding and its rows for the targets, and gives a part of the hidden states.
+INPUT_EMBEDDINGS = {
+    "not tied": lambda embedding, rows: 0,
+    "another look-up": lambda embedding, rows: embedding(TARGETS[::-1]),
+    "the same look-up": lambda embedding, rows: rows[::-1],
+}
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize("transform", [None, "compile", "checkpoint"])
+@pytest.mark.parametrize("inputs", INPUT_EMBEDDINGS)
+@pytest.mark.parametrize("head", HEADS)
+def test_the_gradients_cancel_if_an_operand_has_rows_of_the_weight(head, inputs, transform, dtype):
+    """A ranking loss may score its target so, by the same op as a tied embedding uses."""
+    is_target = TARGETS[:, None] == mx.arange(CLASSES)  # (ROWS, CLASSES)
+    embedding = nn.Embedding(CLASSES, SIZE)
+
+    def loss(hidden, weight):
+        embedding.weight = weight
+        rows = embedding(TARGETS)  # (ROWS, SIZE)
+        hidden = hidden + INPUT_EMBEDDINGS[inputs](embedding, rows)
+        z = HEADS[head](hidden, embedding)
+        assert isinstance(z, Logits)
+        of_target = (hidden * rows).sum(-1, keepdims=True)  # (ROWS, 1)
+        return ((z - of_target).abs() * is_target).sum(-1).sum()
+
+    chunk_bytes = CHUNK_ROWS * CLASSES * dtype.size
+    with enabled(chunk_bytes) if head == "as_linear" else nullcontext():
+        step = getattr(mx, transform)(loss) if transform else loss
+        value, grads = mx.value_and_grad(step, (0, 1))(*make_inputs(dtype))
+
+    assert value != 0
+    assert max(abs(grad).max().item() for grad in grads) < TOLERANCE[dtype]
+
+
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
 @pytest.mark.parametrize("argnums", [(0, 1), (2,)], ids=["a trained head", "a learned scale"])
 def test_a_users_function_is_not_taken_to_have_changed_because_of_rounding(argnums, dtype):
