@@ -113,8 +113,12 @@ INPUT_EMBEDDINGS = {
 @pytest.mark.parametrize("transform", [None, "compile", "checkpoint"])
 @pytest.mark.parametrize("inputs", INPUT_EMBEDDINGS)
 @pytest.mark.parametrize("head", HEADS)
-def test_the_gradients_cancel_if_an_operand_has_rows_of_the_weight(head, inputs, transform, dtype):
+def test_the_gradients_cancel_if_an_operand_has_rows_of_the_weight(
+    head, inputs, transform, dtype, request
+):
     """A ranking loss may score its target so, by the same op as a tied embedding uses."""
+    if (head, transform) == ("as_linear", "checkpoint"):
+        request.getfixturevalue("hooked_compiled_calls")
     is_target = TARGETS[:, None] == mx.arange(CLASSES)  # (ROWS, CLASSES)
     embedding = nn.Embedding(CLASSES, SIZE)
 
