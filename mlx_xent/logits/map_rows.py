@@ -149,7 +149,9 @@ class _ReadBuilder:
         reached = {node for recipe in self.recipes for node in reached_by_gradient(recipe.base)}
         row_function = self.with_steps.row_function()
         chunk_size = ChunkSize.smallest([x.chunk_size(len(recipes)) for x in self.recipes])
-        if fn.is_user_function:  # Checking it after a pass by other chunks takes one more pass.
+        if fn.is_user_function:
+            # The backward pass checks that a user's function gives the same outputs again. If its
+            # chunks differed from the forward pass's, that check would need a pass of its own.
             chunk_size = chunk_size.fixed()
         self.flat = FlatRead(
             fn=row_function._replace(has_value=fn.has_value and (total or not self.codebooks)),

@@ -37,7 +37,8 @@ class ReadBackward:
     def rounding_alike(self) -> "ReadBackward":
         """Return a copy that takes all its gradients from the same chunks. kinks.py says why.
 
-        An operand's gradient needs short chunks, so the precomputed gradients are of no use.
+        An operand's gradient is taken in float32, which needs short chunks. The precomputed
+        gradients came from longer ones, so the copy drops them.
         """
         chunk_size = self.inputs.chunk_size.for_float32().fixed()
         return replace(self, fixed_chunk_size=chunk_size, precomputed=None)
@@ -106,7 +107,8 @@ class ReadBackward:
         )
         chunks = chunk_slices(inputs.n_rows, inputs.chunk_size.rows)
         forward_chunks = chunk_slices(inputs.n_rows, self.inputs.chunk_size.rows)
-        factor = 1 + self.nan_if_recompute_differs(outputs if chunks == forward_chunks else None)
+        comparable_outputs = outputs if chunks == forward_chunks else None
+        factor = 1 + self.nan_if_recompute_differs(comparable_outputs)
         grads = {name: sums.finished(name, factor) for name in request.names}
         self.last_results = list(grads.values())
         return grads

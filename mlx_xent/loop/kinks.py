@@ -35,7 +35,8 @@ def has_kinks(nodes: Iterable[Node]) -> bool:
 def may_repeat_logits(operands: Arrays, head: Head) -> bool:
     """Whether an operand is computed from the head's weight, other than by way of the head's input.
 
-    With a tied embedding, everything that comes from the hidden states also comes from the weight.
+    Such an operand may equal some of the logits. A path through the hidden states does not count,
+    because with a tied embedding everything that comes from them also comes from the weight.
     """
     weight, hidden = head.arrays["weight"], head.arrays["x"]
     # The graph of the hidden states is the whole model's, so it is read only if that may matter.

@@ -191,7 +191,7 @@ def _valid_rows(group: Group) -> mx.array | None:
 
 
 def _has_kinks(group: Group, loss: RowLoss | None) -> bool:
-    """The kinks of a metric beside the loss, such as an accuracy, have no part in the gradient."""
+    """Whether the loss's gradient can jump. A metric beside it, such as an accuracy, has none."""
     of_reads = any(x.read.flat.fn.has_kinks for x in group.differentiated)
     return of_reads or (loss is not None and has_kinks(loss.steps))
 

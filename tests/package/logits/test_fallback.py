@@ -109,7 +109,7 @@ def test_a_random_program_with_unknown_ops_has_about_stocks_peak(seed):
             yield extra_bytes(step, *batch, ballasts=0, needs_warm_up=i == 0)
 
     # A peak is highest if MLX's host thread gets as far ahead as it can, and on a busy machine it
-    # often does not. So the highest peaks are compared, and stock MLX gets many tries to reach its.
+    # often does not. So the highest peaks are compared, and stock MLX is measured up to 50 times.
     with enabled(64 << 10):
         ours = max(peaks(3))
     # A fused loss takes the logits before their scale, which stock MLX can overwrite.
