@@ -61,21 +61,6 @@ def are_behind(arrays: Sequence[mx.array], results: Sequence[mx.array]) -> list[
     return [f'\n"{name}" -> ' in text for name in names[: len(arrays)]]
 
 
-def share_a_source(
-    arrays: Sequence[mx.array], other: mx.array, unless_through: Sequence[mx.array] = ()
-) -> bool:
-    """Whether one of the `arrays` is made from `other`, or from anything that `other` is made from.
-
-    A path from the `arrays` ends at any array in `unless_through`.
-    """
-    (other_name, *names), text = _names_and_text([other, *arrays, *unless_through])
-    op_of = _parse(text)
-    sources = _behind(op_of, [other_name])
-    for barrier in names[len(arrays) :]:
-        op_of.pop(barrier, None)
-    return not sources.isdisjoint(_behind(op_of, names[: len(arrays)]))
-
-
 def is_same_node(a: mx.array, b: mx.array) -> bool:
     """Whether two Python objects point to one node, which the text then gives only one name."""
     return '"a"' not in _export(a=a, b=b)

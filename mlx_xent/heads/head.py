@@ -35,6 +35,7 @@ class Head:
     trainable: Collection[str] = ()  # the names of the parameters that are not frozen
     prepared_weight: Weight | None = None  # from `prepared_for_pass`
     observer: Observer | None = None  # of this call, under `enable()`
+    padded_rows: int | None = None  # If given, every chunk is projected as one of this many rows.
 
     @property
     def classes(self) -> int:
@@ -73,10 +74,20 @@ class Head:
         weight = self.weight.prepared_for_pass(self.arrays["x"], chunk_rows, chunk_bytes, pacer)
         return replace(self, prepared_weight=weight)
 
+    def with_fixed_rounding(self, chunk_rows: int, chunk_bytes: int) -> "Head":
+        """Return the same head, which gives a row the same bits in any chunk up to this size.
+
+        A matmul rounds by its shape and by the form of the weight, so this settles both. We rely on
+        it to round a row the same wherever that row stands in the chunk.
+        """
+        pacer = Pacer(mx.stop_gradient(self.arrays["weight"]))
+        prepared = self.prepared_for_pass(chunk_rows, chunk_bytes, pacer)
+        return replace(prepared, padded_rows=chunk_rows)
+
     def with_arrays(self, arrays: NamedArrays) -> "Head":
         """Return the same head, with these arrays in place of those of their names."""
         others = self.quantization, self.trainable, self.prepared_weight, self.observer
-        return Head(self.arrays | arrays, *others)
+        return Head(self.arrays | arrays, *others, self.padded_rows)
 
     def with_rows(self, select: Callable[[mx.array], mx.array]) -> "Head":
         """Return the same head, for the rows that `select` takes from an array."""
@@ -119,6 +130,14 @@ class Head:
 
     def forward(self) -> tuple[mx.array, mx.array]:
         """Return the logits (n, V), and the product (n, V) that DoRA's gain multiplies."""
+        if self.padded_rows is None:
+            return self._project()
+        n = len(self.arrays["x"])
+        widths = [(0, self.padded_rows - n), (0, 0)]
+        logits, product = self.with_rows(lambda x: mx.pad(x, widths))._project()
+        return logits[:n], product[:n]
+
+    def _project(self) -> tuple[mx.array, mx.array]:
         arrays = self.arrays
         x = arrays["x"]
         bias = arrays.get("bias")

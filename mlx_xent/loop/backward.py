@@ -5,6 +5,7 @@ If the forward pass has precomputed them, they only need a factor. Otherwise the
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -32,16 +33,27 @@ class ReadBackward:
     precomputed: GradientSums | None  # for a cotangent of 1 on each row's "value"
     last_results: Arrays  # The next pass waits for these, so that passes do not overlap.
     has_drawn: bool = False  # whether `fn` drew random numbers in the forward pass
-    fixed_chunk_size: ChunkSize | None = None  # If given, every pass takes this one.
+    fixed_inputs: PassInputs | None = None  # If given, every pass for a gradient takes these.
 
-    def rounding_alike(self) -> "ReadBackward":
-        """Return a copy that takes all its gradients from the same chunks. kinks.py says why.
+    def rounding_alike(self, most_rows: int) -> "ReadBackward":
+        """Return a copy whose passes all compute the same bits. kinks.py says why.
 
-        An operand's gradient is taken in float32, which needs short chunks. The precomputed
-        gradients came from longer ones, so the copy drops them.
+        An operand's gradient is taken in float32, on short chunks, so all the others are too. The
+        precomputed gradients came from longer chunks, so the copy drops them.
+
+        Args:
+            most_rows: The rows of the head's whole call, beyond which no chunk is padded.
         """
-        chunk_size = self.inputs.chunk_size.for_float32().fixed()
-        return replace(self, fixed_chunk_size=chunk_size, precomputed=None)
+        rows, n_bytes, _ = self.inputs.chunk_size.for_float32()
+        rows = min(rows, max(most_rows, 1))
+        heads = [head.with_fixed_rounding(rows, n_bytes) for head in self.inputs.heads]
+        inputs = self.inputs._replace(heads=heads, chunk_size=ChunkSize(rows, n_bytes))
+        return replace(self, fn=_in_float32(self.fn), fixed_inputs=inputs, precomputed=None)
+
+    @property
+    def gradient_inputs(self) -> PassInputs:
+        """What a pass for a gradient works on."""
+        return self.fixed_inputs or self.inputs
 
     def gradients(self, request: GradientRequest) -> NamedArrays:
         grads = self._from_precomputed(request)
@@ -62,13 +74,17 @@ class ReadBackward:
         """
         if not self.fn.is_user_function:
             return mx.array(0.0)
-        if not outputs:
-            outputs, _ = chunked_forward_backward(
-                self.fn, self.inputs, GradientRequest(), {}, self.last_results
-            )
+        recomputed = outputs or self._recomputed_outputs
         return user_checks.nan_if_recompute_differs(
-            self.fn, self.inputs, self.outputs, outputs, self.cotangents_per_row()
+            self.fn, self.inputs, self.outputs, recomputed, self.cotangents_per_row()
         )
+
+    @cached_property
+    def _recomputed_outputs(self) -> NamedArrays:
+        """One pass over the forward pass's chunks serves the checks of all the gradients."""
+        request = GradientRequest()
+        outputs, _ = chunked_forward_backward(self.fn, self.inputs, request, {}, self.last_results)
+        return outputs
 
     def _from_precomputed(self, request: GradientRequest) -> NamedArrays:
         """Return the requested gradients that are the precomputed ones times the cotangent.
@@ -96,25 +112,32 @@ class ReadBackward:
     def _from_another_pass(self, request: GradientRequest) -> NamedArrays:
         if self.has_drawn:
             user_checks.refuse_second_draw()
-        fn, chunk_size = self.fn, self.inputs.chunk_size
-        if request.head is None and any(name in fn.logit_operands for name in request.names):
-            fn = fn._replace(forward=self._forward_in_float32)
-            chunk_size = chunk_size.for_float32()
-        inputs = self.inputs._replace(chunk_size=self.fixed_chunk_size or chunk_size)
+        fn, inputs = self.fn, self.gradient_inputs
+        is_of_operand = any(name in fn.logit_operands for name in request.names)
+        if request.head is None and is_of_operand and self.fixed_inputs is None:
+            fn = _in_float32(fn)
+            inputs = inputs._replace(chunk_size=inputs.chunk_size.for_float32())
 
         outputs, sums = chunked_forward_backward(
             fn, inputs, request, self.cotangents_per_row(), self.last_results
         )
         chunks = chunk_slices(inputs.n_rows, inputs.chunk_size.rows)
         forward_chunks = chunk_slices(inputs.n_rows, self.inputs.chunk_size.rows)
-        comparable_outputs = outputs if chunks == forward_chunks else None
+        has_forward_shapes = chunks == forward_chunks and self.fixed_inputs is None
+        comparable_outputs = outputs if has_forward_shapes else None
         factor = 1 + self.nan_if_recompute_differs(comparable_outputs)
         grads = {name: sums.finished(name, factor) for name in request.names}
         self.last_results = list(grads.values())
         return grads
 
-    def _forward_in_float32(self, logits: Arrays, arrays: NamedArrays) -> NamedArrays:
-        return self.fn.forward([z.astype(accumulator(z.dtype)) for z in logits], arrays)
+
+def _in_float32(fn: RowFunction) -> RowFunction:
+    """Return the same function of logits that are widened first, without its kernel."""
+
+    def forward(logits: Arrays, arrays: NamedArrays) -> NamedArrays:
+        return fn.forward([z.astype(accumulator(z.dtype)) for z in logits], arrays)
+
+    return fn._replace(forward=forward, kernel=None)
 
 
 class PendingGradient(NamedTuple):

@@ -46,7 +46,7 @@ FIRST_ORDER_ONLY = (
 DeferGradient = Callable[[PendingGradient, Arrays], mx.array]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class HeadCall:
     """A head with the hidden states of one call, which still have their leading axes."""
 
@@ -57,6 +57,7 @@ class HeadCall:
     anchor: mx.array
     defer_gradient: DeferGradient
     storage: Storage = field(default_factory=Storage)
+    n_reads: int = 0  # how many have been built, including any that the planner has replaced
 
     @staticmethod
     def create(
@@ -73,6 +74,11 @@ class HeadCall:
     @property
     def n_rows(self) -> int:
         return math.prod(self.hidden.shape[:-1])
+
+    def anchor_for_read(self) -> mx.array:
+        """Count one more read, and return the anchor for it to take as an input."""
+        self.n_reads += 1
+        return self.anchor
 
     def stock_output(self) -> mx.array:
         """Return the output (N, V) as the layer gave it, whatever passes have been built since."""

@@ -30,6 +30,7 @@ from ..compat.arithmetic import sort_positions
 from ..compat.autodiff import Arrays, NamedArrays
 from ..heads.head import Head
 from .backward import PendingGradient, ReadBackward
+from .chunking import ChunkSize
 from .chunks import PassInputs
 from .row_function import FusedKernel, GradientRequest, RowFunction, run_on_chunk
 
@@ -69,8 +70,7 @@ def joint_gradients(
     head_of_slots = head_with_norms.with_rows(select_slots)
     per_slot: NamedArrays = dict(enumerate(rows_of_reads))
     per_slot["valid_rows"] = mx.stack(rows_of_reads).max(0) != _NO_ROW
-    chunk_rows = min(p.read.inputs.chunk_size.rows for p in pending)
-    chunk_size = first.read.inputs.chunk_size._replace(rows=chunk_rows).for_float32()
+    chunk_size = ChunkSize.smallest([_chunk_size_of(p.read) for p in pending])
     joint_read = ReadBackward(
         fn=RowFunction(lambda *_: {}, FusedKernel(summed_dlogits)),
         inputs=PassInputs([head_of_slots], per_slot, {}, n_slots, chunk_size),
@@ -85,15 +85,24 @@ def joint_gradients(
     return {name: (grad + zero_or_nan).astype(grad.dtype) for name, grad in grads.items()}
 
 
+def _chunk_size_of(read: ReadBackward) -> ChunkSize:
+    if read.fixed_inputs is not None:
+        return read.fixed_inputs.chunk_size
+    return read.inputs.chunk_size.for_float32()
+
+
 def _dlogits_of_read(
     pending: PendingGradient, widened: mx.array, rows: mx.array, names: Collection[str]
 ) -> mx.array:
     """Return one read's float32 gradient (n, V) for a chunk of slots with its `rows` (n,)."""
     read = pending.read
+    # A read whose passes round alike has to project its rows itself, as its other passes do.
+    shared_index = pending.head_index if read.fixed_inputs is None else None
     logits = [
-        widened if i == pending.head_index else _logits_of_rows(other, rows)
-        for i, other in enumerate(read.inputs.heads)
+        widened if i == shared_index else _logits_of_rows(other, rows)
+        for i, other in enumerate(read.gradient_inputs.heads)
     ]
+    logits[pending.head_index] = logits[pending.head_index].astype(mx.float32)
     arrays = {name: x[rows] for name, x in read.inputs.per_row.items()} | read.inputs.shared
     cotangents = {name: c[rows] for name, c in read.cotangents_per_row().items()}
     request = GradientRequest(pending.head_index, names)

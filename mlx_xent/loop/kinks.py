@@ -1,20 +1,20 @@
-"""Finds the reads whose passes have to round exactly alike.
+"""Finds the functions whose passes have to round exactly alike.
 
 At a *kink*, as where `abs` gets 0 or where two classes tie for a `max`, a gradient jumps, and the
 last bit of a logit decides which side is taken. A matmul rounds by its shape, so passes with
 different chunks may take different sides.
 
-That is harmless as long as each parameter's gradient comes from one pass. But take
-`(z - z[:1]).abs()`, in which the whole first sequence is at the kink. The head gets one gradient
-through `z`, and another through the operand `z[:1]`, from another pass. The two cancel only if both
-passes take the same side.
+Take `(z - z[:1]).abs()`, in which the whole first sequence is at the kink. The head gets one
+gradient through `z`, and another through the operand `z[:1]`, from another pass. The two cancel
+only if both passes take the same side.
+
+Where an operand comes from does not show whether it repeats a logit: a copy of the weight gives the
+same scores as the weight. So the passes of every read with a kink round alike, if its gradients
+take more than one. `Read.passes_may_disagree` finds such a read.
 """
 
 from collections.abc import Iterable
 
-from ..compat.autodiff import Arrays
-from ..compat.graph_walk import share_a_source
-from ..heads.head import Head
 from ..steps import Node, Step
 
 # Any step that is not named here is taken to have a kink.
@@ -30,16 +30,3 @@ _SMOOTH = frozenset(_SMOOTH_STEPS.split())
 
 def has_kinks(nodes: Iterable[Node]) -> bool:
     return any(isinstance(x, Step) and x.name not in _SMOOTH for x in nodes)
-
-
-def may_repeat_logits(operands: Arrays, head: Head) -> bool:
-    """Whether an operand is computed from the head's weight, other than by way of the head's input.
-
-    Such an operand may equal some of the logits. A path through the hidden states does not count,
-    because with a tied embedding everything that comes from them also comes from the weight.
-    """
-    weight, hidden = head.arrays["weight"], head.arrays["x"]
-    # The graph of the hidden states is the whole model's, so it is read only if that may matter.
-    if not operands or not share_a_source(operands, weight):
-        return False
-    return share_a_source(operands, weight, unless_through=[hidden])

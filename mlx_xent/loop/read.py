@@ -21,7 +21,7 @@ from ..compat.custom_op import custom_op
 from ..compat.graph_state import untraced
 from ..compat.pacing import Pacer, Wait
 from ..compat.random_state import random_key
-from . import kinks, user_checks
+from . import user_checks
 from .backward import PendingGradient, ReadBackward
 from .chunks import GradientSums, PassInputs, chunked_forward_backward
 from .head_call import FIRST_ORDER_ONLY, Projection
@@ -72,6 +72,18 @@ class Read:
         constant_read = replace(self, inputs=self._constant_inputs())
         return self._attach_vjp(stop_gradients(outputs), _ReadVjp(constant_read, None, False))
 
+    def passes_may_disagree(self, n_heads: int, names: Collection[Any]) -> bool:
+        """Whether the gradients of some heads and named arrays could take two sides of a kink."""
+        n_passes = n_heads + bool(names)
+        if not self.fn.has_kinks or n_passes < 2:
+            return False
+        if not self.fn.is_user_function:
+            return True
+        # All passes of a user's function have the same chunks, except for those in float32.
+        has_operand_pass = any(name in self.fn.logit_operands for name in names)
+        may_have_joint_pass = any(each.call.n_reads > 1 for each in self.projections)
+        return has_operand_pass or may_have_joint_pass
+
     def _constant_inputs(self) -> PassInputs:
         """Cut the inputs off from autodiff, so that MLX never differentiates the chunks."""
         inputs = self.inputs
@@ -89,7 +101,9 @@ class Read:
         """Pass the outputs through an op whose other inputs are all that can have a gradient."""
         arguments = self.inputs.per_row | self.inputs.shared
         arguments = {name: arguments[name] for name in float_names(arguments)}
-        anchors = {i: projection.call.anchor for i, projection in enumerate(self.projections)}
+        anchors = {
+            i: projection.call.anchor_for_read() for i, projection in enumerate(self.projections)
+        }
         anchors |= stop_gradients({i: anchors[i] for i in self.stopped})
         tapped = prefixed("argument", arguments) | prefixed("anchor", anchors)
 
@@ -126,13 +140,10 @@ class _ReadVjp:
         dependencies = [*arrays.values(), *cotangents.values()]
         names = [name for name in unprefixed("argument", arrays) if ("argument", name) in wanted]
 
-        can_join = read.can_join and not self.has_drawn
-        if read.fn.has_kinks:
-            operands = [arrays["argument", name] for name in names]
-            heads = [projection.call.head for projection in read.projections]
-            if any(kinks.may_repeat_logits(operands, head) for head in heads):
-                backward = backward.rounding_alike()
-                can_join = False  # A joint pass has chunks of its own.
+        n_heads = sum(("anchor", i) in wanted for i in range(len(read.projections)))
+        if read.passes_may_disagree(n_heads, names):
+            most_rows = max(projection.call.n_rows for projection in read.projections)
+            backward = backward.rounding_alike(most_rows)
 
         may_cancel = any(name in read.fn.needs_float32_sum for name in cotangents)
         of_anchors = {}
@@ -141,7 +152,7 @@ class _ReadVjp:
                 pending = PendingGradient(
                     backward,
                     head_index=i,
-                    can_join=can_join,
+                    can_join=read.can_join and not self.has_drawn,
                     needs_float32_sum=read.is_float32 or may_cancel,
                 )
                 of_anchors[i] = projection.gradient_deferrer()(pending, dependencies)

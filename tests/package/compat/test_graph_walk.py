@@ -11,7 +11,6 @@ from mlx_xent.compat.graph_walk import (
     are_surely_equal,
     has_collective,
     is_same_node,
-    share_a_source,
 )
 
 from ..support.process import run_python
@@ -57,16 +56,6 @@ def test_a_barrier_hides_a_marked_array_only_if_it_is_on_every_path():
     assert Graph(-stopped, [x]).has_marked()
     assert not Graph(-stopped, [x]).has_marked(unless_behind=["StopGradient"])
     assert Graph(stopped + x, [x]).has_marked(unless_behind=["StopGradient"])
-
-
-def test_arrays_share_a_source_unless_every_path_to_it_goes_through_a_barrier():
-    x, other = evaluated(3), evaluated(3)
-    between = mx.exp(x)
-    assert share_a_source([other, -between], x)
-    assert share_a_source([-between], mx.sin(x))
-    assert not share_a_source([-other], between)
-    assert not share_a_source([-between], x, unless_through=[between])
-    assert share_a_source([between + x], x, unless_through=[between])
 
 
 def test_the_arguments_of_a_trace_can_be_marked():

@@ -3,11 +3,12 @@
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from mlx.utils import tree_flatten
 
-from mlx_xent import linear_cross_entropy
+from mlx_xent import Logits, linear_cross_entropy
 
 from ..support.compare import assert_near
-from ..support.module_heads import CLASSES, ROWS, SIZE, compare, make_base, wrap
+from ..support.module_heads import CLASSES, ROWS, SIZE, compare, make_base, torch_logits, wrap
 from ..support.reference import problem, to_torch, torch_loss
 
 
@@ -33,6 +34,30 @@ WRAPPED = [
 @pytest.mark.parametrize(("wrapper", "kind", "mode"), WRAPPED)
 def test_a_lora_or_dora_head_matches_float64(tuned, wrapper, kind, mode, reduction):
     compare(wrap(make_base(kind, mode), wrapper), reduction)
+
+
+@pytest.mark.parametrize(("wrapper", "kind", "mode"), WRAPPED)
+def test_a_head_whose_chunks_are_padded_matches_float64(tuned, wrapper, kind, mode):
+    """A kink beside a learned operand pads each chunk to 5 rows. See loop/kinks.py."""
+    model = nn.Module()
+    model.head = wrap(make_base(kind, mode), wrapper)
+    model.hidden = mx.random.normal((ROWS, SIZE))
+    model.offsets = mx.random.normal((ROWS, 1))
+
+    def loss():
+        z = Logits(model.hidden, model.head, max_logit_bytes=20 * CLASSES * 4)
+        return (z - model.offsets).abs().sum()
+
+    parameters = tree_flatten(model.trainable_parameters())
+    exact = {name: to_torch(x, grad=True) for name, x in parameters}
+    of_head = {name.removeprefix("head."): x for name, x in exact.items()}
+    want = (torch_logits(model.head, exact["hidden"], of_head) - exact["offsets"]).abs().sum()
+    want.backward()
+
+    got, grads = nn.value_and_grad(model, loss)()
+    assert_near(got, want, 1e-5)
+    for name, grad in tree_flatten(grads):
+        assert_near(grad, exact[name].grad, 1e-5)
 
 
 @pytest.mark.parametrize("wrapper", ["LoRA", "DoRA"])

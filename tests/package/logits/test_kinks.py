@@ -12,7 +12,8 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_xent import Logits, map_logits, token_stats, top_k
-from mlx_xent.heads.weight import Weight
+from mlx_xent.compat.pacing import platform
+from mlx_xent.heads.weight import DENSE_ROWS, Weight
 from mlx_xent.logits import recipe
 
 from ..support.enabled import enabled
@@ -156,28 +157,118 @@ def test_a_users_function_is_not_taken_to_have_changed_because_of_rounding(argnu
     assert all(mx.isfinite(grad).all() for _, grad in tree_flatten(grads))
 
 
-def with_added_tokens(z, hidden, x):
-    return mx.concatenate([z, hidden @ x[:SIZE].reshape(SIZE, 1)], -1)
+def against_own_scores(z, scores):
+    """Only the targets' logits are at the kink, and only they count."""
+    is_target = TARGETS[: len(z), None] == mx.arange(CLASSES)  # (rows, CLASSES)
+    return ((z - scores[: len(z)]).abs() * is_target).sum(-1).sum()
 
 
+def in_a_joint_pass(z, scores):
+    """The reads have different rows, so the joint pass has other chunks than either."""
+    some = against_own_scores(z[:42].astype(mx.float32), scores)
+    return some + 0 * token_stats(z[1:]).logsumexp.sum()
+
+
+def in_a_users_function(z, scores):
+    def distance(chunk, scores, targets):
+        return abs(mx.take_along_axis(chunk, targets[:, None], -1) - scores)[:, 0]
+
+    return map_logits(distance, z, scores, TARGETS).sum()
+
+
+def in_a_joined_users_function(z, scores):
+    return in_a_users_function(z.astype(mx.float32), scores) + 0 * token_stats(z).logsumexp.sum()
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize("has_hooks", [False, True])
 @pytest.mark.parametrize(
-    "with_operand",
-    [lambda z, _, x: z + x, lambda z, hidden, x: z * hidden[:, :1], with_added_tokens],
-    ids=["a bias", "a scale for each row", "added tokens"],
+    "compare",
+    [against_own_scores, in_a_joint_pass, in_a_users_function, in_a_joined_users_function],
 )
-def test_a_kink_costs_no_matmul_if_no_operand_comes_from_the_logits(with_operand):
-    _, weight = make_inputs(mx.float32)
+@pytest.mark.parametrize("source", ["the hidden states", "a copy of the weight"])
+def test_the_gradients_cancel_if_no_path_leads_from_an_operand_to_the_weight(
+    source, compare, has_hooks, dtype
+):
+    hidden, weight = make_inputs(dtype)
+    copy = mx.array(weight.tolist(), dtype)
 
+    def of_hidden_states(weight):
+        hidden = weight[TARGETS]  # (ROWS, SIZE), so that each target's logit is its squared norm
+        return compare(Logits(hidden, linear(weight)), hidden.square().sum(-1, keepdims=True))
+
+    def of_a_copy(hidden):
+        scores = (hidden * copy[TARGETS]).sum(-1, keepdims=True)  # (ROWS, 1)
+        return compare(Logits(hidden, linear(weight)), scores)
+
+    loss, x = (of_hidden_states, weight) if source == "the hidden states" else (of_a_copy, hidden)
+    with enabled(None) if has_hooks else nullcontext():
+        value, grad = mx.value_and_grad(loss)(x)
+
+    assert value != 0
+    assert abs(grad).max().item() < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_the_gradients_of_a_trained_and_a_frozen_head_cancel_at_a_kink(dtype):
+    """Only a trained head's chunks grow, so the two would take different sides."""
+    hidden, weight = make_inputs(dtype)
+    frozen = mx.array(weight.tolist(), dtype)
+
+    def loss(hidden, weight):
+        with_bias = nn.Linear(SIZE, CLASSES).update({"weight": frozen, "bias": 0 * frozen[:, 0]})
+        return (Logits(hidden, linear(weight)) - Logits(hidden, with_bias)).abs().sum(-1).sum()
+
+    value, (of_hidden, _) = mx.value_and_grad(loss, (0, 1))(hidden, weight)
+    assert value != 0
+    assert abs(of_hidden).max().item() < TOLERANCE[dtype]
+
+
+def test_a_quantized_heads_passes_all_use_the_same_form_of_its_weight(monkeypatch):
+    """The quantized matmul and a dense one round differently."""
+    forms = set()
+    matmul = Weight.matmul
+
+    def noting_the_form(self, x, transpose):
+        if transpose:
+            forms.add((len(x), self.quantization is None, self.block_classes))
+        return matmul(self, x, transpose)
+
+    hidden, weight = make_inputs(mx.bfloat16)
+    head = linear(weight).to_quantized(group_size=SIZE)
+
+    def loss(hidden):
+        value = in_a_joint_pass(Logits(hidden, head), hidden.sum(-1, keepdims=True))
+        monkeypatch.setattr(Weight, "matmul", noting_the_form)  # The backward pass comes next.
+        return value
+
+    monkeypatch.setitem(DENSE_ROWS, platform(), ROWS // 2)
+    mx.grad(loss)(hidden)
+    assert forms == {(CHUNK_ROWS // 4, True, None)}
+
+
+@pytest.mark.parametrize(("argnums", "extra"), [((0, 1), 0), ((2,), 0), ((0, 1, 2), 3)])
+def test_a_kink_costs_matmuls_only_if_both_a_head_and_an_operand_are_learned(argnums, extra):
     def count(last_step):
-        def loss(weight, x):
-            hidden = weight[TARGETS]  # a tied embedding
-            z = with_operand(Logits(hidden, linear(weight)), hidden, x)
+        def loss(hidden, weight, bias):
+            z = Logits(hidden, linear(weight), max_logit_bytes=1 << 20) + bias  # one chunk
             return nn.losses.cross_entropy(last_step(z), TARGETS).mean()
 
+        inputs = (*make_inputs(mx.float32), mx.ones(CLASSES))
         with enabled(None):
-            return matmuls(mx.value_and_grad(loss, (0, 1))(weight, mx.ones(CLASSES)))
+            return matmuls(mx.value_and_grad(loss, argnums)(*inputs))
 
-    assert count(lambda z: z.abs()) == count(lambda z: z.square())
+    assert count(lambda z: z.abs()) == count(lambda z: z.square()) + extra
+
+
+def test_a_learned_row_of_a_users_function_costs_one_matmul():
+    def loss(hidden, weight, scales):
+        z = Logits(hidden, weight, max_logit_bytes=1 << 20, precompute="hidden")  # one chunk
+        return map_logits(lambda chunk, scale: (chunk * scale).max(-1), z, scales).sum()
+
+    inputs = (*make_inputs(mx.float32), mx.ones((ROWS, 1)))
+    assert matmuls(mx.value_and_grad(loss, 0)(*inputs)) == 2
+    assert matmuls(mx.value_and_grad(loss, (0, 2))(*inputs)) == 3
 
 
 def test_a_metric_with_a_kink_costs_the_loss_no_matmul():
