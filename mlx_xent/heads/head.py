@@ -15,7 +15,7 @@ from typing import Any
 import mlx.core as mx
 
 from ..accounting.observer import Observer
-from ..compat.autodiff import NamedArrays
+from ..compat.autodiff import Arrays, NamedArrays
 from ..compat.pacing import Pacer, Wait
 from . import float16, sparse
 from .float16 import largest, sum_over_rows
@@ -74,14 +74,17 @@ class Head:
         weight = self.weight.prepared_for_pass(self.arrays["x"], chunk_rows, chunk_bytes, pacer)
         return replace(self, prepared_weight=weight)
 
-    def with_fixed_rounding(self, chunk_rows: int, chunk_bytes: int) -> "Head":
+    def with_fixed_rounding(self, chunk_rows: int, chunk_bytes: int, after: Arrays) -> "Head":
         """Return the same head, which gives a row the same bits in any chunk up to this size.
 
         A matmul rounds by its shape and by the form of the weight, so this settles both. We rely on
         it to round a row the same wherever that row stands in the chunk.
+
+        A dense copy of the weight waits for the arrays `after`, by when their own copy is freed.
         """
         pacer = Pacer(mx.stop_gradient(self.arrays["weight"]))
-        prepared = self.prepared_for_pass(chunk_rows, chunk_bytes, pacer)
+        waiting = self.with_arrays(pacer.after(self.per_row, after, Wait.FOR_THIS_WORK))
+        prepared = waiting.prepared_for_pass(chunk_rows, chunk_bytes, pacer)
         return replace(prepared, padded_rows=chunk_rows)
 
     def with_arrays(self, arrays: NamedArrays) -> "Head":

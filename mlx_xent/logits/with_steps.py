@@ -15,7 +15,7 @@ from ..loop.head_call import Projection
 from ..loop.kinks import has_kinks
 from ..loop.row_function import FusedKernel, GradientRequest, RowFunction, chunk_vjp
 from ..steps import Node, Step, all_in_order, leaves
-from .recipe import Operand, Recipe, Shape, cast_float, compute
+from .recipe import Operand, Recipe, Shape, cast_float, compute, reached_by_gradient
 
 ValueOf = Callable[[Node], mx.array]
 
@@ -47,12 +47,13 @@ class WithSteps:
         if fn.kernel is not None and direct[:1] == [0]:
             kernel = FusedKernel(self._run_kernel, fn.kernel.finish)
         steps = all_in_order(recipe.base for recipe in self.recipes)
+        reached = {node for recipe in self.recipes for node in reached_by_gradient(recipe.base)}
         return fn._replace(
             forward=self._forward,
             kernel=kernel,
             logit_operands=self.operands.keys() if self.projections else (),
             columns=[name for name, x in self.operands.items() if x.is_columns],
-            has_kinks=fn.has_kinks or has_kinks(steps),
+            has_kinks=fn.has_kinks or has_kinks(steps, stopped=set(steps) - reached),
             dlogits_bounds=[fn.dlogits_bound(index) for index in direct],
         )
 

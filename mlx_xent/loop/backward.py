@@ -35,18 +35,21 @@ class ReadBackward:
     has_drawn: bool = False  # whether `fn` drew random numbers in the forward pass
     fixed_inputs: PassInputs | None = None  # If given, every pass for a gradient takes these.
 
-    def rounding_alike(self, most_rows: int) -> "ReadBackward":
+    def rounding_alike(self, joint_rows: int) -> "ReadBackward":
         """Return a copy whose passes all compute the same bits. kinks.py says why.
 
         An operand's gradient is taken in float32, on short chunks, so all the others are too. The
         precomputed gradients came from longer chunks, so the copy drops them.
 
         Args:
-            most_rows: The rows of the head's whole call, beyond which no chunk is padded.
+            joint_rows: The rows of a joint pass that might take this read, or 0. Such a pass has
+                other chunks, so all chunks are then padded to one shape.
         """
+        heads = self.inputs.heads
         rows, n_bytes, _ = self.inputs.chunk_size.for_float32()
-        rows = min(rows, max(most_rows, 1))
-        heads = [head.with_fixed_rounding(rows, n_bytes) for head in self.inputs.heads]
+        if joint_rows:
+            rows = min(rows, joint_rows)
+            heads = [head.with_fixed_rounding(rows, n_bytes, self.last_results) for head in heads]
         inputs = self.inputs._replace(heads=heads, chunk_size=ChunkSize(rows, n_bytes))
         return replace(self, fn=_in_float32(self.fn), fixed_inputs=inputs, precomputed=None)
 

@@ -40,9 +40,14 @@ _NO_ROW = -1
 def reads_to_join(head: Head, pending: list[PendingGradient]) -> list[PendingGradient]:
     """Return the reads whose gradients have to be summed in one pass, which is usually none."""
     joinable = [p for p in pending if p.can_join and p.read.inputs.n_rows]
+    may_cancel = any(p.needs_float32_sum for p in joinable)
+    return joinable if may_join(head, len(joinable)) and may_cancel else []
+
+
+def may_join(head: Head, n_reads: int) -> bool:
+    """Whether so many reads of this head could lose accuracy by rounding separately."""
     is_half_precision = head.arrays["x"].itemsize <= 2
-    may_cancel = len(joinable) > 1 and any(p.needs_float32_sum for p in joinable)
-    return joinable if is_half_precision and may_cancel else []
+    return is_half_precision and n_reads > 1
 
 
 def joint_gradients(

@@ -13,7 +13,7 @@ same scores as the weight. So the passes of every read with a kink round alike, 
 take more than one. `Read.passes_may_disagree` finds such a read.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from ..steps import Node, Step
 
@@ -26,7 +26,11 @@ _SMOOTH_STEPS = """
     cast_float _scale_and_cap _index _assigned _look_up _reshape_rows
 """
 _SMOOTH = frozenset(_SMOOTH_STEPS.split())
+# The values of these steps do not jump, so they matter only if a gradient goes through them.
+_CONTINUOUS = _SMOOTH | {"max", "min", "maximum", "minimum", "abs", "__abs__", "clip"}
 
 
-def has_kinks(nodes: Iterable[Node]) -> bool:
-    return any(isinstance(x, Step) and x.name not in _SMOOTH for x in nodes)
+def has_kinks(nodes: Iterable[Node], stopped: Container[Node] = ()) -> bool:
+    """Whether the gradient of these nodes can jump. No gradient reaches the `stopped` ones."""
+    steps = [x for x in nodes if isinstance(x, Step)]
+    return any(x.name not in (_CONTINUOUS if x in stopped else _SMOOTH) for x in steps)

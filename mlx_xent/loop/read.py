@@ -25,6 +25,7 @@ from . import user_checks
 from .backward import PendingGradient, ReadBackward
 from .chunks import GradientSums, PassInputs, chunked_forward_backward
 from .head_call import FIRST_ORDER_ONLY, Projection
+from .joint_backward import may_join
 from .row_function import GradientRequest, RowFunction
 
 
@@ -81,8 +82,13 @@ class Read:
             return True
         # All passes of a user's function have the same chunks, except for those in float32.
         has_operand_pass = any(name in self.fn.logit_operands for name in names)
-        may_have_joint_pass = any(each.call.n_reads > 1 for each in self.projections)
-        return has_operand_pass or may_have_joint_pass
+        return has_operand_pass or self.rows_of_joint_pass() > 0
+
+    def rows_of_joint_pass(self) -> int:
+        """Return the most rows of a head whose joint pass might take this read, or 0 if none."""
+        calls = [projection.call for projection in self.projections if self.can_join]
+        rows = [call.n_rows for call in calls if may_join(call.head, call.n_reads)]
+        return max(rows, default=0)
 
     def _constant_inputs(self) -> PassInputs:
         """Cut the inputs off from autodiff, so that MLX never differentiates the chunks."""
@@ -142,8 +148,7 @@ class _ReadVjp:
 
         n_heads = sum(("anchor", i) in wanted for i in range(len(read.projections)))
         if read.passes_may_disagree(n_heads, names):
-            most_rows = max(projection.call.n_rows for projection in read.projections)
-            backward = backward.rounding_alike(most_rows)
+            backward = backward.rounding_alike(read.rows_of_joint_pass())
 
         may_cancel = any(name in read.fn.needs_float32_sum for name in cotangents)
         of_anchors = {}

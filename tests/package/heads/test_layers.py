@@ -6,6 +6,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_xent import Logits, linear_cross_entropy
+from mlx_xent.loop.read import Read
 
 from ..support.compare import assert_near
 from ..support.module_heads import CLASSES, ROWS, SIZE, compare, make_base, torch_logits, wrap
@@ -37,8 +38,9 @@ def test_a_lora_or_dora_head_matches_float64(tuned, wrapper, kind, mode, reducti
 
 
 @pytest.mark.parametrize(("wrapper", "kind", "mode"), WRAPPED)
-def test_a_head_whose_chunks_are_padded_matches_float64(tuned, wrapper, kind, mode):
-    """A kink beside a learned operand pads each chunk to 5 rows. See loop/kinks.py."""
+def test_a_head_whose_chunks_are_padded_matches_float64(tuned, wrapper, kind, mode, monkeypatch):
+    """A kink beside a learned operand pads each chunk to 5 rows, if a joint pass might follow."""
+    monkeypatch.setattr(Read, "rows_of_joint_pass", lambda _: ROWS)  # Float32 would never have one.
     model = nn.Module()
     model.head = wrap(make_base(kind, mode), wrapper)
     model.hidden = mx.random.normal((ROWS, SIZE))

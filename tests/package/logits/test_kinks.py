@@ -12,6 +12,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlx_xent import Logits, map_logits, token_stats, top_k
+from mlx_xent.compat.graph_walk import Graph
 from mlx_xent.compat.pacing import platform
 from mlx_xent.heads.weight import DENSE_ROWS, Weight
 from mlx_xent.logits import recipe
@@ -259,6 +260,27 @@ def test_a_kink_costs_matmuls_only_if_both_a_head_and_an_operand_are_learned(arg
             return matmuls(mx.value_and_grad(loss, argnums)(*inputs))
 
     assert count(lambda z: z.abs()) == count(lambda z: z.square()) + extra
+
+
+def test_a_maximum_behind_stop_gradient_costs_no_matmul():
+    def count(reduce):
+        def loss(hidden, weight, scale):
+            z = Logits(hidden, linear(weight)) * scale
+            return (z - mx.stop_gradient(reduce(z, -1, keepdims=True))).logsumexp(-1).sum()
+
+        with enabled(None):
+            return matmuls(mx.value_and_grad(loss, (0, 1, 2))(*make_inputs(mx.float32), mx.ones(1)))
+
+    assert count(Logits.max) == count(Logits.mean)
+
+
+def test_a_read_that_cannot_be_joined_is_not_padded():
+    def loss(hidden, weight, bias):
+        last = Logits(hidden, weight, max_logit_bytes=1 << 20)[-1:]
+        return (last + bias).max(-1).sum()
+
+    inputs = (*make_inputs(mx.float32), mx.ones(CLASSES))
+    assert "Pad" not in Graph(mx.grad(loss, (0, 2))(*inputs)[0]).op_names()
 
 
 def test_a_learned_row_of_a_users_function_costs_one_matmul():
