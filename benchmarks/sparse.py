@@ -85,6 +85,7 @@ def main() -> None:
     results = harness.Results(args)
 
     trained, tokenizer = smollm.load("float32")
+    mx.random.seed(0)
     untrained = llama.Model(trained.args)
     for name, model in ("trained", trained), ("untrained", untrained):
         for method, error in gradient_errors(model, text_splits(tokenizer)[1][:2]):
